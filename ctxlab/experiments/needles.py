@@ -11,6 +11,8 @@ from typing import NamedTuple
 from ctxlab.experiments.haystack import distinct
 
 TASKS = ("literal", "paraphrase", "distractors", "absent", "latest", "two hops")
+# These three plant the same sentences, so one document serves them all.
+CHAIN_TASKS = ("one hop", "two hops", "no answer")
 MOST_DISTRACTORS = 10
 
 
@@ -81,8 +83,8 @@ _SYLLABLES = (
 
 def items(task: str, seed: int = 0, distractors: int = 2) -> list[Item]:
     """One document's ten questions. Tasks that differ only in the question plant the same sentences."""
-    if task not in TASKS:
-        raise ValueError(f"task must be one of {', '.join(TASKS)}, not {task!r}.")
+    if task not in (known := dict.fromkeys(TASKS + CHAIN_TASKS)):
+        raise ValueError(f"task must be one of {', '.join(known)}, not {task!r}.")
     if not 0 <= distractors <= MOST_DISTRACTORS:
         raise ValueError(f"distractors must be from 0 to {MOST_DISTRACTORS}.")
     rng = random.Random(f"items {seed}")
@@ -116,15 +118,22 @@ def items(task: str, seed: int = 0, distractors: int = 2) -> list[Item]:
                     f"{who} {topic.verb} {value}." for who, value in zip(strangers, others, strict=False)
                 )
                 hop = f"{name} is the {role}."
-                item = Item(f"{asked}?", answer, f"{name} {topic.verb} {answer}.", values, (hop, *decoys))
+                question, expected = {
+                    "one hop": (asked.replace(f"the {role}", name), answer),
+                    "two hops": (asked, answer),
+                    "no answer": (topic.question.format(roles[-1 - index]), None),
+                }[task]
+                item = Item(
+                    f"{question}?", expected, f"{name} {topic.verb} {answer}.", values, (hop, *decoys)
+                )
         made.append(item)
     return made
 
 
 def related(rng: random.Random, asked: Sequence[Item]) -> Iterator[str]:
-    """Filler about other people, in the needles' own words. It never holds a right answer."""
-    answers = {item.answer for item in asked}
+    """Filler about other people, in the needles' own words. It never holds a needle's value."""
+    taken = {word for item in asked for word in item.needle.rstrip(".").split()}
     for *name, ending in distinct([_SYLLABLES] * 4 + [("", "n", "s")], rng):
         topic = rng.choice(_TOPICS)
-        value = rng.choice([value for value in topic.values.split() if value not in answers])
+        value = rng.choice([value for value in topic.values.split() if value not in taken])
         yield f"{''.join(name).capitalize()}{ending} {topic.verb} {value}."

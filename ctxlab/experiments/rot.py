@@ -9,16 +9,21 @@ from typing import Any
 from ctxlab.accounting import models
 from ctxlab.accounting.tokens import text_tokens
 from ctxlab.experiments import haystack
-from ctxlab.experiments.needles import TASKS, Item, items, related
+from ctxlab.experiments.needles import CHAIN_TASKS, TASKS, Item, items, related
 from ctxlab.experiments.plan import Trial
 from ctxlab.experiments.scoring import Outcome, score_value, text_of
 from ctxlab.experiments.settings import settings
 
 INSTRUCTION = "Give one answer from the notes, in a short sentence. If the notes do not say, answer: unknown."
 ANSWER_TOKENS = 40
+ROOMY_ANSWER_TOKENS = 120
+LADDER_LENGTHS = (350, 1_000, 2_500, 6_400)
 
 # Characters a token, by filler and tokenizer. They only aim at a length: figures use the reported tokens.
-_DENSITY = {"unrelated": {"3.0": 4.25, "4.7": 2.8}, "related": {"3.0": 2.68, "4.7": 1.87}}
+_DENSITY = {
+    "unrelated": {"3.0": 4.25, "4.7": 2.8, "smollm3-3b": 4.8},
+    "related": {"3.0": 2.68, "4.7": 1.87, "smollm3-3b": 3.3},
+}
 _FACT_DENSITY = 3.9
 _FRAME_TOKENS = 55
 
@@ -51,7 +56,7 @@ def trials(
         raise ValueError(
             f'filler must be "unrelated" or "related", not {filler!r}. For a text, use own_trials.'
         )
-    density = _DENSITY[filler][min(models.model(model).tokenizer, "4.7")]
+    density = _DENSITY[filler].get(model) or _DENSITY[filler][min(models.model(model).tokenizer, "4.7")]
     tasks, made = list(tasks), []
     for length in lengths or lengths_for(model):
         for document in range(seed, seed + documents):
@@ -62,6 +67,19 @@ def trials(
                 labels = {"task": task, "filler": filler, "distractors": distractors}
                 made += _ask(model, asked, lines, density, length, document, depth, labels)
     return made
+
+
+def ladder(
+    model: str, lengths: Sequence[int] = LADDER_LENGTHS, documents: int = 8, seed: int = 0
+) -> list[Trial]:
+    """The design of lesson 02: three tasks, at every length in related filler and both ends in unrelated."""
+    ends = sorted({min(lengths), max(lengths)})
+    return [
+        replace(trial, request=trial.request | settings(model, ROOMY_ANSWER_TOKENS))
+        for document in range(seed, seed + documents)
+        for filler, sizes in (("related", lengths), ("unrelated", ends))
+        for trial in trials(model, CHAIN_TASKS, sizes, documents=1, filler=filler, seed=document)
+    ]
 
 
 def own_trials(

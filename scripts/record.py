@@ -1,0 +1,29 @@
+"""Record an experiment of docs/methods.md from a local server. Run it again to go on where it stopped."""
+
+import argparse
+from collections.abc import Callable
+
+import anthropic
+
+import ctxlab
+from ctxlab.experiments import rot
+from ctxlab.experiments.sweep import sweep
+from ctxlab.paths import SHIPPED_RECORDINGS
+
+MODEL = "smollm3-3b"
+EXPERIMENTS: dict[str, Callable[[anthropic.Anthropic], object]] = {
+    "rot": lambda client: sweep(client, rot.ladder(MODEL)),
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("experiments", nargs="+", choices=EXPERIMENTS)
+    parser.add_argument("--base-url", default="http://127.0.0.1:8080")
+    arguments = parser.parse_args()
+    for name in arguments.experiments:
+        folder = SHIPPED_RECORDINGS / MODEL / name
+        EXPERIMENTS[name](
+            ctxlab.connect(
+                "live", budget_usd=0, base_url=arguments.base_url, api_key="none", recordings=folder
+            )
+        )
