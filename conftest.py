@@ -9,7 +9,7 @@ import pytest
 from hypothesis import settings
 
 from ctxlab.accounting import models
-from ctxlab.lessons.notebooks import own_kernel
+from ctxlab.commands.notebooks import own_kernel
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

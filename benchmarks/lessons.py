@@ -10,7 +10,7 @@ from pathlib import Path
 import nbformat
 from nbclient import NotebookClient
 
-from ctxlab.lessons.notebooks import KERNEL, own_kernel, shipped
+from ctxlab.commands.notebooks import KERNEL, own_kernel, shipped
 
 # Run last in each lesson's kernel: moves every control to each end and back, as a reader would.
 MOVE_CONTROLS = """

@@ -17,10 +17,10 @@ usage: ctxlab COMMAND [options]
 `ctxlab COMMAND --help` says more."""
 
 _COMMANDS = {
-    "lab": "ctxlab.lessons.lab",
-    "run": "ctxlab.lessons.run",
+    "lab": "ctxlab.commands.lab",
+    "run": "ctxlab.commands.run",
     "audit": "ctxlab.audit.command",
-    "verify": "ctxlab.sources.verify",
+    "verify": "ctxlab.commands.verify",
     "hook": "ctxlab.agent.hook",
 }
 

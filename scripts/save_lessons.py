@@ -8,7 +8,7 @@ from pathlib import Path
 import nbformat
 from nbclient import NotebookClient
 
-from ctxlab.lessons.notebooks import KERNEL, freeze_widgets, own_kernel, shipped
+from ctxlab.commands.notebooks import KERNEL, freeze_widgets, own_kernel, shipped
 
 METADATA = {
     "kernelspec": {"display_name": "Python 3 (ipykernel)", "language": "python", "name": "python3"},

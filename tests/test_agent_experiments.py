@@ -6,10 +6,10 @@ from loopback import message
 from scripted import Script, reply
 
 from ctxlab.agent.subagents import Tree
+from ctxlab.course.agents import break_even, rounds_figure
 from ctxlab.experiments import delegation, verifiers
 from ctxlab.experiments.delegation import Job, bills
 from ctxlab.experiments.settings import settings
-from ctxlab.views.agents import break_even, rounds_figure
 
 MODEL = "claude-haiku-4-5"
 [ORDER] = verifiers.orders(1)

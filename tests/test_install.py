@@ -7,7 +7,7 @@ import sys
 import pytest
 from lab_server import serving
 
-from ctxlab.lessons.notebooks import shipped
+from ctxlab.commands.notebooks import shipped
 from ctxlab.paths import PACKAGE
 
 pytestmark = pytest.mark.system

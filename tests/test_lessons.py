@@ -11,11 +11,11 @@ from importlib import import_module
 import nbformat
 import pytest
 
+from ctxlab import course as exercises
 from ctxlab.cli import main
-from ctxlab.lessons.notebooks import shipped
+from ctxlab.commands.notebooks import shipped
+from ctxlab.course.exercise import Exercise
 from ctxlab.paths import PACKAGE
-from ctxlab.study import exercises
-from ctxlab.study.exercise import Exercise
 from ctxlab.views.controls import CHECK_VARIABLE, explore, slider
 
 each_lesson = pytest.mark.parametrize("lesson", shipped(), ids=lambda path: path.stem)

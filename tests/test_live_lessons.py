@@ -14,8 +14,8 @@ import ctxlab
 from ctxlab.accounting import models, rules
 from ctxlab.accounting.parts import parse
 from ctxlab.cli import main
-from ctxlab.lessons.notebooks import shipped
-from ctxlab.lessons.run import defaults_of
+from ctxlab.commands.notebooks import shipped
+from ctxlab.commands.run import defaults_of
 from ctxlab.sources.recordings import Recordings
 from ctxlab.sources.simulated import Simulated
 

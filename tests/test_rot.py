@@ -10,12 +10,11 @@ from loopback import message
 
 import ctxlab
 from ctxlab.accounting import models, rules
+from ctxlab.course.rot import effective_length, published, usd_per_question
 from ctxlab.experiments import needles, rot
 from ctxlab.experiments.intervals import accuracy
-from ctxlab.experiments.rot_measures import effective_length, usd_per_question
 from ctxlab.experiments.scoring import mentions
 from ctxlab.experiments.sweep import sweep
-from ctxlab.views.rot import published
 
 LOCAL = "smollm2-360m"
 CURRENT = ["claude-haiku-5-5", "claude-sonnet-5-6", "claude-opus-5-6", "claude-fable-5-2"]

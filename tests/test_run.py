@@ -11,9 +11,9 @@ import pytest
 from nbformat.v4 import new_code_cell, new_notebook
 
 from ctxlab.cli import main
-from ctxlab.lessons.lab import copy_lessons
-from ctxlab.lessons.notebooks import find, shipped
-from ctxlab.lessons.run import assign
+from ctxlab.commands.lab import copy_lessons
+from ctxlab.commands.notebooks import find, shipped
+from ctxlab.commands.run import assign
 
 PARAMETERS = """\
 live = True

@@ -10,14 +10,14 @@ from random import Random
 import ipywidgets as widgets
 import pytest
 
+from ctxlab.course import exam as exercises
 from ctxlab.paths import data_folder
 from ctxlab.study import progress, sittings
-from ctxlab.study.exercises import exam as exercises
+from ctxlab.study.panels import anki_panel, progress_panel, weak_topics
 from ctxlab.study.progress import Answer
 from ctxlab.study.questions import bank, exams, topics
+from ctxlab.study.quiz import Mock, mock_exam, practice_quiz, review_quiz
 from ctxlab.study.typed import written
-from ctxlab.views.quiz import Mock, mock_exam, practice_quiz, review_quiz
-from ctxlab.views.study import anki_panel, progress_panel, weak_topics
 
 DAY = 86_400
 WRITER = """

@@ -14,7 +14,7 @@ from ctxlab.accounting.cache import Cache
 from ctxlab.accounting.parts import parse
 from ctxlab.accounting.tokens import Uncountable
 from ctxlab.accounting.usage import Usage
-from ctxlab.sources.verify import compare, size_errors
+from ctxlab.commands.verify import compare, size_errors
 
 
 @cache

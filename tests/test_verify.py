@@ -4,8 +4,8 @@ from datetime import UTC, datetime, timedelta
 
 import ctxlab
 from ctxlab.accounting.usage import Usage
+from ctxlab.commands.verify import main
 from ctxlab.sources.recordings import Query, Recordings
-from ctxlab.sources.verify import main
 
 REQUEST = {
     "model": "claude-opus-5",

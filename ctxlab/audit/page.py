@@ -3,9 +3,9 @@
 from html import escape
 from pathlib import Path
 
+from ctxlab.audit import figures as draw
 from ctxlab.audit import text
 from ctxlab.audit.report import Report
-from ctxlab.views import audit as draw
 from ctxlab.views.style import png
 
 MOST_THREADS = 6  # In full. The others get one row.

@@ -30,7 +30,7 @@ class Code(str): ...
 
 
 class Drawing(NamedTuple):
-    """Where the page puts a figure: the name of a function in `views.audit`, and its arguments."""
+    """Where the page puts a figure: the name of a function in `audit.figures`, and its arguments."""
 
     name: str
     arguments: tuple[Any, ...]

@@ -1,6 +1,8 @@
-"""Figures for the lesson on context rot."""
+"""Lesson 02: context rot."""
 
+import math
 import textwrap
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -9,9 +11,41 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
+from ctxlab.accounting import models
+from ctxlab.accounting.cache import Cache
+from ctxlab.accounting.models import model
+from ctxlab.accounting.prompt import Block, Prompt
+from ctxlab.accounting.usage import price
+from ctxlab.course.exercise import Exercise
 from ctxlab.experiments.scoring import OUTCOMES, SCORED
 from ctxlab.paths import DATA
 from ctxlab.views import style
+
+QUESTION_TOKENS, REPLY_TOKENS = 12, 12
+# Below this at the shortest length, the model can hardly do the task, and a few answers would decide.
+LEAST_BASELINE = 0.5
+
+
+def effective_length(curve: pd.DataFrame, keep: float = 0.85) -> float:
+    """The longest prompt up to which accuracy stays at `keep` of its value at the shortest, as in NoLiMa.
+
+    `curve` is one task's rows of `accuracy`. The result is NaN if the task fails even at the shortest.
+    """
+    curve = curve.dropna(subset="accuracy").sort_values("tokens")
+    if curve.empty or (baseline := curve["accuracy"].iloc[0]) < LEAST_BASELINE:
+        return math.nan
+    holds = (curve["accuracy"] >= keep * baseline - 1e-9).cummin()
+    return float(curve["tokens"][holds].iloc[-1])
+
+
+def usd_per_question(tokens: float, model: str, questions: int = 10, *, cached: bool = True) -> float:
+    """The calculated price of one question, when `questions` are asked in a row of a prompt this long."""
+    facts, cache = models.model(model), Cache()
+    document = Block("text", "document", round(tokens) - QUESTION_TOKENS, "5m" if cached else None)
+    prompts = (Prompt([document, Block("text", number, QUESTION_TOKENS)]) for number in range(questions))
+    bills = (cache.serve(facts, prompt, now=0)._replace(output=REPLY_TOKENS) for prompt in prompts)
+    return sum(price(usage, facts) for usage in bills) / questions
+
 
 _INTERVALS = "95% Wilson intervals, widened for questions that share a document"
 
@@ -217,3 +251,41 @@ def _length_axis(ax: Axes, tokens: pd.Series) -> None:
 
 def _span(counts: Any) -> str:
     return f"{counts.min()}" if counts.min() == counts.max() else f"{counts.min()} to {counts.max()}"
+
+
+def _questions_for(share: float, write: str = "cache_write_5m", name: str = "claude-sonnet-5-6") -> int:
+    rates = model(name)
+    return next(
+        n
+        for n in count(1)
+        if getattr(rates, write) + (n - 1) * rates.cache_read <= share * n * rates.input + 1e-9
+    )
+
+
+def _published_length(name: str, keep: float) -> int:
+    table = published()
+    curve = table[table["model"] == name]
+    return round(effective_length(curve.assign(accuracy=curve["score"] / 100), keep))
+
+
+questions_per_document = Exercise(
+    expected=lambda: _questions_for(0.1),
+    misses=lambda: {
+        _questions_for(0.1, "input"): "The first question writes the cache, at 1.25× the input price.",
+        _questions_for(0.1, "cache_write_1h"): "That is the 1-hour write. The sweep uses the 5-minute one.",
+        _questions_for(0.25): "That brings it to a quarter. The target here is a tenth.",
+    },
+    hint="One write and n − 1 reads, divided by n, must come to at most 0.1. A read costs 0.05 here.",
+    working="(1.25 + 0.05 × (n − 1)) / n ≤ 0.1 gives n ≥ 24.",
+)
+
+sonnet_effective_length = Exercise(
+    expected=lambda: _published_length("Claude Sonnet 5", 0.85),
+    misses=lambda: {
+        65_536: "That is the first length that falls short. The effective length is the last one that holds.",
+        _published_length("Claude Opus 5", 0.85): "That is Opus 5's. Sonnet 5 falls earlier.",
+        model("claude-sonnet-5").window: "That is the window: what fits, not what is recalled.",
+    },
+    hint="Take 85% of the score at 8,192 tokens, and find the last length before the curve drops under it.",
+    working="85% of 96.4 is 81.9. The score is 87.9 at 32,768 tokens and 68.0 at 65,536.",
+)

@@ -1,10 +1,10 @@
-"""Exercises of the lesson on auditing an agent. They are about the long session that ships with it."""
+"""Lesson 09: auditing an agent."""
 
 from ctxlab.accounting.policies import Compact, Policy
 from ctxlab.accounting.usage import Usage, price
 from ctxlab.audit.replay import Change, Replay
 from ctxlab.audit.threads import load_profile
-from ctxlab.study.exercise import Exercise
+from ctxlab.course.exercise import Exercise
 
 _MODEL = "claude-opus-4-7"
 

@@ -8,7 +8,7 @@ import sys
 from itertools import pairwise
 from pathlib import Path
 
-from ctxlab.lessons.notebooks import own_kernel, shipped
+from ctxlab.commands.notebooks import own_kernel, shipped
 
 
 def copy_lessons(folder: Path) -> list[Path]:

@@ -11,7 +11,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from ctxlab.lessons.notebooks import KERNEL, find, freeze_widgets, own_kernel, shipped
+from ctxlab.commands.notebooks import KERNEL, find, freeze_widgets, own_kernel, shipped
 
 OFFLINE_TIMEOUT = 600
 LIVE_TIMEOUT = 90_000  # A batch may take 24 hours.

@@ -1,7 +1,7 @@
-"""Exercises of the first lesson."""
+"""Lesson 00: the first call."""
 
 from ctxlab.accounting.usage import Usage, price
-from ctxlab.study.exercise import Exercise
+from ctxlab.course.exercise import Exercise
 
 _BILL = Usage(input=50, cache_write_5m=2_000, cache_read=98_000, output=400)
 _MODEL = "claude-sonnet-5-6"

@@ -1,7 +1,7 @@
-"""Exercises for the lesson on exam practice: the same sum under the course's prices and today's."""
+"""Lesson 10: exam practice."""
 
 from ctxlab.accounting.usage import Usage, price
-from ctxlab.study.exercise import Exercise
+from ctxlab.course.exercise import Exercise
 
 _READ = Usage(cache_read=200_000)
 _TODAY, _COURSE = "claude-opus-5-6", "claude-opus-5"

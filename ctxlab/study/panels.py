@@ -14,10 +14,10 @@ from ctxlab.experiments.intervals import interval
 from ctxlab.study import progress
 from ctxlab.study.cards import back, export_anki, front, markup
 from ctxlab.study.questions import Question, topics
+from ctxlab.study.quiz import button, prose
 from ctxlab.study.sittings import review
 from ctxlab.views import style
 from ctxlab.views.controls import Panel
-from ctxlab.views.quiz import button, prose
 
 
 def show_question(question: Question) -> None:

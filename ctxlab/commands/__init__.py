@@ -1,0 +1,1 @@
+"""The commands that open lessons, run them, and check ctxlab against real traffic."""

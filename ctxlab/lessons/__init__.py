@@ -1,1 +1,0 @@
-"""Finding the lessons, opening them, and running them without a browser."""

@@ -1,1 +1,0 @@
-"""The answers to each lesson's exercises, kept out of the learner's sight."""
