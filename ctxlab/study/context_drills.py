@@ -1,12 +1,15 @@
 """Drills on a growing context. Each draws fresh numbers and asks the accounting code for the answer."""
 
-from itertools import accumulate
+from itertools import accumulate, count
 from random import Random
 
-from ctxlab.accounting.history import PLACEHOLDER_TOKENS, edited
+from ctxlab.accounting.cache import Cache
+from ctxlab.accounting.history import edited
+from ctxlab.accounting.models import model
 from ctxlab.accounting.policies import CapOutput, ClearToolResults, Compact, Policy
 from ctxlab.accounting.prompt import Block, Prompt
 from ctxlab.accounting.session import KEEP_EVERYTHING, Turn, described, run_session
+from ctxlab.accounting.usage import price
 from ctxlab.study.price_drills import thousands
 from ctxlab.study.questions import Worked
 
@@ -65,19 +68,19 @@ def what_gets_cleared(rng: Random) -> Worked:
 def clearing_break_even(rng: Random) -> Worked:
     # With a prime number of thousands freed, no payback is an exact tie.
     freed, behind = 1_000 * rng.choice((11, 17, 29, 37, 41)), 10 * thousands(rng, 2, 9)
-    results = [Block("tool_result", "old", freed + PLACEHOLDER_TOKENS)]
-    results.append(Block("tool_result", "kept", behind - PLACEHOLDER_TOKENS))
-    # An empty third result is the tool use that sets off the clearing, on the second request.
-    turns = [Turn(0, MODEL, results, 0), Turn(1, MODEL, [Block("tool_result", "last", 0)], 0)]
-    turns += [Turn(at, MODEL, [], 0) for at in range(2, 120)]
-    rule = ClearToolResults(trigger=2, keep=2, trigger_unit="tool_uses")
-    rows = zip(run_session(turns), run_session(turns, Policy(clear=rule)), strict=True)
-    saved = accumulate(kept.usd - cleared.usd for kept, cleared in rows)
+    old, kept = Block("tool_result", "old", freed), Block("tool_result", "kept", behind, "5m")
+    facts, cache = model(MODEL), Cache()
+
+    def usd(now: int, *history: Block) -> float:
+        return price(cache.serve(facts, Prompt(list(history)), now), facts)
+
+    usd(0, old, kept)  # Warms the cache.
+    saved = accumulate(usd(now, old, kept) - usd(now, kept) for now in count(1))
     return Worked(
         f"Clearing removes {freed:,} tokens from a warm five-minute cache, and the {behind:,} tokens behind "
         "them must be written again. Writes cost 1.25 times the input price and reads 0.1 times. Counting "
         "the request that clears as the first, after how many requests has clearing saved money?",
-        next(n for n, usd in enumerate(saved) if usd > 0),
+        next(n for n, total in enumerate(saved, 1) if total > 0),
         "requests",
         "The rewrite is paid once, in place of a read. Every request saves the read of what was cleared.",
         f"ceil({behind:,} × (1.25 − 0.1) / ({freed:,} × 0.1))",
