@@ -9,7 +9,7 @@ from loopback import message
 
 import ctxlab
 from ctxlab.accounting import models
-from ctxlab.accounting.usage import Usage, price
+from ctxlab.accounting.usage import Usage, price, priced_passes, rates
 from ctxlab.paths import data_folder
 
 MILLION = 1_000_000
@@ -70,11 +70,98 @@ def test_an_advisor_is_billed_at_its_own_rates():
     assert dollars("claude-haiku-4-5", iterations=[advice]) == pytest.approx(10)
 
 
+@pytest.mark.parametrize(
+    ("model", "expected"), [("claude-opus-4-6", 4.5), ("claude-opus-4-7", 4.5), ("claude-opus-4-8", 1.5)]
+)
+def test_fast_mode_has_each_models_own_price(model, expected):
+    assert dollars(model, input_tokens=100_000, output_tokens=10_000, speed="fast") == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("category", "output", "alone"),
+    [("cyber", 0, 0), (None, 0, 0), ("bio", 0, 0.2), ("reasoning_extraction", 0, 0.2), ("cyber", 100, 0.205)],
+)
+def test_a_refusal_before_any_output_is_free_in_most_categories(category, output, alone):
+    declined, why = {"input_tokens": 20_000, "output_tokens": output}, {"category": category}
+    refusal = {"model": "claude-fable-5", "stop_reason": "refusal", "stop_details": why, "usage": declined}
+    assert ctxlab.cost(refusal) == pytest.approx(alone)
+
+    answer = {"input_tokens": 20_000, "output_tokens": 1_000}
+    iterations = [
+        {"type": "message", "model": "claude-fable-5", **declined},
+        {"type": "fallback_message", "model": "claude-opus-4-8", **answer},
+    ]
+    handed_over = {
+        "model": "claude-opus-4-8",
+        "content": [{"type": "fallback", "from": {"model": "claude-fable-5"}, "trigger": why}],
+        "usage": answer | {"iterations": iterations},
+    }
+    assert [each.usd for each in priced_passes(handed_over)] == pytest.approx([alone, 0.125])
+    assert ctxlab.cost(handed_over) == pytest.approx(alone + 0.125)
+
+
+def test_rates_follow_the_length_of_the_prompt():
+    assert rates("claude-haiku-5-5", 100_000) == pytest.approx((0.1, 0.125, 0.2, 0.01, 0.5))
+    assert rates("claude-haiku-5-5", 100_001) == pytest.approx((0.5, 0.625, 1, 0.05, 2.5))
+
+
+@pytest.mark.parametrize(
+    ("name", "known_as"),
+    [
+        ("us.anthropic.claude-sonnet-4-5-20250929-v1:0", "claude-sonnet-4-5"),
+        ("global.anthropic.claude-opus-4-6-v1[1m]", "claude-opus-4-6"),
+        ("anthropic.claude-3-5-sonnet-20241022-v2:0:200k", "claude-3-5-sonnet"),
+        ("arn:aws:bedrock:eu-west-1:1:inference-profile/eu.anthropic.claude-opus-4-7", "claude-opus-4-7"),
+        ("bedrock/converse/us-gov.anthropic.claude-haiku-4-5-20251001-v1:0", "claude-haiku-4-5"),
+        ("claude-opus-4-7@default", "claude-opus-4-7"),
+        ("vertex_ai/claude-3-5-sonnet-v2@20241022", "claude-3-5-sonnet"),
+        ("projects/p/locations/global/publishers/anthropic/models/claude-opus-5", "claude-opus-5"),
+        ("openrouter/anthropic/claude-sonnet-5.6", "claude-sonnet-5-6"),
+        ("anthropic/claude-4.5-sonnet-20250929", "claude-sonnet-4-5"),
+        ("anthropic/claude-3.7-sonnet:thinking", "claude-3-7-sonnet"),
+        ("anthropic:claude-fable-5-2", "claude-fable-5-2"),
+        ("databricks-claude-opus-4-1", "claude-opus-4-1"),
+        ("claude-4-opus-20250514", "claude-opus-4"),
+        ("claude-2.1", "claude-2"),
+        ("Claude-Sonnet-4-6[1M]", "claude-sonnet-4-6"),
+    ],
+)
+def test_clouds_and_gateways_name_the_same_models(name, known_as):
+    assert dollars(name, input_tokens=1_000) == dollars(known_as, input_tokens=1_000)
+    request = {"messages": [{"role": "user", "content": "Hello"}]}
+    assert ctxlab.count_tokens(request | {"model": name}) == ctxlab.count_tokens(
+        request | {"model": known_as}
+    )
+    assert models.model(name).id == known_as
+
+
+def test_a_price_stated_for_a_cloud_id_holds_for_that_id_alone():
+    ctxlab.add_model("us.anthropic.claude-opus-5", input=5.5)
+    assert dollars("us.anthropic.claude-opus-5", input_tokens=MILLION, output_tokens=MILLION) == 30.5
+    assert dollars("eu.anthropic.claude-opus-5", input_tokens=MILLION) == 5
+
+
+def test_a_beta_can_widen_the_window():
+    names = ("claude-sonnet-4-5", "claude-haiku-4-5", "claude-opus-4-1", "claude-opus-5")
+    assert [models.model(name).largest_window for name in names] == [MILLION, 200_000, 200_000, MILLION]
+
+
 def test_a_message_costs_the_same_as_its_dict():
     assert ctxlab.cost(Message.model_validate(message())) == ctxlab.cost(message()) == pytest.approx(0.00007)
 
 
-@pytest.mark.parametrize("name", ["gpt-9", "claude-opus-9", "claude-opus-5-7", "claude-opus-4-9-20270101"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "gpt-9",
+        "claude-opus-9",
+        "claude-opus-5-7",
+        "claude-opus-4-9-20270101",
+        "anthropic/claude-opus-4.6-fast",
+        "hub/qwen-claude-opus-5",
+        "arn:aws:bedrock:eu-west-1:1:application-inference-profile/x1",
+    ],
+)
 def test_an_unknown_model_is_an_error_even_with_no_tokens(name):
     with pytest.raises(models.UnknownModel, match="add_model"):
         dollars(name)
@@ -131,9 +218,27 @@ def test_bad_facts_are_named(facts, cause):
         ctxlab.add_model("mine", **facts)
 
 
-def test_a_broken_models_file_is_named():
-    (data_folder() / "models.toml").write_text("[models.mine\n")
-    with pytest.raises(ValueError, match=r"models\.toml"):
+def test_a_version_1_file_still_opens():
+    text = 'version = 1\nas_of = 2026-12-31\n[models.claude-opus-5-7]\nlike = "claude-4-opus"\n'
+    (data_folder() / "models.toml").write_text(text + 'fast = true\ninput = 3\naliases = ["next"]\n')
+    assert dollars("next", input_tokens=MILLION, speed="fast") == 6
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("[models.mine\n", "Expected"),
+        ("version = 2", "newer ctxlab"),
+        ("a = " + "[" * 100_000, "nested too deeply"),
+        ("a = " + "{a = " * 100_000, "nested too deeply"),
+        ("a." * 100_000 + "a = 1", "nested too deeply"),
+        ("#" * (models.MAX_FILE_BYTES + 1), "larger than"),
+    ],
+    ids=range(6),
+)
+def test_a_broken_models_file_is_named(text, cause):
+    (data_folder() / "models.toml").write_text(text)
+    with pytest.raises(ValueError, match=rf"models\.toml.*{cause}"):
         dollars()
 
 

@@ -110,7 +110,7 @@ def why_miss(first: Mapping[str, Any], second: Mapping[str, Any], gap_seconds: f
     hour = min(lost, usage.cache_write_1h)
     minutes = min(lost - hour, usage.cache_write_5m)
     hit = usage.plus(Usage(hour + minutes - lost, -minutes, -hour, lost))
-    usd = (price(usage, after.model) - price(hit, after.model)) * multiplier_of(second)
+    usd = (price(usage, after.model) - price(hit, after.model)) * multiplier_of(second, after.model)
     return Miss(cause, where, level, lost, usd, usage)
 
 
@@ -134,7 +134,7 @@ def best_markers(requests: Sequence[Mapping[str, Any]], times: Sequence[float] |
     if not requests or len(times) != len(requests) or not all(a <= b for a, b in pairwise(times)):
         raise ValueError("Give at least one request, and one time for each, in order.")
     served = [Served.of(request) for request in requests]
-    places, rates = _places(served), [multiplier_of(request) for request in requests]
+    places, rates = _places(served), [multiplier_of(request, request["model"]) for request in requests]
 
     def markers(rule: Sequence[tuple[str, TTL]], number: int) -> list[tuple[int, TTL]]:
         at = {places[name][number]: ttl for name, ttl in reversed(rule) if places[name][number] >= 0}

@@ -3,8 +3,9 @@
 import math
 import re
 import tomllib
+from contextlib import suppress
 from dataclasses import asdict, dataclass
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,9 +14,24 @@ import msgspec
 from ctxlab.paths import data_folder
 
 FORMAT_VERSION = 1
+MAX_FILE_BYTES = 1_000_000
+_SHIPPED = Path(__file__).with_suffix(".toml")
 # What a cache price is, as a multiple of the input price, for a model that is like no other.
 _CACHE_RATIOS = {"cache_write_5m": 1.25, "cache_write_1h": 2.0, "cache_read": 0.1}
-_DATE_OR_ALIAS = re.compile(r"(-\d{8}|-latest)?(\[1m\])?$")
+_DATE_OR_ALIAS = re.compile(r"-(\d{8}|latest)$")
+_LONG_DOTTED_KEY = re.compile(r"(?:\.[^.=,\n]++){32}")  # tomllib takes quadratic time over one.
+_CLOUD_ID = re.compile(
+    r"""
+    (?: .*[/.:] | databricks- | anthropic-- )?      # An ARN, a region, a route or a provider.
+    (?P<name> claude-[a-z0-9.-]+? )
+    (?: -v\d+ (?: :\d+ )? (?: :\d+k )? )?           # Bedrock's revision and context length.
+    (?: @(?: \d{8} | default | latest ) )?          # Vertex's version.
+    (?: :(?: beta | thinking | nitro | floor ) )?   # OpenRouter's variants that keep the price.
+    (?: \[1m\] )?                                   # Claude Code's long window.
+    """,
+    re.VERBOSE,
+)
+_VERSION_BEFORE_FAMILY = re.compile(r"^claude-([4-9](?:-\d)?)-([a-z]+)")
 
 
 class UnknownModel(ValueError):
@@ -45,6 +61,7 @@ class Model:
     status: Literal["current", "served", "retired", "other"] = "other"
     aliases: tuple[str, ...] = ()
     window: int = 1_000_000
+    beta_window: int = 0  # The window with the `context-1m` beta, on a model that needs one for it.
     max_output: int = 128_000
     min_cacheable: int = 1_024
     tokenizer: Literal["3.0", "4.7", "4.8"] = "3.0"
@@ -63,12 +80,13 @@ class Model:
     prefill: bool = True
     system_messages: bool = False
     compaction: bool = False
-    fast: bool = False
+    fast: bool = False  # Whether it can be asked for today.
+    fast_multiplier: float = 2.0
     fast_beta: str = ""  # The beta header that fast mode needs, if any.
     inference_geo: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("input", "output", *_CACHE_RATIOS):
+        for name in ("input", "output", *_CACHE_RATIOS, "fast_multiplier"):
             if not 0 <= getattr(self, name) < math.inf:
                 raise ValueError(f"the {name} price must be zero or more")
 
@@ -76,18 +94,47 @@ class Model:
     def is_claude(self) -> bool:
         return self.status != "other"
 
+    @property
+    def largest_window(self) -> int:
+        """The most that a request can hold, whatever betas it or a gateway adds."""
+        return max(self.window, self.beta_window)
 
-def model(name: str) -> Model:
-    """The facts for a model id, with or without its date suffix."""
-    known = _known()
-    found = known.get(name) or known.get(_DATE_OR_ALIAS.sub("", name))
+
+@lru_cache(maxsize=1_024)
+def api_id(name: str) -> str:
+    """Anthropic's spelling of an id that a cloud or a gateway gave a Claude model. Any other id is kept."""
+    found = _CLOUD_ID.fullmatch(name.strip().lower()) if len(name) <= 2_048 else None  # The longest ARN.
+    if found is None:
+        return name
+    return _VERSION_BEFORE_FAMILY.sub(r"claude-\2-\1", found["name"].replace(".", "-"))
+
+
+def model(name: Model | str) -> Model:
+    """The facts for a model id: Anthropic's, with or without its date, a cloud's, a gateway's or your own."""
+    if isinstance(name, Model):
+        return name
+    found = _look_up(_known(), name)
     if found is None:
         raise UnknownModel(
             f"No price is known for the model {name!r}. Give one in dollars per million tokens, zero for a "
-            f"local model: ctxlab.add_model({name!r}, input=..., output=...), "
-            f"or add it to {data_folder() / 'models.toml'}."
+            f"local model: ctxlab.add_model({name!r}, input=..., output=...). If it is another name for a "
+            f"known model, say like=... instead. Or add it to {data_folder() / 'models.toml'}."
         )
     return found
+
+
+def _look_up(known: dict[str, Model], name: str) -> Model | None:
+    return (
+        known.get(name)
+        or known.get(api_id(name))
+        or known.get(_DATE_OR_ALIAS.sub("", api_id(name).removesuffix("[1m]")))
+    )
+
+
+@cache
+def as_of() -> str:
+    """The date on which the shipped prices and facts were right, as YYYY-MM-DD."""
+    return str(tomllib.loads(_SHIPPED.read_text(encoding="utf-8"))["as_of"])
 
 
 def models() -> list[Model]:
@@ -96,22 +143,30 @@ def models() -> list[Model]:
 
 
 def add_model(name: str, **facts: Any) -> Model:
-    """Teach this process a model, or change a known one: `add_model("my-model", input=1, output=5)`.
+    """Teach this process a model, or change the facts of a known one. Returns its facts.
 
-    Takes any field of `Model`, and `like="other-id"` to start from another model's facts.
-    Cache prices that you do not state keep their ratio to the input price.
+        ctxlab.add_model("MiniMax-M2.7", input=0.05, output=0.15)
+        ctxlab.add_model("my-local-model", input=0, output=0, window=32_768)
+        ctxlab.add_model("my-deployment", like="claude-opus-5-6")
+
+    Prices are US dollars per million tokens: `input`, `output`, `cache_write_5m`, `cache_write_1h` and
+    `cache_read`. Cache prices that you do not state keep their ratio to the input price. `like` starts from
+    another model's facts, and any other field of `Model` can be given too.
+
+    To keep a model for every lesson and command, put it in `models.toml` in your data folder.
     """
     return _define(_known(), name, facts)
 
 
 def _define(known: dict[str, Model], name: str, stated: dict[str, Any]) -> Model:
     stated = dict(stated)
-    like = stated.pop("like", name if name in known else None)
-    if like is not None and like not in known:
+    like = stated.pop("like", None)
+    parent = _look_up(known, str(like or name))
+    if like and parent is None:
         raise UnknownModel(f"Model {name!r} is declared like {like!r}, which is not known.")
     if unknown := stated.keys() - Model.__dataclass_fields__.keys():
         raise ValueError(f"Model {name!r}: no such fact: {', '.join(sorted(unknown))}.")
-    facts = asdict(known[like]) if like else {}
+    facts = asdict(parent) if parent else {}
     if facts.get("id") != name:
         facts["aliases"] = ()
     try:
@@ -135,19 +190,29 @@ class _File(msgspec.Struct, forbid_unknown_fields=True):
 
 def _read(path: Path, known: dict[str, Model]) -> None:
     try:
-        table = msgspec.convert(tomllib.loads(path.read_text(encoding="utf-8-sig")), _File)
+        table = msgspec.convert(_toml(path), _File)
         if table.version != FORMAT_VERSION:
             raise ValueError(f"format version {table.version} needs a newer ctxlab")
         for name, facts in table.models.items():
             _define(known, name, facts)
-    except ValueError as error:
+    except (OSError, ValueError) as error:
         raise ValueError(f"{path}: {error}") from None
+
+
+def _toml(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise ValueError(f"the file is larger than {MAX_FILE_BYTES:,} bytes, the most that is read")
+    text = path.read_text(encoding="utf-8-sig")
+    if not _LONG_DOTTED_KEY.search(text):
+        with suppress(RecursionError):
+            return tomllib.loads(text)
+    raise ValueError("the file is nested too deeply to be a table of models")
 
 
 @cache
 def _known() -> dict[str, Model]:
     known: dict[str, Model] = {}
-    _read(Path(__file__).with_suffix(".toml"), known)
+    _read(_SHIPPED, known)
     if (own := data_folder() / "models.toml").exists():
         _read(own, known)
     return known

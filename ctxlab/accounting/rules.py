@@ -23,6 +23,7 @@ MAX_STRICT = 20
 MIN_THINKING_BUDGET = 1_024
 SAMPLING = ("temperature", "top_p", "top_k")
 SIGNED_HERE = "simulated:"
+_BARE_ID = re.compile(r"[\w-]+(\.\d[\w-]*)*")  # With no cloud's or gateway's wrapping, an id has to be exact.
 _BINDING_BETA = "thinking-binding-controls-2026-08-01"
 _EFFORT_BETA = "mid-conversation-output-config-2026-07-01"
 _TOOL_CHANGES_BETA = "mid-conversation-tool-changes-2026-07-01"
@@ -43,7 +44,10 @@ def check(body: Mapping[str, Any], betas: Collection[str] = (), *, counting: boo
         request = parse(body)
         if request.model.status == "retired":
             raise UnknownModel(f"model: {body['model']} has been retired.")
-        if body["model"] not in (request.model.id, *request.model.aliases):
+        if _BARE_ID.fullmatch(body["model"]) and body["model"] not in (
+            request.model.id,
+            *request.model.aliases,
+        ):
             raise UnknownModel(f"model: there is no {body['model']}; the id is {request.model.id}.")
         fault = next(faults(request, betas, counting=counting), None)
     except ValueError as error:

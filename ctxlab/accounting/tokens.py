@@ -63,13 +63,9 @@ _CHUNK = 20_000
 _BETWEEN_WORDS = re.compile(r"(?<=[a-z]) (?=[a-z])")
 
 
-def facts_of(model: Model | str) -> Model:
-    return models.model(model) if isinstance(model, str) else model
-
-
 def text_tokens(text: str, model: Model | str) -> int:
     """Tokens in `text` alone. A model that is not Claude is approximated with Claude's old tokenizer."""
-    tokenizer = facts_of(model).tokenizer
+    tokenizer = models.model(model).tokenizer
     return sum(_count(chunk, tokenizer) for chunk in _chunks(text))
 
 
@@ -105,7 +101,7 @@ def tool_family(definition: Mapping[str, Any]) -> str:
 
 def tool_tokens(definition: Mapping[str, Any], model: Model | str) -> int:
     """Tokens of one loaded tool definition, without the hidden prompt that all tools share."""
-    framing, family = FRAMING[facts_of(model).tokenizer], tool_family(definition)
+    framing, family = FRAMING[models.model(model).tokenizer], tool_family(definition)
     if family in _BUILTIN:
         return round(_BUILTIN.get(definition["type"], _BUILTIN[family]) * framing.builtin_scale)
     if family != "custom":
@@ -119,7 +115,7 @@ def tool_tokens(definition: Mapping[str, Any], model: Model | str) -> int:
 
 def image_tokens(width: int, height: int, model: Model | str) -> int:
     """One token for each 28-pixel square, after scaling down to what the model takes."""
-    framing = FRAMING[facts_of(model).tokenizer]
+    framing = FRAMING[models.model(model).tokenizer]
     long, short = max(width, height), min(width, height)
     sizes = (
         math.ceil(edge / _PATCH_PIXELS) * math.ceil(max(round(short * edge / long), 1) / _PATCH_PIXELS)

@@ -1,15 +1,17 @@
 """Token counts by billing class, and what they cost."""
 
 from collections.abc import Mapping
+from math import sumprod
 from typing import Any, NamedTuple, Self
 
 from ctxlab.accounting import models
 from ctxlab.accounting.models import Model
 
 BATCH = 0.5
-FAST = 2.0
 US_ONLY = 1.1
 WEB_SEARCH_USD = 0.01
+# A refusal that comes before any output is free, except in these categories.
+BILLED_REFUSALS = ("bio", "frontier_llm", "reasoning_extraction")
 
 
 class Usage(NamedTuple):
@@ -59,59 +61,127 @@ class Usage(NamedTuple):
         }
 
 
+class Rates(NamedTuple):
+    """US dollars per million tokens of each class in `Usage`."""
+
+    input: float
+    cache_write_5m: float
+    cache_write_1h: float
+    cache_read: float
+    output: float
+
+
+class Pass(NamedTuple):
+    """One run of a model over a prompt. `kind` is its type in `usage.iterations`, such as "compaction"."""
+
+    kind: str
+    model: str
+    usage: Usage
+    usd: float
+
+
+def rates(model: Model | str, prompt: int = 0) -> Rates:
+    """List prices for a pass whose prompt is this many tokens long."""
+    facts = models.model(model)
+    tier = facts.long_prompt
+    reading, writing = (tier.input, tier.output) if tier and prompt > tier.above else (1, 1)
+    return Rates(
+        facts.input * reading,
+        facts.cache_write_5m * reading,
+        facts.cache_write_1h * reading,
+        facts.cache_read * reading,
+        facts.output * writing,
+    )
+
+
 def price(usage: Usage, model: Model | str) -> float:
     """List price in US dollars of one pass through the model.
 
     Price each request by itself: a sum of several could cross the long-prompt threshold.
     """
-    rates = models.model(model) if isinstance(model, str) else model
-    reading = (
-        usage.input * rates.input
-        + usage.cache_write_5m * rates.cache_write_5m
-        + usage.cache_write_1h * rates.cache_write_1h
-        + usage.cache_read * rates.cache_read
-    )
-    writing = usage.output * rates.output
-    if (tier := rates.long_prompt) and usage.prompt > tier.above:
-        reading, writing = reading * tier.input, writing * tier.output
-    return (reading + writing) / 1e6
+    return sumprod(usage, rates(model, usage.prompt)) / 1e6
 
 
-def multiplier(*, batch: bool = False, fast: bool = False, us_only: bool = False) -> float:
-    """What these options do to every token's price."""
-    return (BATCH if batch else 1) * (FAST if fast else 1) * (US_ONLY if us_only else 1)
+def multiplier(
+    model: Model | str = "claude-opus-5", *, batch: bool = False, fast: bool = False, us_only: bool = False
+) -> float:
+    """What these options do to the price of every token."""
+    speed = models.model(model).fast_multiplier if fast else 1
+    return (BATCH if batch else 1) * speed * (US_ONLY if us_only else 1)
 
 
-def multiplier_of(usage: Mapping[str, Any]) -> float:
-    """The multiplier that an API `usage` object reports."""
+def multiplier_of(options: Mapping[str, Any], model: Model | str = "claude-opus-5") -> float:
+    """The multiplier that a response's `usage` reports, or that a request asks for."""
     return multiplier(
-        batch=usage.get("service_tier") == "batch",
-        fast=usage.get("speed") == "fast",
-        us_only=usage.get("inference_geo") == "us",
+        model,
+        batch=options.get("service_tier") == "batch",
+        fast=options.get("speed") == "fast",
+        us_only=options.get("inference_geo") == "us",
     )
 
 
 def passes(response: Mapping[str, Any]) -> list[tuple[str, Usage]]:
-    """The model and the counts of every billed pass behind a response.
+    """The model and the counts of every pass behind a response. The model's price need not be known."""
+    return [(entry.get("model") or response["model"], Usage.from_api(entry)) for entry in _entries(response)]
 
-    Top-level usage leaves compaction out, so `iterations`, where present, replaces it.
-    """
+
+def _entries(response: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """Top-level usage leaves compaction out, so `iterations`, where present, replaces it."""
     if not response.get("model") or not isinstance(response.get("usage"), Mapping):
         raise ValueError("A response needs a `model` and a `usage` to be priced.")
-    usage = response["usage"]
-    entries = usage.get("iterations") or [usage]
+    entries = response["usage"].get("iterations") or [response["usage"]]
     for entry in entries:
         if entry.get("input_tokens") is None and entry.get("output_tokens") is None:
             raise ValueError("The response's `usage` has neither `input_tokens` nor `output_tokens`.")
-    return [(entry.get("model") or response["model"], Usage.from_api(entry)) for entry in entries]
+    return entries
+
+
+def priced_passes(response: Mapping[str, Any]) -> list[Pass]:
+    """Every pass behind a response, with what it was billed. Fees for web searches come on top."""
+    priced, excused = [], _excused_models(response)
+    for entry in _entries(response):
+        name, usage = entry.get("model") or response["model"], Usage.from_api(entry)
+        kind, facts = entry.get("type") or "message", models.model(name)
+        if usage.output and kind == "message":  # A refusal that comes after this is partway through.
+            excused.discard(facts.id)
+        free = facts.id in excused and not usage.output
+        usd = 0.0 if free else price(usage, facts) * multiplier_of(response["usage"], facts)
+        priced.append(Pass(kind, name, usage, usd))
+    return priced
+
+
+def _excused_models(response: Mapping[str, Any]) -> set[str]:
+    """The models that declined the request in a category which is free if they had written nothing."""
+    refusals = [
+        (block.get("from") or block.get("from_") or {}, block.get("trigger") or {})
+        for block in response.get("content") or ()
+        if isinstance(block, Mapping) and block.get("type") == "fallback"
+    ]
+    if response.get("stop_reason") == "refusal":
+        refusals.append((response, response.get("stop_details") or {}))
+    return {
+        models.model(decliner["model"]).id
+        for decliner, details in refusals
+        if decliner.get("model") and details.get("category") not in BILLED_REFUSALS
+    }
 
 
 def cost(response: Any) -> float:
-    """US dollars for an SDK `Message`, or the same as a dict. An unknown model is an error."""
+    """What one response cost, in US dollars at Anthropic's list prices.
+
+        reply = client.messages.create(...)
+        ctxlab.cost(reply)
+
+    Takes an SDK `Message`, or the same as a dict with `model` and `usage`. It prices uncached input, both
+    kinds of cache write, cache reads and output; every pass in `usage.iterations`, such as a compaction;
+    batch, fast and US-only rates; long prompts; and web searches. A refusal that Anthropic does not bill is
+    $0. The model may have its Bedrock, Vertex or gateway id.
+
+    An unknown model raises `UnknownModel`, and is never $0: see `add_model`.
+    """
     message = response.to_dict() if hasattr(response, "to_dict") else response
     if not isinstance(message, Mapping):
         raise TypeError(f"cost() takes a Message or a dict, not {type(response).__name__}.")
-    tokens = sum(price(counts, model) for model, counts in passes(message))
-    usage = message["usage"]
-    searches: int = (usage.get("server_tool_use") or {}).get("web_search_requests") or 0
-    return searches * WEB_SEARCH_USD + tokens * multiplier_of(usage)
+    tokens = sum(each.usd for each in priced_passes(message))
+    searches: int = (message["usage"].get("server_tool_use") or {}).get("web_search_requests") or 0
+    return tokens + searches * WEB_SEARCH_USD
