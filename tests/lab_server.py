@@ -7,6 +7,7 @@ import time
 import urllib.request
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -15,6 +16,7 @@ _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 class Lab:
     address: str
     token: str
+    folder: Path | None = None
 
     def url(self, path):
         return f"{self.address}/{path}?token={self.token}"
@@ -36,6 +38,6 @@ def serving(ctxlab, folder):
             while not (found := re.search(r"(http://127\.0\.0\.1:\d+)/\S*token=(\w+)", log.read_text())):
                 assert process.poll() is None and time.monotonic() < deadline, log.read_text()
                 time.sleep(0.2)
-            yield Lab(*found.groups())
+            yield Lab(*found.groups(), folder)
         finally:
             process.terminate()

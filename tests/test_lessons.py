@@ -1,4 +1,4 @@
-"""Every lesson runs, tries its controls, and fails when what it claims stops being true."""
+"""What can be checked of the lessons as they are saved. tests/claims/ executes them."""
 
 import os
 import pkgutil
@@ -12,11 +12,9 @@ import nbformat
 import pytest
 
 from ctxlab import course as exercises
-from ctxlab.cli import main
 from ctxlab.commands.notebooks import shipped
 from ctxlab.course.exercise import Exercise
 from ctxlab.paths import PACKAGE
-from ctxlab.views.controls import CHECK_VARIABLE, explore, slider
 
 each_lesson = pytest.mark.parametrize("lesson", shipped(), ids=lambda path: path.stem)
 EXERCISES = {
@@ -28,21 +26,12 @@ EXERCISES = {
 
 
 @each_lesson
-def test_it_runs_with_every_control_at_its_ends(lesson, tmp_path, monkeypatch):
-    monkeypatch.setenv(CHECK_VARIABLE, "1")
-    monkeypatch.chdir(tmp_path)
-    assert main(["run", lesson.stem]) == 0
-    assert "<h1" in (tmp_path / "ctxlab-out" / f"{lesson.stem}.html").read_text(encoding="utf-8")
-    assert [path.name for path in tmp_path.iterdir()] == ["ctxlab-out"]
-
-
-@each_lesson
 def test_it_is_saved_whole_and_reads_without_a_kernel(lesson):
     """nbval passes a notebook that was saved unexecuted, so that is checked here."""
     cells = [cell for cell in nbformat.read(lesson, 4).cells if cell.cell_type == "code"]
     assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
     code, text = "\n".join(cell.source for cell in cells), lesson.read_text(encoding="utf-8")
-    assert all(part in code for part in ("predict(", ".reveal(", "assert ", ".check(None)"))
+    assert all(part in code for part in ("predict(", ".reveal(", ".check(None)"))
     assert not re.search(r"widget-view|NBVAL_|nbval-|\"stderr\"|/home/|/root/|/tmp/|/Users/", text)
     for output in (
         output for cell in cells for output in cell.outputs if "image/png" in output.get("data", {})
@@ -69,24 +58,10 @@ def test_an_exercise_accepts_its_answer_and_explains_each_miss(exercise):
         assert exercise.feedback(miss) == f"Not {miss!r}. {cause}"
 
 
-def test_a_control_that_fails_at_one_end_fails_the_check(monkeypatch):
-    def inverse(x):
-        return f"<{1 / x}>"
-
-    panel = explore(inverse, x=slider([0, 1, 2], 1))
-    panel.controls["x"].value = 2
-    assert "&lt;0.5&gt;" in panel.children[-1].value
-    panel.controls["x"].value = 0
-    assert "ZeroDivisionError" in panel.children[-1].value
-    monkeypatch.setenv(CHECK_VARIABLE, "1")
-    with pytest.raises(ZeroDivisionError):
-        explore(inverse, x=slider([0, 1, 2], 1))
-
-
 @pytest.mark.parametrize(
     ("files", "old", "new", "lesson", "sign"),
     [
-        ("accounting/models.toml", "output = 40", "output = 41", "00_start_here", "41.0"),
+        ("accounting/models.toml", "output = 40", "output = 41", "00_start_here", "41.000"),
         (
             "recordings/rot/*.jsonl",
             '"The pilot lives in Lisbon."',

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
+from ctxlab.views.results import Shown, say, show
+
 
 @dataclass(frozen=True)
 class Exercise:
@@ -18,15 +20,22 @@ class Exercise:
     tolerance: float = 0.01  # Relative, for fractional answers.
 
     def check(self, answer: Any) -> None:
-        print(self.feedback(answer))
+        """Say whether `answer` is right, above a solution that folds out with or without a kernel."""
+        feedback, solution = self.feedback(answer), self._solution()
+        fold = f'<details class="ctxlab-solution"><summary>Solution</summary>{solution.html}</details>'
+        show(Shown(say("{feedback}", feedback=feedback).html + fold, feedback))
 
     def solution(self) -> None:
+        show(self._solution())
+
+    def _solution(self) -> Shown:
         expected = self.expected()
-        print(f"{expected:,.6g}" if isinstance(expected, float) else expected, self.working, sep="\n")
+        answer = f"{expected:,.6g}" if isinstance(expected, float) else expected
+        return say("**{answer}**. {working}", answer=answer, working=self.working)
 
     def feedback(self, answer: Any) -> str:
         if answer is None or answer is ...:
-            return "Not tried yet. Put your answer in place of None; .solution() shows the working."
+            return "Not tried yet. Put your answer in place of None."
         expected = self.expected()
         if self._same(answer, expected):
             return f"Right. {self.working}"

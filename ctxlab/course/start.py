@@ -1,7 +1,36 @@
 """Lesson 00: the first call."""
 
+import math
+
+import pandas as pd
+
+from ctxlab.accounting.models import models
 from ctxlab.accounting.usage import Usage, price
 from ctxlab.course.exercise import Exercise
+from ctxlab.experiments import rot
+from ctxlab.experiments.plan import Plan, Trial
+from ctxlab.views.results import Shown, code, say, table
+
+
+def questions(model: str, document_tokens: int) -> list[Trial]:
+    """Ten questions about one page of notes: the simplest task of lesson 02."""
+    return rot.trials(model, ["literal"], [document_tokens], documents=1)
+
+
+def prices() -> Shown:
+    current = [facts for facts in models() if facts.status == "current"]
+    rates = {facts.id: {kind: getattr(facts, kind) for kind in Usage._fields} for facts in current}
+    return table(pd.DataFrame.from_dict(rates, orient="index"), "$3")
+
+
+def budget_for(plan: Plan, model: str) -> tuple[Shown, Shown]:
+    """A plan in words, and the parameters that would let it run."""
+    budget = math.ceil((plan.usd + plan.largest_reservation_usd) * 100) / 100
+    return (
+        say("Calculated for {model}. {plan}", model=model, plan=plan),
+        code(f'source = "live"\nmodel = "{model}"\nbudget_usd = {budget:.2f}'),
+    )
+
 
 _BILL = Usage(input=50, cache_write_5m=2_000, cache_read=98_000, output=400)
 _MODEL = "claude-sonnet-5-6"

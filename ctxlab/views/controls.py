@@ -3,22 +3,21 @@
 They redraw an HTML widget, because papermill can stall on an `Output` widget, which also hides errors.
 """
 
-import html
-import os
+import math
 from collections.abc import Callable, Mapping, Sequence
-from itertools import product
+from decimal import Decimal
+from html import escape
 from typing import Any
 
 import ipywidgets as widgets
-import pandas as pd
-from matplotlib.figure import Figure
+from IPython.display import display
 
-from ctxlab.views.style import png
+from ctxlab.accounting import models
+from ctxlab.views.errors import is_about_input, sentence
+from ctxlab.views.results import Shown, parts_of, say
+from ctxlab.views.text import without_math
 
-# Set by the tests: a headless run never moves a slider, so each control then tries its own range.
-CHECK_VARIABLE = "CTXLAB_CHECK_CONTROLS"
-
-type View = Figure | pd.DataFrame | str
+_SUFFIXES = {"k": 1_000, "m": 1_000_000}
 
 
 class Panel(widgets.VBox):  # type: ignore[misc]
@@ -32,67 +31,168 @@ class Panel(widgets.VBox):  # type: ignore[misc]
         return {**super()._repr_mimebundle_(**options), **self._still}
 
 
+class Number(widgets.HBox):  # type: ignore[misc]
+    """A box for any number from `low` to `high`. The box holds the value; a slider only types into it."""
+
+    def __init__(self, start: float, low: float, high: float, stops: Sequence[float]) -> None:
+        self.low, self.high, self.whole = low, high, isinstance(start, int)
+        self.box = widgets.Text(_written(start), continuous_update=False)
+        self.stops, self.following = sorted(stops), False
+        sliders = []
+        if stops:
+            self.slider = widgets.IntSlider(max=len(stops) - 1, readout=False, continuous_update=False)
+            self._follow_box()
+            self.slider.observe(self._slide, "value")
+            self.box.observe(self._follow_box, "value")
+            sliders.append(self.slider)
+        super().__init__([self.box, *sliders], layout={"flex_flow": "row wrap"})
+
+    @property
+    def value(self) -> float:
+        typed = self.box.value.strip().lower().replace("_", "").replace(" ", "")
+        try:
+            value = _parsed(typed)
+        except (ValueError, ArithmeticError):
+            value = math.nan
+        if not self.low <= value <= self.high or (self.whole and value % 1):
+            raise ValueError(
+                f"{self.box.description.capitalize()} must be a {'whole ' * self.whole}number from "
+                f'{_written(self.low)} to {_written(self.high)}, not "{self.box.value[:40]}".'
+            )
+        return int(value) if self.whole else value
+
+    @value.setter
+    def value(self, value: float | str) -> None:
+        self.box.value = value if isinstance(value, str) else _written(value)
+
+    def _slide(self, _: object) -> None:
+        if not self.following:
+            self.value = self.stops[self.slider.value]
+
+    def _follow_box(self, _: object = None) -> None:
+        try:
+            distances = [abs(stop - self.value) for stop in self.stops]
+        except ValueError:  # The result says what is wrong with it.
+            return
+        self.following = True
+        self.slider.value = distances.index(min(distances))
+        self.following = False
+
+
+def _written(value: float) -> str:
+    return f"{value:,.12g}"
+
+
+def _parsed(typed: str) -> float:
+    """Reads 20000, 20,000 and 20k. It refuses 0,5, which must not pass for 5."""
+    scale = _SUFFIXES.get(typed[-1:], 1)
+    digits = typed[:-1] if scale > 1 else typed
+    first, *groups = digits.partition(".")[0].split(",")
+    if groups and (not first.strip("-0") or any(len(group) != 3 for group in groups)):
+        raise ValueError("a comma that does not separate thousands")
+    return float(Decimal(digits.replace(",", "")) * scale)
+
+
+def number(start: float, low: float, high: float, *, slider: Sequence[float] = ()) -> Number:
+    """A box that takes any number from `low` to `high`, and only whole ones if `start` is an int.
+
+    `slider` adds a slider over those handy values.
+    """
+    return Number(start, low, high, slider)
+
+
+def menu(values: Sequence[Any] | Mapping[str, Any], start: Any = None) -> Any:
+    """A choice among values, or among {label: value}. It opens at `start`, or else at the first."""
+    options = list(values.items()) if isinstance(values, Mapping) else [(str(v), v) for v in values]
+    if start is not None and start not in [value for _, value in options]:
+        raise ValueError(f"{start!r} is not one of {', '.join(label for label, _ in options)}.")
+    return widgets.Dropdown(options=options, value=options[0][1] if start is None else start)
+
+
+def model_menu(start: str = "claude-sonnet-5-6", where: Callable[[models.Model], bool] | None = None) -> Any:
+    """A choice among `start` and the Claude models in service, or those of them that `where` accepts."""
+    served = [facts for facts in models.models() if facts.status in ("current", "served")]
+    names = [facts.id for facts in served if where is None or where(facts)]
+    return menu(names if start in names else [start, *names], start)
+
+
 def slider(values: Sequence[Any], start: Any = None) -> Any:
     """A slider over these values, which redraws on release."""
     options = [(f"{value:,}" if isinstance(value, int | float) else str(value), value) for value in values]
     return widgets.SelectionSlider(
-        options=options, value=values[0] if start is None else start, continuous_update=False
+        options=options, value=values[0] if start is None else start, continuous_update=False, readout=True
     )
 
 
-def menu(values: Sequence[Any], start: Any = None) -> Any:
-    options = [(str(value), value) for value in values]
-    return widgets.Dropdown(options=options, value=values[0] if start is None else start)
+class Explorer:
+    """A function's result under its controls. `result` is what the function last returned."""
 
+    def __init__(self, function: Callable[..., Any], controls: Mapping[str, Any]) -> None:
+        self.function, self.controls = function, controls
+        self.view = widgets.HTML()
+        for name, control in controls.items():
+            field = control.box if isinstance(control, Number) else control
+            field.description = name.replace("_", " ")
+            field.style.description_width = "13em"
+            field.layout.width = "27em"
+            field.observe(self._redraw, "value")
+        self._draw()
 
-def explore(function: Callable[..., View], **controls: Any) -> Panel:
-    """Show `function`'s figure, table or text, with a `slider` or `menu` for each named argument."""
-    view = widgets.HTML()
+    def values(self) -> dict[str, Any]:
+        return {name: control.value for name, control in self.controls.items()}
 
-    def values() -> dict[str, Any]:
-        return {name: control.value for name, control in controls.items()}
-
-    def redraw(_: object) -> None:
-        try:
-            view.value = _render(function(**values()))[0]
-        except Exception as error:  # Raised from a callback, it would reach only Jupyter's log.
-            view.value = _render(f"{type(error).__name__}: {error}")[0]
-
-    view.value, still = _render(function(**values()))
-    for name, control in controls.items():
-        control.description = name.replace("_", " ")
-        control.style.description_width = "11em"
-        control.layout.width = "36em"
-        control.observe(redraw, "value")
-    if os.environ.get(CHECK_VARIABLE):
-        for arguments in extremes(controls):
-            _render(function(**arguments))
-    panel = Panel([*controls.values(), view], still)
-    panel.controls = controls
-    return panel
-
-
-def extremes(controls: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Each control at each of its ends, then all at their first and all at their last."""
-    start = {name: control.value for name, control in controls.items()}
-    ends = {name: (control.options[0][1], control.options[-1][1]) for name, control in controls.items()}
-    cases = [start | {name: ends[name][end]} for name, end in product(ends, (0, 1))]
-    cases += [{name: pair[end] for name, pair in ends.items()} for end in (0, 1)]
-    return [case for index, case in enumerate(cases) if case != start and case not in cases[:index]]
-
-
-def _render(result: View) -> tuple[str, dict[str, str]]:
-    """The result as HTML for the widget, and as its still version."""
-    if isinstance(result, Figure):
-        image, alt = png(result), str(result.get_label())
-        page = f'<img style="max-width:100%" alt="{html.escape(alt)}" src="data:image/png;base64,{image}">'
-        return page, {"image/png": image, "text/plain": alt}
-    if isinstance(result, pd.DataFrame):
-        page, text = (
-            f'<div class="jp-RenderedHTMLCommon">{result.to_html(border=0)}</div>',
-            result.to_string(),
+    def _draw(self) -> None:
+        self.result = self.function(**self.values())
+        self._parts = [_bundle(part) for part in parts_of(self.result)]
+        self._settings = ", ".join(
+            f"{name.replace('_', ' ')} {_label(control)}" for name, control in self.controls.items()
         )
-    else:
-        page, text = f'<pre style="white-space:pre-wrap;line-height:1.4">{html.escape(result)}</pre>', result
-    # The class keeps MathJax from reading the text between two dollar signs as a formula.
-    return f'<div class="tex2jax_ignore mathjax_ignore">{page}</div>', {"text/plain": text}
+        self._show("".join(map(_html, self._parts)))
+
+    def _redraw(self, _: object) -> None:
+        try:
+            self._draw()
+        except Exception as error:  # Raised from a callback, it would reach only Jupyter's log.
+            self._show(say("**{problem}**", problem=error if is_about_input(error) else sentence(error)).html)
+
+    def _show(self, html: str) -> None:
+        self.view.value = without_math(
+            f'<div class="jp-RenderedHTMLCommon" style="line-height:1.5">{html}</div>'
+        )
+
+    def _ipython_display_(self) -> None:
+        """The widgets, and then each part's still behind an empty widget, which hides it from a live reader.
+
+        A figure needs an output of its own: inside HTML, nbval would compare its bytes.
+        """
+        settings = say("Settings: {settings}. Run the lesson to change them.", settings=self._settings)
+        display(Panel([*self.controls.values(), self.view], _bundle(settings)))
+        for still in self._parts:
+            alt = {"image/png": {"alt": still["text/plain"]}} if "image/png" in still else {}
+            display(Panel([], still), metadata=alt)
+
+
+def explore(function: Callable[..., Any], **controls: Any) -> Explorer:
+    """Show what `function` returns, with a `number`, `menu` or `model_menu` for each named argument.
+
+    It may return a figure, a DataFrame, a string, a `say`, `table` or `code`, or a tuple of these.
+    If it raises a ValueError, the reader sees that sentence in place of the result.
+    """
+    return Explorer(function, controls)
+
+
+def _label(control: Any) -> str:
+    return _written(control.value) if isinstance(control, Number) else str(control.label)
+
+
+def _bundle(part: Any) -> dict[str, str]:
+    if isinstance(part, Shown):
+        return {"text/html": part._repr_html_(), "text/plain": part.text}
+    return dict(part._repr_mimebundle_()[0])
+
+
+def _html(bundle: Mapping[str, str]) -> str:
+    if "image/png" not in bundle:
+        return bundle["text/html"]
+    source = f"data:image/png;base64,{bundle['image/png']}"
+    return f'<img style="max-width:100%" alt="{escape(bundle["text/plain"])}" src="{source}">'

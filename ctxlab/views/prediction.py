@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import ipywidgets as widgets
 
 from ctxlab.views.controls import Panel
+from ctxlab.views.text import without_math
 
 
 class Prediction(Panel):
@@ -35,8 +36,9 @@ class Prediction(Panel):
 
 
 def predict(question: str, options: Sequence[str]) -> Prediction:
+    """Ask for a guess. `.reveal(option)` later sets it beside the result."""
     return Prediction(question, options)
 
 
 def _text(words: str, tag: str) -> str:
-    return f'<{tag} class="tex2jax_ignore mathjax_ignore">{html.escape(words)}</{tag}>'
+    return without_math(f"<{tag}>{html.escape(words)}</{tag}>")

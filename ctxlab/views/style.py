@@ -4,7 +4,7 @@ import base64
 import io
 import textwrap
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import pandas as pd
 from IPython.display import display
@@ -48,9 +48,17 @@ _DPI = 96
 _CAPTION_LINE = 0.15  # Inches.
 
 
+class Picture(Figure):
+    """A figure that a notebook shows with its alt text, with no help from pyplot."""
+
+    def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, str], dict[str, Any]]:
+        alt = str(self.get_label())
+        return {"image/png": png(self), "text/plain": alt}, {"image/png": {"alt": alt}}
+
+
 def figure(columns: int = 1, rows: int = 1, *, size: tuple[float, float] = (8.5, 4.2), **shared: Any) -> Any:
     """A figure and its axes, made without pyplot's global state. `shared` takes sharex and sharey."""
-    made = Figure(figsize=size, dpi=_DPI, layout="constrained")
+    made = Picture(figsize=size, dpi=_DPI, layout="constrained")
     FigureCanvasAgg(made)
     axes = made.subplots(rows, columns, **shared)
     for ax in made.axes:
@@ -68,6 +76,17 @@ def line_style(index: int) -> dict[str, Any]:
         "linestyle": DASHES[index % len(DASHES)],
         "markersize": 4.5,
     }
+
+
+def interval(
+    ax: Axes, at: Any, low: Any, high: Any, colour: str, *, shape: Literal["bars", "band", "across"] = "bars"
+) -> None:
+    """Draw intervals from `low` to `high`: as upright bars, as a band along a line, or across at heights."""
+    if shape == "band":
+        ax.fill_between(at, low, high, color=colour, alpha=0.15, linewidth=0)
+    else:
+        lines = ax.vlines if shape == "bars" else ax.hlines
+        lines(at, low, high, color=colour, linewidth=0.9)
 
 
 def label_lines(ax: Axes, ends: Mapping[str, tuple[float, float, str]]) -> None:
@@ -139,6 +158,13 @@ def finish(made: Figure, title: str, caption: str) -> Figure:
     made.set_layout_engine("constrained", rect=(0, room, 1, 1 - room))
     made.set_label(f"{' '.join(title.split())}. {caption}")
     return made
+
+
+def caption_axes(ax: Axes, caption: str) -> None:
+    """The line of origin, for an axes in a figure that is not ours to lay out."""
+    width = ax.bbox.width / ax.figure.dpi
+    words = textwrap.fill(f"{caption}. ctxlab, facts as of {AS_OF}.", max(int(width * 15.5), 20))
+    ax.set_title(words, loc="left", fontsize=8, color="#555555", parse_math=False)
 
 
 def png(made: Figure) -> str:

@@ -1,0 +1,1 @@
+from browser import chromium, lab, page, reader  # noqa: F401  Fixtures for every test marked `system`.
