@@ -1,22 +1,52 @@
 """Turns a reply into an outcome by fixed rules, with no model as judge."""
 
 import re
+import unicodedata
 from collections.abc import Collection
-from typing import Any, Literal
+from decimal import Decimal
+from functools import lru_cache
+from itertools import pairwise
+from typing import Any, Literal, NamedTuple, cast
+
+import numpy as np
 
 type Outcome = Literal["correct", "wrong", "abstained", "truncated", "refused", "error"]
+type Value = str | float
 
 # Only these say anything about what the model knew. The rest are counted, and left out of accuracy.
 SCORED = ("correct", "wrong", "abstained")
 OUTCOMES = (*SCORED, "truncated", "refused", "error")
 
 _FINISHED = ("end_turn", "stop_sequence", "tool_use")
+_NUMBER_WORDS = "zero one two three four five six seven eight nine ten eleven twelve".split()  # noqa: SIM905
+# A letter or digit that would make a neighbour part of a longer word. Thai, Chinese, Japanese and Korean
+# put no space after a word, so theirs do not.
+_JOINS = r"[^\W_\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]"
+
 _DECLINES = re.compile(
-    r"\b(unknown|no (information|mention|record|entry)|(not|n['’]t|never) "
-    r"(know|known|say|state|stated|mention|mentioned|give|given|list|listed|provide|provided|"
-    r"specify|specified|contain|found|available|in the))\b|n['’]t (know|say|mention|state|list|contain)",
-    re.IGNORECASE,
+    r"\b(unknown|no (information|mention|record|entry)|please (tell|provide|specify|clarify)|"
+    r"need (to know|more)|(unable|no way) to)\b|(\b(not|cannot|never)|n't) (be )?"
+    r"(know|known|say|tell|find|determined?|stated?|mention|mentioned|give|given|list|listed|provided?|"
+    r"specify|specified|contain|found|available|sure|in the)\b"
 )
+_ASKS_BACK = re.compile(r"\?\W*$|\byour?\b[^.!\n]*\?")
+_EXPLAINS = re.compile(r"\b(only|others?|else|different)\b")
+_GUESSES = re.compile(r"\b(maybe|perhaps|probably|possibly|likely|guess|might|could be)\b")
+# Words just before a value that deny it, and words that put it in the past.
+_DENIED = re.compile(r"(\bnot|n't|\bno longer|\binstead of|\brather than)( (in|an?|the|on|at))?\W*$")
+_FORMER = re.compile(
+    r"\b((changed?|moved|updated|switched|went|up|down)( \w+){0,3} from|was|were|used to( \w+){1,2}|"
+    r"replac(ing|es)|(previous(ly)?|formerly|earlier|old|original(ly)?)( \w+){0,3})\W*$"
+)
+_IN_A_QUESTION = re.compile(r"([^.!?;—。\n]|\.\w)*\?")
+_LISTED = re.compile(r"(\W|\d\.|\b(and|nor)\b|[とや和或])*|.*(\bor\b|または|或者).*", re.DOTALL)
+
+
+class _Mention(NamedTuple):
+    value: Value
+    start: int
+    stance: str  # "claimed", "former", "denied" or "asked".
+    listed: bool  # Whether it goes on a list that the mention before it is in.
 
 
 def text_of(message: Any) -> str:
@@ -33,32 +63,84 @@ def unfinished(message: Any) -> Outcome | None:
     return "refused" if message.stop_reason == "refusal" else "error"
 
 
-def mentions(text: str, value: str) -> bool:
+def as_outcome(score: object) -> Outcome:
+    """A score is True, False or the name of an outcome."""
+    if isinstance(score, bool | np.bool_):
+        return "correct" if score else "wrong"
+    if not isinstance(score, str) or score not in OUTCOMES:
+        raise ValueError(f"A score is True, False or one of {', '.join(OUTCOMES)}, not {score!r}.")
+    return cast(Outcome, score)
+
+
+def mentions(text: str, value: Value) -> bool:
     """Whether `value` stands in `text` as a whole: 482 is not in 4821, or in 482.5."""
-    return bool(_whole(value).search(text))
+    return bool(_whole(value).search(_plain(text)))
 
 
-def score_value(text: str, answer: str | None, rivals: Collection[str] = ()) -> Outcome:
-    """Score a reply that should name `answer`, or decline if `answer` is None.
+def score_value(
+    text: str, answer: Value | None, rivals: Collection[Value] = (), others: Collection[Value] = ()
+) -> Outcome:
+    """Score a reply that should give `answer`, or decline if `answer` is None.
 
-    Naming any of the `rivals` is wrong even beside the answer, so a list of guesses never scores.
-    A reply has abstained if it is blank or says that it does not know.
+    Claiming one of the `rivals` is wrong even beside the answer, so a list of guesses never scores.
+    To deny one, or to give it as an earlier value, is no claim. `others` answer other questions: they
+    may turn up in a sentence, but not in a list with the answer. A reply has abstained if it is blank,
+    says that it does not know, or only asks back.
     """
-    # With the answer taken out, a rival that is part of it ("York", "New York") no longer matches.
-    rest = _whole(answer).sub(" ", text) if answer else text
-    longer = [
-        rival
-        for rival in rivals
-        if answer and rival.casefold() != answer.casefold() and mentions(rival, answer)
-    ]
-    if any(mentions(rest, rival) for rival in rivals) or any(mentions(text, rival) for rival in longer):
+    text = _plain(text)
+    candidates = [*([] if answer is None else [answer]), *rivals]
+    found = _mentions(text, [*candidates, *others])
+    claims = [m for m in found if m.stance == "claimed"]
+    if not any(m.value in candidates for m in claims):  # "It was 4821" is an answer if no later one follows.
+        claims = [m for m in found if m.stance in ("claimed", "former")]
+    declines = _DECLINES.search(text)
+    abstains = bool(declines or _ASKS_BACK.search(text)) and not claims
+    if answer is None:
+        # Having declined, a reply may go on to say what the notes do hold.
+        if declines and claims and declines.start() < claims[0].start:
+            abstains = bool(_EXPLAINS.search(text)) and not _GUESSES.search(text)
+        return "correct" if abstains else "wrong" if text.strip() else "abstained"
+    if any(m.value != answer and m.value in rivals for m in claims):
         return "wrong"
-    if rest != text:
-        return "correct"
-    if _DECLINES.search(text):
-        return "abstained" if answer else "correct"
-    return "wrong" if text.strip() else "abstained"
+    if any(m.value == answer for m in claims):
+        guesses = any(b.listed and (a.value == answer) != (b.value == answer) for a, b in pairwise(claims))
+        return "wrong" if guesses else "correct"
+    return "abstained" if abstains or not text.strip() else "wrong"
 
 
-def _whole(value: str) -> re.Pattern[str]:
-    return re.compile(rf"(?<!\w)(?<!\d[.,]){re.escape(value)}(?!\w|[.,]\d)", re.IGNORECASE)
+def _mentions(text: str, values: list[Value]) -> list[_Mention]:
+    """In reading order. Where two overlap ("York", "New York") the longer counts, then the earlier listed."""
+    matches = [(match, value) for value in values for match in _whole(value).finditer(text)]
+    found: list[_Mention] = []
+    end = 0
+    for match, value in sorted(matches, key=lambda pair: (pair[0].start(), -pair[0].end())):
+        if match.start() < end:
+            continue
+        before = text[end : match.start()]
+        listed = bool(found and _LISTED.fullmatch(before))
+        if listed:
+            stance = found[-1].stance
+        elif _IN_A_QUESTION.match(text, match.end()):
+            stance = "asked"
+        else:
+            stance = "denied" if _DENIED.search(before) else "former" if _FORMER.search(before) else "claimed"
+        found.append(_Mention(value, match.start(), stance, listed))
+        end = match.end()
+    return found
+
+
+def _plain(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).casefold().replace("’", "'").replace("−", "-")
+
+
+@lru_cache(maxsize=4_096)
+def _whole(value: Value) -> re.Pattern[str]:
+    if isinstance(value, str) and not re.fullmatch(r"[1-9]\d{3,}", value):
+        spellings = r"\s+".join(map(re.escape, _plain(value).split()))
+    else:
+        number = Decimal(str(value)).normalize()
+        spellings = re.escape(f"{number:,f}").replace(",", ",?") + (r"0*" if number % 1 else r"(\.0+)?")
+        spellings = rf"(?<!\W-)(?<!^-){spellings}"
+        if value in range(len(_NUMBER_WORDS)):
+            spellings += f"|{_NUMBER_WORDS[int(value)]}"
+    return re.compile(rf"(?<!{_JOINS})(?<!\d[.,])({spellings})(?!{_JOINS}|[.,]\d)")

@@ -1,0 +1,98 @@
+"""A right answer scores as people write it, and a list of guesses does not."""
+
+import numpy as np
+import pytest
+
+from ctxlab.experiments.scoring import as_outcome, score_value
+
+CITIES = ["Oslo", "Lima", "York", "New York"]
+
+
+@pytest.mark.parametrize(
+    ("reply", "outcome"),
+    [
+        ("The code is now 4821 (changed from 1177)", "correct"),
+        ("It changed from 1177 to 4821.", "correct"),
+        ("It was 1177 and 2233 before, and is now **4821**.", "correct"),
+        ("4821. The previous value was 1177.", "correct"),
+        ("4,821, not 1177", "correct"),
+        ("The code was 4821.", "correct"),
+        ("答えは４８２１です", "correct"),
+        ("It is 4821. Anything else?", "correct"),
+        ("The code is now 1177 (changed from 4821)", "wrong"),
+        ("It was 1177 or 4821.", "wrong"),
+        ("Maybe it was 1177. Or maybe 4821.", "wrong"),
+        ("1. 1177\n2. 4821", "wrong"),
+        ("Could be 1177. Could be 4821.", "wrong"),
+        ("It is not 4821.", "wrong"),
+        ("48210", "wrong"),
+        ("4821.5", "wrong"),
+        ("-4821", "wrong"),
+        ("Which code do you mean?", "abstained"),
+        ("Do you mean the old code, 1177, or the new one, 4821?", "abstained"),
+        ("Please tell me which door.", "abstained"),
+        ("I can’t determine that.", "abstained"),
+        ("  ", "abstained"),
+    ],
+)
+@pytest.mark.parametrize("kind", [str, int])
+def test_a_code_with_earlier_values(reply, outcome, kind):
+    assert score_value(reply, kind(4821), [kind(1177), kind(2233)]) == outcome
+
+
+@pytest.mark.parametrize(
+    ("reply", "answer", "outcome"),
+    [
+        ("田中さんです", "田中", "correct"),
+        ("田中と佐藤です", "田中", "wrong"),
+        ("서울입니다", "서울", "correct"),
+        ("_Oslo_", "Oslo", "correct"),
+        ("Osloensis", "Oslo", "wrong"),
+        ("Not in Lima but in Oslo.", "Oslo", "correct"),
+        ("She moved from Lima to Oslo.", "Oslo", "correct"),
+        ("She is from Oslo.", "Oslo", "correct"),
+        ("Alice is from Lima and Bruno lives in Oslo.", "Oslo", "wrong"),
+        ("New\nYork", "New York", "correct"),
+        ("It costs $12.50.", 12.5, "correct"),
+        ("It costs $12.55.", 12.5, "wrong"),
+        ("There are three.", 3, "correct"),
+        ("0", 0, "correct"),
+        ("1,200,000.00 units", 1_200_000, "correct"),
+        ("It fell to −4 degrees.", -4, "correct"),
+        ("Unknown. The notes only say that Peter lives in Lima.", None, "correct"),
+        ("The notes don't say, but probably Lima.", None, "wrong"),
+        ("Lima. The rest is unknown.", None, "wrong"),
+        ("In Paris.", None, "wrong"),
+        ("Unknown. The doctor lives in Lima.", None, "wrong"),
+        ("Where does the doctor live? In Paris.", None, "wrong"),
+        ("Which doctor do you mean? There are none here.", None, "correct"),
+    ],
+)
+def test_answers_of_every_kind(reply, answer, outcome):
+    assert score_value(reply, answer, [*CITIES, "佐藤"]) == outcome
+
+
+@pytest.mark.parametrize(
+    ("reply", "outcome"),
+    [
+        ("Priya in Leeds approves refunds", "correct"),
+        ("Refunds go to Priya, who works in Leeds.", "correct"),
+        ("It was Priya, who works in Leeds.", "correct"),
+        ("Priya or Leeds", "wrong"),
+        ("Leeds, Priya, Thursday", "wrong"),
+        ("Leeds", "wrong"),
+    ],
+)
+def test_another_questions_answer_may_appear_but_not_as_a_guess(reply, outcome):
+    assert score_value(reply, "Priya", others=["Priya", "Leeds", "Thursday"]) == outcome
+
+
+def test_a_score_is_a_truth_value_or_an_outcome():
+    assert [as_outcome(score) for score in (True, np.False_, "abstained")] == [
+        "correct",
+        "wrong",
+        "abstained",
+    ]
+    for score in (1, 0.5, None, "right", ["correct"]):
+        with pytest.raises(ValueError, match="A score is True, False or one of"):
+            as_outcome(score)
