@@ -52,7 +52,7 @@ _INTERVALS = "95% Wilson intervals, widened for questions that share a document"
 
 def published() -> pd.DataFrame:
     """Other people's measurements of Claude, with their sources."""
-    return pd.read_csv(DATA / "published_rot.csv")
+    return pd.read_csv(DATA / "published" / "length_scores.csv")
 
 
 def draw_curve(ax: Axes, curve: pd.DataFrame, **look: Any) -> None:
