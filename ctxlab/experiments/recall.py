@@ -5,8 +5,7 @@ at its own scale; any other endpoint gets a small history and the same policies 
 """
 
 import tempfile
-from collections.abc import Generator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -22,6 +21,7 @@ from ctxlab.agent.edits import Json, after_summary, blocks_of, edit, summary_req
 from ctxlab.agent.loop import Tool, answer
 from ctxlab.agent.memory import memory_tool
 from ctxlab.experiments.recall_history import SYSTEM, TOOLS, Fact, as_log, story
+from ctxlab.experiments.rounds import Steps, in_rounds
 from ctxlab.experiments.scoring import Outcome, mentions, score_value, text_of
 from ctxlab.experiments.settings import settings
 from ctxlab.experiments.sweep import Trial, sweep
@@ -36,9 +36,6 @@ NOTES_BY_TOOL = (
 NOTES_FROM_LOG = (
     "Write notes on this work log: list its instructions, decisions, file paths and exact values."
 )
-
-# An agent hands out a request for a summary or notes, and is sent the row that the sweep made of it.
-type Writing[T] = Generator[Trial, Json, T]
 
 
 class Scale(NamedTuple):
@@ -90,25 +87,12 @@ def recall(
             for seed in range(histories)
             for number, (name, policy) in enumerate(policies.items())
         ]
-        _write_in_step(client, [agent.work(lengths) for agent in agents])
+        in_rounds(client, [agent.work(lengths) for agent in agents])
     writings = [row for agent in agents for row in agent.writings]
     trials = [trial for agent in agents for trial in agent.probes]
     rows = [_observed(row) for row in sweep(client, trials).to_dict("records")] if trials else []
     unasked = [row | {"source": writings[0]["source"]} for agent in agents for row in agent.unasked]
     return Recall(pd.DataFrame(rows + unasked), pd.DataFrame(writings, columns=WRITING_COLUMNS.split()))
-
-
-def _write_in_step(client: anthropic.Anthropic, agents: list[Writing[None]]) -> None:
-    """Each summary builds on the last, so every sweep takes the next request of every agent."""
-    replies: dict[Writing[None], Any] = dict.fromkeys(agents)
-    while True:
-        trials = {}
-        for agent, row in replies.items():
-            with suppress(StopIteration):
-                trials[agent] = agent.send(row)
-        if not trials:
-            return
-        replies = dict(zip(trials, sweep(client, trials.values()).to_dict("records"), strict=True))
 
 
 @dataclass
@@ -127,7 +111,7 @@ class _Agent:
     def on_server(self) -> bool:
         return models.model(self.model).is_claude
 
-    def work(self, lengths: Sequence[int]) -> Writing[None]:
+    def work(self, lengths: Sequence[int]) -> Steps[None]:
         scale, policy = scale_for(self.model), self.policy
         script = story(self.seed, max(lengths), scale.results).messages
         memory = memory_tool(self.folder) if policy.memory else None
@@ -155,7 +139,7 @@ class _Agent:
     def _labels(self, turn: int) -> Json:
         return {"policy": self.name, "history": self.seed, "turns": turn}
 
-    def _write(self, request: Json, what: str, turn: int) -> Writing[Json]:
+    def _write(self, request: Json, what: str, turn: int) -> Steps[Json]:
         row = yield Trial(request, lambda _: "correct", self._labels(turn) | {"wrote": what})
         reply: Json = row["message"].to_dict(mode="json") if row["message"] else {"stop_reason": None}
         summary = "".join(
@@ -170,7 +154,7 @@ class _Agent:
             raise _NotWritten(f"no {what} at turn {turn}: {row['error'] or row['outcome']}")
         return reply
 
-    def _compact(self, rule: Compact, messages: list[Json], turn: int) -> Writing[list[Json]]:
+    def _compact(self, rule: Compact, messages: list[Json], turn: int) -> Steps[list[Json]]:
         request = self._request(messages, scale_for(self.model).writing) | self._betas()
         reply = yield from self._write(
             summary_request(request, rule, on_server=self.on_server), "summary", turn
@@ -180,7 +164,7 @@ class _Agent:
         except ValueError as error:
             raise _NotWritten(f"no summary at turn {turn}: {error}") from None
 
-    def _take_notes(self, memory: Tool, messages: list[Json], turn: int) -> Writing[None]:
+    def _take_notes(self, memory: Tool, messages: list[Json], turn: int) -> Steps[None]:
         limit = scale_for(self.model).writing
         if not self.on_server:
             # Shown the turns as a conversation, a small model carries it on with a tool call.
@@ -246,8 +230,7 @@ class _NotWritten(Exception):
 
 
 def _score(fact: Fact, facts: list[Fact], message: Any) -> Outcome:
-    rivals = [*fact.stale, *(other.answer for other in facts if other is not fact)]
-    return score_value(text_of(message), fact.answer, rivals)
+    return score_value(text_of(message), fact.answer, fact.stale, others=[other.answer for other in facts])
 
 
 def _observed(row: dict[Any, Any]) -> Json:

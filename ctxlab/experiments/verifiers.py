@@ -15,9 +15,10 @@ import anthropic
 import pandas as pd
 from jsonschema import Draft202012Validator
 
+from ctxlab.experiments.rounds import Steps, in_rounds
 from ctxlab.experiments.scoring import SCORED, Outcome, text_of
 from ctxlab.experiments.settings import settings
-from ctxlab.experiments.sweep import Trial, sweep
+from ctxlab.experiments.sweep import Trial
 
 # Given the drafts so far, a verifier returns what to tell the generator, or None to accept the last one.
 type Verifier = Callable[[Sequence[str]], str | None]
@@ -130,29 +131,26 @@ def generate_and_verify(
     if rounds < 1:
         raise ValueError(f"rounds must be at least 1, not {rounds}.")
 
-    def ask(conversations: Mapping[int, list[str]]) -> dict[int, dict[str, Any]]:
-        trials = [Trial(request(model, said), tasks[task].score) for task, said in conversations.items()]
-        results = sweep(client, trials).to_dict("records") if trials else []
-        return {task: _draft(row) for task, row in zip(conversations, results, strict=True)}
+    rows: list[dict[str, Any]] = []
 
-    first, rows = ask({task: [order.text] for task, order in enumerate(tasks)}), []
-    for name, verifier in verifiers.items():
-        latest, fresh = dict(first), first
-        said = {task: [order.text] for task, order in enumerate(tasks)}
+    def revise(name: str, task: int) -> Steps[None]:
+        order, costs = tasks[task], dict.fromkeys(_COSTS, 0)
+        said, wanted = [order.text], True
         for number in range(1, rounds + 1):
-            rows += [{"verifier": name, "round": number, "task": task} | row for task, row in latest.items()]
-            if number == rounds:
-                break
-            rejected = {}
-            for task, row in fresh.items():
-                said[task].append(row["draft"].strip() or "(no reply)")  # The API refuses an empty message.
-                if row["outcome"] in SCORED and (feedback := verifier(said[task][1::2])):
-                    said[task].append(feedback)
-                    rejected[task] = said[task]
-            fresh = ask(rejected)
-            for task, row in fresh.items():
-                latest[task] = row | {cost: latest[task][cost] + row[cost] for cost in _COSTS}
-    return pd.DataFrame(rows)
+            if wanted:
+                latest = _draft((yield Trial(request(model, said), order.score)))
+                costs = {cost: costs[cost] + latest[cost] for cost in _COSTS}
+                said.append(latest["draft"].strip() or "(no reply)")  # The API refuses an empty message.
+                feedback = verifiers[name](said[1::2]) if latest["outcome"] in SCORED else None
+                said.append(feedback or "")
+                wanted = bool(feedback)
+            rows.append({"verifier": name, "round": number, "task": task} | latest | costs)
+
+    in_rounds(client, (revise(name, task) for name in verifiers for task in range(len(tasks))))
+    names = list(verifiers)
+    return pd.DataFrame(
+        sorted(rows, key=lambda row: (names.index(row["verifier"]), row["round"], row["task"]))
+    )
 
 
 def _draft(row: Mapping[Any, Any]) -> dict[str, Any]:
