@@ -11,8 +11,17 @@ from ctxlab.experiments.sweep import sweep
 from ctxlab.paths import SHIPPED_RECORDINGS
 
 MODEL = "smollm3-3b"
+
+
+def remedy(client: anthropic.Anthropic) -> None:
+    longest = rot.ladder(MODEL, rot.LADDER_LENGTHS[-1:])
+    related = [trial for trial in longest if trial.labels["filler"] == "related"]
+    sweep(client, [*rot.searched(related, 2), *rot.searched(related, 1)])
+
+
 EXPERIMENTS: dict[str, Callable[[anthropic.Anthropic], object]] = {
     "rot": lambda client: sweep(client, rot.ladder(MODEL)),
+    "remedy": remedy,
 }
 
 if __name__ == "__main__":

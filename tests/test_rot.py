@@ -122,3 +122,63 @@ def test_the_shipped_sweep_is_whole():
 def test_published_figures_match_their_source(shared):
     ours = published()
     assert len(ours.merge(pd.read_csv(shared / "published" / "long_context.csv"))) == len(ours) > 0
+
+
+def test_the_ladder_asks_eighty_questions_a_point_of_eight_shared_documents():
+    made = rot.ladder("smollm3-3b")
+    points = pd.DataFrame([trial.labels for trial in made]).groupby(["task", "filler", "length"])
+    assert (points.ngroups, set(points.size()), set(points.document.nunique())) == (18, {80}, {8})
+    assert len({notes(trial) for trial in made}) == 8 * 6
+
+
+def follow(text, question):
+    """Answer a question of the dial from the notes alone, as a careful reader would."""
+    role = re.search(r"the (\w+) (?!of)\w+", question.replace("the manager of ", ""))[1]
+    if "note on it" in question:
+        place = needles._ORDINALS.index(re.search(r"by the (\w+) note", question)[1])
+        return re.findall(rf"^The {role} now .* (\w+)\.$", text, re.MULTILINE)[place]
+    name = re.search(rf"(\w+) is the {role}\.", text)[1]
+    for _ in range(question.count("manager")):
+        (name,) = re.findall(rf"The manager of {name} is (\w+)\.", text)
+    (answer,) = re.findall(rf"^{name} (?!is ).* (\w+)\.$", text, re.MULTILINE)
+    return answer
+
+
+@pytest.mark.parametrize("depth", [None, 0, 1])
+@pytest.mark.parametrize(("distractors", "hops"), [(0, 2), (7, 5), (10, 12)])
+def test_the_dial_has_one_right_answer_at_every_setting(distractors, hops, depth):
+    dial = {"distractors": distractors, "hops": hops, "depth": depth, "filler": "related"}
+    for trial in rot.trials(CURRENT[0], needles.DIAL_TASKS, [4_000], documents=2, **dial):
+        assert follow(notes(trial), trial.labels["question"]) == trial.labels["answer"]
+
+
+def test_claude_gets_the_hard_end():
+    made = {trial.labels["task"]: trial for trial in rot.ladder(CURRENT[1], [4_000], documents=1)}
+    assert made["chain"].labels["question"].count("manager") == 3
+    assert notes(made["nth"]).count(" now ") == 10 * 8
+
+
+def test_a_second_search_follows_the_hop_that_one_misses():
+    whole = rot.trials("smollm3-3b", ["two hops"], [6_400], documents=1, filler="related", seed=100)
+
+    def found(searches):
+        sent = [trial.request["messages"][0]["content"] for trial in rot.searched(whole, searches)]
+        assert max(text.count("\n") for text in sent) <= rot.SEARCH_LINES + 2
+        return sum(trial.labels["needle"] in text for trial, text in zip(whole, sent, strict=True))
+
+    assert found(1) < 5 and found(2) == 10
+
+
+def test_own_items_take_numbers_and_lists_and_may_mention_each_other():
+    asked = [
+        needles.Item("Who approves refunds?", "Priya", "Priya in Leeds approves refunds.", ["Omar"]),
+        needles.Item("Where is the depot?", "Leeds", "The depot is in Leeds.", "York"),
+        needles.Item("How many were lost?", 0, "We lost 0 parcels.", [12]),
+    ]
+    text = " ".join(f"Line {number} says nothing." for number in range(400))
+    who, where, count = rot.own_trials(LOCAL, text, asked, [500], documents=1)
+    cases = [(who, asked[0].needle), (who, "Priya or Omar"), (where, "Leeds, York"), (count, "Zero.")]
+    scores = [trial.score(Message(**message(reply))) for trial, reply in cases]
+    assert scores == ["correct", "wrong", "wrong", "correct"]
+    with pytest.raises(ValueError, match="a text or a number"):
+        needles.Item("Who?", "Priya", rivals=[" "])

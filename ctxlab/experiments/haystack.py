@@ -3,7 +3,14 @@
 import random
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from itertools import islice
 from math import prod
+
+import bm25s
+import numpy as np
+
+from ctxlab.agent.tool_search import words
 
 MOST_TOKENS = 2_000_000
 
@@ -23,8 +30,8 @@ _WORDS = (
 
 def unrelated(rng: random.Random) -> Iterator[str]:
     """Scenery, which shares no key word with any question."""
-    for words in distinct([column.split("|") for column in _WORDS], rng):
-        yield " ".join(words) + "."
+    for parts in distinct([column.split("|") for column in _WORDS], rng):
+        yield " ".join(parts) + "."
 
 
 def sentences_of(text: str) -> list[str]:
@@ -50,6 +57,29 @@ def plant(facts: Sequence[tuple[float, str]], filler: Iterable[str], characters:
     for depth, fact in sorted(facts, key=lambda placed: placed[0])[::-1]:
         lines.insert(round(depth * count), fact)
     return "\n".join(lines)
+
+
+def search(document: str, question: str, lines: int, searches: int) -> str:
+    """At most `lines` lines of the document, in their order, from that many BM25 searches."""
+    if not 1 <= searches <= lines:
+        raise ValueError(f"searches must be from 1 to {lines}.")
+    sentences, index = _indexed(document)
+    found: list[int] = []
+    query = question
+    for _ in range(searches):
+        scores = index.get_scores(words(query) or [""])
+        ranked = (int(number) for number in np.argsort(-scores, kind="stable") if scores[number] > 0)
+        best = list(islice((number for number in ranked if number not in found), lines // searches))
+        found += best
+        query = " ".join([question, *(sentences[number] for number in best[:1])])
+    return "\n".join(sentences[number] for number in sorted(found))
+
+
+@lru_cache(maxsize=1)  # Questions come one document after another.
+def _indexed(document: str) -> tuple[list[str], bm25s.BM25]:
+    sentences, index = document.splitlines(), bm25s.BM25()
+    index.index([words(sentence) for sentence in sentences], show_progress=False)
+    return sentences, index
 
 
 def distinct(columns: Sequence[Sequence[str]], rng: random.Random) -> Iterator[list[str]]:

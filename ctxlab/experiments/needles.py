@@ -6,26 +6,42 @@ Each question of a document is about a different topic, so needles do not distra
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
+from numbers import Real
 from typing import NamedTuple
 
 from ctxlab.experiments.haystack import distinct
+from ctxlab.experiments.scoring import Value
 
 TASKS = ("literal", "paraphrase", "distractors", "absent", "latest", "two hops")
 # These three plant the same sentences, so one document serves them all.
-CHAIN_TASKS = ("one hop", "two hops", "no answer")
-MOST_DISTRACTORS = 10
+SHARED_TASKS = ("one hop", "two hops", "no answer")
+# The hard end: `distractors` sets how many notes `nth` chooses from, and `hops` the length of a `chain`.
+DIAL_TASKS = ("nth", "chain")
+MOST_DISTRACTORS, MOST_HOPS = 10, 12
 
 
 @dataclass(frozen=True)
 class Item:
-    """A question, its answer (None if the document does not say), and the sentences that give it."""
+    """A question, its answer (a text, a number, or None if the document does not say), and its sentences."""
 
     question: str
-    answer: str | None
+    answer: Value | None
     needle: str = ""
-    rivals: tuple[str, ...] = ()  # Other candidates: a reply that names one is wrong.
-    elsewhere: tuple[str, ...] = ()  # Planted at random depths: look-alikes, or the other hop.
-    earlier: tuple[str, ...] = ()  # Planted before the needle: the values that it replaces.
+    rivals: Sequence[Value] = ()  # Other candidates: a reply that claims one is wrong.
+    elsewhere: Sequence[str] = ()  # Planted at random depths: look-alikes, or the other hops.
+    earlier: Sequence[str] = ()  # Planted before the needle.
+    later: Sequence[str] = ()  # Planted after it.
+
+    def __post_init__(self) -> None:
+        for name in ("rivals", "elsewhere", "earlier", "later"):
+            given = getattr(self, name)
+            object.__setattr__(self, name, (given,) if isinstance(given, str | Real) else tuple(given))
+        for value in (*self.rivals, *([] if self.answer is None else [self.answer])):
+            if isinstance(value, bool) or not isinstance(value, str | Real) or not str(value).strip():
+                raise ValueError(
+                    f"{self.question!r}: an answer or a rival is a text or a number, not {value!r}."
+                )
 
 
 class _Topic(NamedTuple):
@@ -78,16 +94,23 @@ _NAMES = (
 _SYLLABLES = (
     "ba", "del", "fi", "gor", "ha", "jen", "ka", "lo", "mar", "ni", "or", "pel", "ra", "sa", "tor", "vi",
 )
+_ORDINALS = (
+    "first", "second", "third", "fourth", "fifth", "sixth", "seventh", "eighth", "ninth", "tenth", "eleventh",
+)
 # fmt: on
 
 
-def items(task: str, seed: int = 0, distractors: int = 2) -> list[Item]:
+def items(task: str, seed: int = 0, distractors: int = 2, hops: int = 3) -> list[Item]:
     """One document's ten questions. Tasks that differ only in the question plant the same sentences."""
-    if task not in (known := dict.fromkeys(TASKS + CHAIN_TASKS)):
+    if task not in (known := dict.fromkeys(TASKS + SHARED_TASKS + DIAL_TASKS)):
         raise ValueError(f"task must be one of {', '.join(known)}, not {task!r}.")
     if not 0 <= distractors <= MOST_DISTRACTORS:
         raise ValueError(f"distractors must be from 0 to {MOST_DISTRACTORS}.")
-    rng = random.Random(f"items {seed}")
+    if not 2 <= hops <= MOST_HOPS:
+        raise ValueError(f"hops must be from 2 to {MOST_HOPS}.")
+    rng, dial = random.Random(f"items {seed}"), random.Random(f"dial {seed}")
+    # No name in related filler ends like these.
+    staff = ("".join(name).capitalize() + "x" for name in distinct([_SYLLABLES] * 3, dial))
     roles, names = rng.sample(sorted(_ROLES), len(_ROLES)), rng.sample(_NAMES, len(_NAMES))
     made = []
     for index, topic in enumerate(_TOPICS):
@@ -113,6 +136,16 @@ def items(task: str, seed: int = 0, distractors: int = 2) -> list[Item]:
                 item = Item(
                     f"{asked} now, by the last note on it?", answer, last, values, earlier=tuple(replaced)
                 )
+            case "nth":
+                place, notes = (
+                    dial.randint(0, distractors),
+                    [f"The {role} now {topic.verb} {v}." for v in others],
+                )
+                question = f"{asked}, by the {_ORDINALS[place]} note on it?"
+                wanted = f"The {role} now {topic.verb} {answer}."
+                item = Item(question, answer, wanted, values, earlier=notes[:place], later=notes[place:])
+            case "chain":
+                item = _chain(topic, role, [answer, *others], hops, staff)
             case _:
                 decoys = (
                     f"{who} {topic.verb} {value}." for who, value in zip(strangers, others, strict=False)
@@ -128,6 +161,16 @@ def items(task: str, seed: int = 0, distractors: int = 2) -> list[Item]:
                 )
         made.append(item)
     return made
+
+
+def _chain(topic: _Topic, role: str, values: list[str], hops: int, staff: Iterator[str]) -> Item:
+    """A role, then a line of managers, then the fact. Each other value ends a line that is just as long."""
+    lines = [[next(staff) for _ in range(hops - 1)] for _ in values]
+    links = [f"The manager of {one} is {other}." for line in lines for one, other in pairwise(line)]
+    needle, *decoys = (f"{line[-1]} {topic.verb} {value}." for line, value in zip(lines, values, strict=True))
+    question = topic.question.format("manager of the " * (hops - 2) + role)
+    elsewhere = [f"{lines[0][0]} is the {role}.", *links, *decoys]
+    return Item(f"{question}?", values[0], needle, topic.values.split(), elsewhere)
 
 
 def related(rng: random.Random, asked: Sequence[Item]) -> Iterator[str]:

@@ -9,15 +9,18 @@ from typing import Any
 from ctxlab.accounting import models
 from ctxlab.accounting.tokens import text_tokens
 from ctxlab.experiments import haystack
-from ctxlab.experiments.needles import CHAIN_TASKS, TASKS, Item, items, related
+from ctxlab.experiments.needles import DIAL_TASKS, SHARED_TASKS, TASKS, Item, items, related
 from ctxlab.experiments.plan import Trial
-from ctxlab.experiments.scoring import Outcome, score_value, text_of
+from ctxlab.experiments.scoring import Outcome, Value, score_value, text_of
 from ctxlab.experiments.settings import settings
 
 INSTRUCTION = "Give one answer from the notes, in a short sentence. If the notes do not say, answer: unknown."
 ANSWER_TOKENS = 40
 ROOMY_ANSWER_TOKENS = 120
 LADDER_LENGTHS = (350, 1_000, 2_500, 6_400)
+# Published Claude scores fall on the i-th of eight look-alikes, and on walks of several steps.
+HARD_END: dict[str, Any] = {"distractors": 7, "hops": 5}
+SEARCH_LINES = 12
 
 # Characters a token, by filler and tokenizer. They only aim at a length: figures use the reported tokens.
 _DENSITY = {
@@ -47,6 +50,7 @@ def trials(
     *,
     documents: int = 4,
     distractors: int = 2,
+    hops: int = 3,
     depth: float | None = None,
     filler: str = "unrelated",
     seed: int = 0,
@@ -57,11 +61,13 @@ def trials(
             f'filler must be "unrelated" or "related", not {filler!r}. For a text, use own_trials.'
         )
     density = _DENSITY[filler].get(model) or _DENSITY[filler][min(models.model(model).tokenizer, "4.7")]
+    if documents < 1:
+        raise ValueError("documents must be at least 1.")
     tasks, made = list(tasks), []
     for length in lengths or lengths_for(model):
         for document in range(seed, seed + documents):
             for task in tasks:
-                asked = items(task, document, distractors)
+                asked = items(task, document, distractors, hops)
                 rng = random.Random(f"filler {document}")
                 lines = related(rng, asked) if filler == "related" else haystack.unrelated(rng)
                 labels = {"task": task, "filler": filler, "distractors": distractors}
@@ -70,16 +76,38 @@ def trials(
 
 
 def ladder(
-    model: str, lengths: Sequence[int] = LADDER_LENGTHS, documents: int = 8, seed: int = 0
+    model: str, lengths: Iterable[int] | None = None, documents: int = 8, seed: int = 0
 ) -> list[Trial]:
-    """The design of lesson 02: three tasks, at every length in related filler and both ends in unrelated."""
-    ends = sorted({min(lengths), max(lengths)})
+    """Three tasks, at every length in related filler and at both ends in unrelated filler.
+
+    The first task is the control. Claude may well get a small model's tasks right at any length, so its
+    other two come from the hard end of the dial.
+    """
+    if models.model(model).is_claude:
+        tasks, dial, usual = ("one hop", *DIAL_TASKS), HARD_END, lengths_for(model)[1:]
+    else:
+        tasks, dial, usual = SHARED_TASKS, {}, list(LADDER_LENGTHS)
+    lengths = sorted(lengths or usual)
     return [
         replace(trial, request=trial.request | settings(model, ROOMY_ANSWER_TOKENS))
         for document in range(seed, seed + documents)
-        for filler, sizes in (("related", lengths), ("unrelated", ends))
-        for trial in trials(model, CHAIN_TASKS, sizes, documents=1, filler=filler, seed=document)
+        for filler, sizes in (("related", lengths), ("unrelated", sorted({lengths[0], lengths[-1]})))
+        for trial in trials(model, tasks, sizes, documents=1, filler=filler, seed=document, **dial)
     ]
+
+
+def searched(whole: Iterable[Trial], searches: int = 2) -> list[Trial]:
+    """The same trials, each with its notes cut down to the lines that a keyword search finds for it.
+
+    Each search after the first adds the best line so far to the question, which is how it follows a hop.
+    """
+    made = []
+    for trial in whole:
+        notes, question = (block["text"] for block in trial.request["messages"][0]["content"])
+        kept = haystack.search(notes.removeprefix("Notes:\n").strip(), question, SEARCH_LINES, searches)
+        messages = [{"role": "user", "content": f"Notes:\n{kept}\n\n{question}"}]
+        made.append(replace(trial, request=trial.request | {"messages": messages}, group=None))
+    return made
 
 
 def own_trials(
@@ -90,12 +118,10 @@ def own_trials(
     if not lines or not asked:
         raise ValueError("Give some text, and at least one Item to ask about.")
     for item in asked:
-        if item.answer is not None and not (item.answer.strip() and item.needle.strip()):
-            raise ValueError(f"{item.question!r} needs an answer and the needle sentence that gives it.")
+        if item.answer is not None and not item.needle.strip():
+            raise ValueError(f"{item.question!r} needs the needle sentence that gives its answer.")
     sample = "\n".join(lines[:: 1 + len(text) // 50_000])[:100_000]
     density = len(sample) / text_tokens(sample, models.model(model))
-    answers = tuple(item.answer for item in asked if item.answer)
-    asked = [replace(item, rivals=item.rivals + answers) for item in asked]
     labels = {"task": "own", "filler": "own", "distractors": 0}
     made = []
     for length in lengths:
@@ -128,8 +154,10 @@ def _ask(
         facts += [(place * rng.random(), sentence) for sentence in item.earlier]
         facts += [(rng.random(), sentence) for sentence in item.elsewhere]
         facts += [(place, item.needle)] if item.needle else []
+        facts += [(place + (1 - place) * rng.random(), sentence) for sentence in item.later]
     planted = sum(len(sentence) + 1 for _, sentence in facts) / _FACT_DENSITY
     text = haystack.plant(facts, filler, (length - _FRAME_TOKENS - planted) * density)
+    answers = [item.answer for item in asked if item.answer is not None]
     notes = {"type": "text", "text": f"Notes:\n{text}\n\n", "cache_control": {"type": "ephemeral"}}
     return [
         Trial(
@@ -138,13 +166,13 @@ def _ask(
                 "system": INSTRUCTION,
                 "messages": [{"role": "user", "content": [notes, {"type": "text", "text": item.question}]}],
             },
-            partial(_score, item),
+            partial(_score, item, answers),
             labels
             | {"length": length, "document": document, "depth": place}
             | {
                 "question": item.question,
                 "answer": item.answer,
-                "needle": item.needle if item.answer else "",
+                "needle": "" if item.answer is None else item.needle,
             },
             group=hash(text),
         )
@@ -152,5 +180,5 @@ def _ask(
     ]
 
 
-def _score(item: Item, message: Any) -> Outcome:
-    return score_value(text_of(message), item.answer, item.rivals)
+def _score(item: Item, answers: list[Value], message: Any) -> Outcome:
+    return score_value(text_of(message), item.answer, item.rivals, others=answers)
