@@ -3,19 +3,28 @@ PYTHON ?= $(shell for p in python3 python3.14 python3.13 python3.12 python; do \
 	$$p -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null && echo $$p && break; done)
 BIN := .venv/bin
 READY := .venv/.installed
+PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
 
-.PHONY: lab test test-system lint lessons benchmark
+.PHONY: lab test test-unit test-system site lint lessons benchmark
 
 lab: $(READY)
 	$(BIN)/ctxlab lab $(ARGS)
 
-# Unit tests, every lesson under papermill, and strict nbval against the saved outputs.
+# Unit tests, and every lesson under papermill: offline against its saved outputs and claims, and live on loopback.
 test: $(READY)
-	$(BIN)/pytest --nbval tests notebooks
+	$(PYTEST) tests
 
-# Needs Chromium, llama-server with a model, micromamba and a package index: see docs/development.md.
+# Unit tests alone.
+test-unit: $(READY)
+	$(PYTEST) tests --ignore tests/claims --ignore-glob 'tests/test_*lessons.py'
+
+# Needs Chromium, node, llama-server with a model, micromamba and a package index: see docs/development.md.
 test-system: $(READY)
+	$(BIN)/pytest --nbval notebooks
 	$(BIN)/pytest -m system tests
+
+site: $(READY)
+	$(BIN)/python -m website
 
 lint: $(READY)
 	$(BIN)/ruff check .
