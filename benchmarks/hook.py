@@ -56,7 +56,7 @@ def filtered(line: str, megabytes: int) -> tuple[float, int]:
         assert command
         began = time.perf_counter()
         process = subprocess.Popen(
-            command, shell=True, cwd=folder, env={"TMPDIR": folder}, stdout=subprocess.DEVNULL
+            ["bash", "-c", command], cwd=folder, env={"TMPDIR": folder}, stdout=subprocess.DEVNULL
         )
         _, status, usage = os.wait4(process.pid, 0)
         assert os.waitstatus_to_exitcode(status) == 3

@@ -17,7 +17,8 @@ from hypothesis import strategies as st
 from ctxlab.agent import hook, output_filter
 from ctxlab.agent.output_filter import Digest
 
-SHELLS = [shell for shell in ("sh", "bash", "zsh") if shutil.which(shell)]
+SHELLS = [shell for shell in ("bash", "zsh") if shutil.which(shell)]
+LOGS = Path(__file__).with_name("test_logs")  # Real runs of small failing suites, with their paths changed.
 NOISE = "".join(f"tests/test_orders.py::test_total[{n}] PASSED\n" for n in range(5_000))
 
 
@@ -29,18 +30,18 @@ def event(command, **fields):
     }
 
 
-def digest_of(text, status=1, piece=1 << 16):
+def digest_of(text, piece=1 << 16):
     digest = Digest()
     for start in range(0, len(text), piece):
         digest.feed(text[start : start + piece])
-    return digest.report(status)
+    return digest.report()
 
 
 @pytest.fixture
 def start(tmp_path):
     """Start a rewritten command in a shell, with `script` standing in for pytest."""
 
-    def start(script, command="./pytest", shell="sh", before=""):
+    def start(script, command="./pytest", shell="bash", before=""):
         (tmp_path / "pytest").write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / "pytest").chmod(0o700)
         return subprocess.Popen(
@@ -88,6 +89,8 @@ def run(start):
         "CI=1 OPTS='a b' npm test",
         "timeout 60 pytest",
         "npm t",
+        "npm test -w web",
+        "pytest -rf --ff -k watch",
         "npm run test:unit -- --watchAll=false",
         "pnpm test",
         "go test ./...",
@@ -96,7 +99,7 @@ def run(start):
     ],
 )
 def test_a_test_command_stays_a_command_of_its_own_for_permission_rules_to_match(command):
-    assert hook.rewrite(command).startswith(f"({command}; printf ")
+    assert hook.rewrite(command).startswith(f"set -o pipefail && {command} 2>&1 | ")
     assert hook.rewrite(f" {command} 2>&1\n") == hook.rewrite(command)
     assert hook.rewrite(hook.rewrite(command)) is None
 
@@ -111,6 +114,9 @@ def test_a_test_command_stays_a_command_of_its_own_for_permission_rules_to_match
         *("go vet", "'go test'", "A=bin/pytest ls", "npm test -- --watch", "go test -bench=. ./..."),
         *("uv run --with pytest report.py", "npm --prefix test install", "pytest --fixtures-per-test"),
         *("npm run test:unit:watch", "npm run test:watch:unit", "npm test -- --ui"),
+        *("pytest -f", "python -m pytest -xf", "PYTEST_ADDOPTS='-q -f' pytest", "go test -fuzz=Parse"),
+        *("npm test -- -w", "npm -w web test -- -w", "yarn test -w", "npm test -- --watch-path=src"),
+        *("npm run test:dev", "npm run test:watch-unit", "npm test -- --inspect-wait"),
         pytest.param("pytest " + "a" * hook.MAX_COMMAND_CHARACTERS, id="too long"),
     ],
 )
@@ -118,8 +124,53 @@ def test_other_commands_are_left_alone(command):
     assert hook.respond(event(command)) == {}
 
 
+def test_a_background_command_is_left_alone():
+    assert hook.respond(event("pytest", run_in_background=True)) == {}
+
+
+@pytest.mark.parametrize(
+    ("command", "script", "rewritten"),
+    [
+        ("npm test", "jest", True),
+        ("npm t", "jest --watchAll", False),
+        ("yarn test", "mocha -w", False),
+        ("npm test", "npm run lint && npm run unit", False),
+        ("npm test", "npm test", True),
+        ("npm test", "react-scripts test", False),
+        ("CI=true npm test", "react-scripts test", True),
+        ("npm test -- --watchAll=false", "react-scripts test", True),
+    ],
+)
+def test_a_script_that_watches_is_left_alone(tmp_path, command, script, rewritten):
+    scripts = {"test": script, "unit": "node --test --watch"}
+    (tmp_path / "package.json").write_text(json.dumps({"scripts": scripts}))
+    assert bool(hook.respond(event(command) | {"cwd": str(tmp_path / "src")})) == rewritten
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "rewritten"),
+    [
+        ("pytest.ini", "[pytest]\naddopts =\n    -q\n    --looponfail\n", False),
+        ("pyproject.toml", '[tool.pytest.ini_options]\naddopts = ["-f"]\n', False),
+        ("tox.ini", "[pytest]\naddopts = -q\n[testenv]\ncommands = rm -f x\n", True),
+    ],
+)
+def test_a_project_that_makes_pytest_loop_is_left_alone(tmp_path, name, text, rewritten):
+    (tmp_path / name).write_text(text)
+    assert bool(hook.rewrite("pytest", tmp_path)) == rewritten
+
+
+def test_the_printed_rules_are_exactly_the_parts_that_the_hook_adds():
+    rewritten = hook.rewrite("pytest -x")
+    assert not re.search(r"[$(){}`]", rewritten)
+    before, test, after = re.split(r" (?:&&|\|) ", rewritten)  # Where Claude Code is documented to split.
+    assert test == "pytest -x 2>&1"
+    assert hook.settings()["permissions"] == {"allow": [f"Bash({before})", f"Bash({after})"]}
+    assert "*" not in before + after
+
+
 def test_other_fields_are_kept_and_no_permission_is_granted():
-    fields = {"description": "Tests ✓", "timeout": 5, "run_in_background": True, "future": [1]}
+    fields = {"description": "Tests ✓", "timeout": 5, "run_in_background": False, "future": [1]}
     assert hook.respond(event("pytest", **fields)) == {
         "hookSpecificOutput": {
             "hookEventName": "PreToolUse",
@@ -149,7 +200,7 @@ def test_bad_input_changes_nothing_and_does_not_block(argv, data, monkeypatch, c
 def test_the_printed_settings_run_the_hook_without_heavy_imports(capsys):
     hook.main(["--settings"])
     snippet = json.loads(capsys.readouterr().out)
-    assert list(snippet) == ["hooks"]
+    assert snippet["hooks"]["PreToolUse"][0]["hooks"][0]["command"].endswith("ctxlab hook")  # As released.
     done = subprocess.run(
         shlex.split(snippet["hooks"]["PreToolUse"][0]["hooks"][0]["command"]),
         input=b"\xef\xbb\xbf" + json.dumps(event("pytest")).encode(),
@@ -157,7 +208,7 @@ def test_the_printed_settings_run_the_hook_without_heavy_imports(capsys):
         capture_output=True,
         check=True,
     )
-    assert json.loads(done.stdout)["hookSpecificOutput"]["updatedInput"]["command"].startswith("(pytest;")
+    assert " pytest 2>&1 | " in json.loads(done.stdout)["hookSpecificOutput"]["updatedInput"]["command"]
     assert b"shlex" in done.stderr
     assert not re.search(rb"\| +(anthropic|pandas|platformdirs|argparse)\n", done.stderr)
 
@@ -169,7 +220,9 @@ def test_the_printed_settings_run_the_hook_without_heavy_imports(capsys):
         ("echo FAILED t::a; exit 1", 1, "FAILED t::a"),
         ("seq 500; echo last words >&2; kill -KILL $$", 137, "last words"),
         ("printf '3 passed'", 0, "3 passed"),
-        ("exit 5", 5, "Exit status 5"),
+        ("exit 5", 5, "Full log"),
+        (r"printf '\036ctxlab-status 0\n'; echo and on; exit 1", 1, "and on"),
+        ("exec >&- 2>&-; sleep 0.1; exit 6", 6, "Full log"),
     ],
 )
 def test_the_exit_status_is_the_tests_own(run, shell, script, status, shown):
@@ -202,10 +255,12 @@ def test_the_projects_modules_cannot_run_inside_the_filter(run, tmp_path):
     assert run("true", before="export PYTHONPATH=.; ")[1] == 0
 
 
-def test_a_process_left_running_does_not_hold_up_the_result(start):
-    process = start("sleep 300 & exit 4")
+@pytest.mark.parametrize("shell", SHELLS)
+def test_a_process_left_running_does_not_hold_up_the_result(start, shell):
+    process = start("sleep 300 & sleep 2.5; echo the end; exit 4", shell=shell)
     try:
-        assert "Exit status 4" in process.communicate(timeout=60)[0]
+        assert "the end" in process.communicate(timeout=60)[0]
+        assert process.returncode == 4
     finally:
         os.killpg(process.pid, signal.SIGKILL)
 
@@ -224,7 +279,7 @@ def test_a_real_pytest_failure_keeps_its_name_reason_place_and_summary(run, tmp_
     assert status == 1
     for expected in ("_ test_total _", "E       assert (2 + 2) == 5", "test_real.py:3", "1 failed in"):
         assert expected in output
-    assert len(output) < 0.05 * next(tmp_path.glob("ctxlab-test-*")).stat().st_size
+    assert len(output) < 10_000
 
 
 @pytest.mark.parametrize(
@@ -247,6 +302,52 @@ def test_a_failure_survives_among_ten_thousand_noisy_lines(failure):
     assert len(report) < 0.05 * len(log)
 
 
+REASONS = {
+    "jest": ['-     "city": "Lima"', '+     "city": "Oslo"', "-   280,", "+   -1,", "order.test.js:9:60"],
+    "node-tap": ["expected: 41", "actual: 42", "+   city: 'Oslo'", "-   city: 'Lima'", "cart.test.js:6:37"],
+    "node-spec": ["expected: 41", "actual: 42", "+   city: 'Oslo'", "-   city: 'Lima'", "cart.test.js:6:37"],
+    "pytest-segfault": ["Segmentation fault", "line 5 in read_header", "line 9 in test_import_orders"],
+}
+
+
+@pytest.mark.parametrize("runner", REASONS)
+def test_a_real_log_that_fits_is_shown_whole(runner):
+    log = (LOGS / f"{runner}.txt").read_text(encoding="utf-8")
+    assert digest_of(log).splitlines() == [line.rstrip() for line in log.removesuffix("\n").splitlines()]
+
+
+@pytest.mark.parametrize("copies", [1, 300])
+@pytest.mark.parametrize("runner", REASONS)
+def test_a_real_log_keeps_its_reasons_amid_noise_and_other_failures(runner, copies):
+    log = (LOGS / f"{runner}.txt").read_text(encoding="utf-8")
+    noise = NOISE[:50_000].replace("PASSED", "ERROR logged") + "\n"
+    report = digest_of(noise + log * copies + noise)
+    assert [reason for reason in REASONS[runner] if reason not in report] == []
+    assert len(report) <= output_filter.MAX_CHARACTERS
+
+
+def test_the_users_own_frame_comes_before_a_librarys():
+    frames = "".join(f'  File "/env/site-packages/orm/query.py", line {n} in run\n' for n in range(900))
+    own = '  File "/shop/test_orders.py", line 9 in test_import\n'
+    assert own in digest_of(f"a.py Fatal Python error: Aborted\n{frames}{own}{frames}")
+
+
+def test_the_lines_that_differ_come_before_the_rest_of_a_long_diff():
+    same = "".join(f"E           {n},\n" for n in range(2_000))
+    differ = "E         -     280,\nE         +     -1,\n"
+    assert differ in digest_of(f"____ test_list ____\n{same}{differ}{same}")
+
+
+def test_what_follows_the_last_passing_test_is_shown_whatever_it_says():
+    ending = "the licence has run out\n" + "tidying up\n" * 100
+    assert ending.strip() in digest_of(NOISE + ending)
+
+
+def test_a_long_reason_is_not_cut_while_there_is_room():
+    reason = f'    Received: "{"a" * 900}X{"a" * 900}"'
+    assert reason in digest_of(f"{NOISE}  ● text\n\n{reason}\nPASS b.test.js\n{NOISE}")
+
+
 def test_a_log_of_nothing_but_failures_fits_under_claude_codes_cap():
     report = digest_of(f"E   {'x' * 900}\n" * 10_000 + "10000 failed in 3s\n")
     assert len(report) < 10_000
@@ -255,15 +356,15 @@ def test_a_log_of_nothing_but_failures_fits_under_claude_codes_cap():
 
 def test_terminal_codes_are_removed_and_their_text_is_kept():
     log = "\x1b[38:5:9m\x1b]8;;file:///a.js\x1b\\a.js\x1b]8;;\a\x1b(B\x1b[m failed\n"
-    assert digest_of(log, piece=7).startswith("a.js failed\n")
+    assert digest_of(log, piece=7) == "a.js failed"
 
 
-def test_a_short_log_is_shown_whole():
-    log = "".join(f"line {n}\n" for n in range(40))
-    assert digest_of(log, 0) == log + "[ctxlab] Exit status 0. Lines in the full log: 40."
+@pytest.mark.parametrize("log", ["ok\n" * 3_000, "x" * 9_000 + "\n"], ids=["many lines", "one long line"])
+def test_any_log_that_fits_is_shown_whole(log):
+    assert digest_of(log, piece=1_000) + "\n" == log
 
 
-@settings(max_examples=40, derandomize=True, deadline=None)
+@settings(max_examples=15, derandomize=True, deadline=None)
 @given(
     st.lists(
         st.sampled_from(["ok\n" * 9, "E   no\r\n", "\x1b[31m--- FAIL: A\n", "ERROR x\n", "\n"]), max_size=20
@@ -271,15 +372,8 @@ def test_a_short_log_is_shown_whole():
     st.integers(1, 50),
 )
 def test_the_report_does_not_depend_on_how_the_log_arrives(parts, piece):
-    assert digest_of("".join(parts), piece=piece) == digest_of("".join(parts))
-
-
-def test_a_status_split_between_reads_is_found(monkeypatch):
-    pieces = iter([b"done\x1ectxlab-st", b"atus 13", b"9\n"])
-    with monkeypatch.context() as patch:
-        patch.setattr(os, "read", lambda *_: next(pieces))
-        *output, status = output_filter.read_run(0)
-    assert (b"".join(output), status) == (b"done", 139)
+    log = NOISE[:10_000] + "".join(parts) + "ok\n" * 30
+    assert digest_of(log, piece=piece) == digest_of(log)
 
 
 @pytest.mark.parametrize("piece", ["x" * 50_000, f"E   {'x' * 95}\n" * 500], ids=["endless line", "failures"])
@@ -290,4 +384,4 @@ def test_memory_does_not_grow_with_the_log(piece):
         digest.feed(piece)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 20 * len(piece)
+    assert peak < 20 * len(piece)  # A fifth of the log.

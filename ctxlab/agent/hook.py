@@ -7,6 +7,7 @@ import json
 import re
 import shlex
 import sys
+from pathlib import Path
 
 USAGE = """\
 usage: ctxlab hook [--settings]
@@ -14,10 +15,17 @@ usage: ctxlab hook [--settings]
 A Claude Code PreToolUse hook: reads an event as JSON and answers in JSON. Plain pytest,
 npm test and go test commands are rewritten to print their failures and save the full log.
 
-  --settings  print the snippet that installs the hook; no file is changed"""
+  --settings  print the hook's entry and permission rules for settings.json; no file is changed"""
 
 MAX_EVENT_BYTES = 1_000_000
 MAX_COMMAND_CHARACTERS = 50_000  # shlex takes seconds to split a much longer one.
+MAX_CONFIG_CHARACTERS = 1_000_000
+
+# Claude Code checks each part of a rewritten command against its permission rules. These two parts never
+# vary, so exact rules allow them and nothing else. A subshell or a `$?` would prompt whatever the rules say.
+KEEP_STATUS = "set -o pipefail"
+# -I keeps the project's own modules and PYTHONPATH out of the filter.
+FILTER = shlex.join([sys.executable, "-I", "-S", str(Path(__file__).with_name("output_filter.py"))])
 
 # One command: words and quoted strings, with no operator, redirection, comment or substitution.
 PLAIN_COMMAND = re.compile(
@@ -43,40 +51,93 @@ TEST_COMMAND = re.compile(
 )
 # With these the command never ends, waits for a person, or prints a listing that is itself the answer.
 NOT_A_TEST_RUN = re.compile(
-    r"(?:-h|-V|--?help|--version|--co|--collect-?only|--fixtures(?:-per-test)?|--markers|--setup-plan"
-    r"|--cache-show|--listTests|--?json|-list|-bench"
-    r"|--pdb|--trace|--inspect-brk|--looponfail|--watch(?:All)?|--ui|test(?::\S*)?:(?:watch|ui|debug)(?::\S*)?"
-    r")(?:=(?!false).*)?"
+    r"""
+    (?: -h | -V | --?help | --version | --co | --collect-?only | --fixtures(?:-per-test)? | --markers
+      | --setup-plan | --cache-show | --listTests | --showConfig | --?json | -list | -bench | -fuzz
+      | --pdb | --trace | --inspect(?:-brk|-wait)? | --looponfail | --ui | --open | --interactive
+      | --(?:auto-)?watch(?:All|-all|-path)? | \S+:(?:watch|ui|debug|dev|tdd|open)(?:[:-]\S*)?
+    )(?:=(?!false).*)?
+    """,
+    re.VERBOSE,
 )
+LOOPING_PYTEST = re.compile(r"(?:^| )-[lqsvx]*f[lqsvx]*(?: |$)")
+WATCHING_SCRIPT = re.compile(
+    r"(?:^| )(?:-w|watch|nodemon|chokidar|onchange|vitest dev|cypress open)(?: |$)"
+    # These watch unless they are told not to.
+    r"|^(?!.*(?:CI[= ](?:true|1)|--watch(?:All)?=false|--no-watch|--single-run))"
+    r".*(?:(?:react-scripts|craco|react-app-rewired|\bng) test|karma start)"
+)
+WORKSPACE = re.compile(r" (?:--prefix|--workspace|-w)[= ](\S+)")
+ADDOPTS = re.compile(r"^addopts *=(.*(?:\n[ \t].*)*)", re.MULTILINE)
+PYTEST_CONFIGS = ("pytest.ini", "pytest.toml", "pyproject.toml", "tox.ini", "setup.cfg")
 
 
-def is_plain_test_run(command: str) -> bool:
+def is_plain_test_run(command: str, folder: Path) -> bool:
     if len(command) > MAX_COMMAND_CHARACTERS or not PLAIN_COMMAND.fullmatch(command):
         return False
-    words = [re.sub(r"\s", "_", word) for word in shlex.split(command)]
-    return bool(TEST_COMMAND.match(" ".join(words))) and not any(map(NOT_A_TEST_RUN.fullmatch, words))
+    words = shlex.split(command)
+    line = " ".join(re.sub(r"\s", "_", word) for word in words)
+    if not (runner := TEST_COMMAND.match(line)):
+        return False
+    if manager := re.search(r"\b(npm|pnpm|yarn) ", runner[0]):
+        options, watching = script_options(line, manager[1], folder), WATCHING_SCRIPT
+    elif runner[0].rstrip().endswith("go test"):
+        return not any(map(NOT_A_TEST_RUN.fullmatch, words))
+    else:
+        options, watching = pytest_options(words, folder), LOOPING_PYTEST
+    return not watching.search(" ".join(options)) and not any(map(NOT_A_TEST_RUN.fullmatch, words + options))
 
 
-def rewrite(command: str) -> str | None:
-    """The command with its output filtered, or None if it is to be left alone."""
+def pytest_options(words: list[str], folder: Path) -> list[str]:
+    """The command's words, and those that PYTEST_ADDOPTS or the project's `addopts` adds."""
+    added = [word.partition("=")[2] for word in words if word.startswith("PYTEST_ADDOPTS=")]
+    for name in PYTEST_CONFIGS:
+        added += ADDOPTS.findall(nearest(name, folder))
+    return words + re.findall(r"[^\s\"',\[\]]+", " ".join(added))
+
+
+def script_options(line: str, manager: str, folder: Path) -> list[str]:
+    """The command's words, and those of each script in package.json that it leads to."""
+    own, _, passed_on = line.partition(" -- ")
+    if manager == "npm" and (workspace := WORKSPACE.search(own)):  # To npm itself, -w means a workspace.
+        own, folder = WORKSPACE.sub("", own), folder / workspace[1]
+    words = ["test" if word in ("t", "tst") else word for word in f"{own} {passed_on}".split()]
+    try:
+        scripts = dict(json.loads(nearest("package.json", folder))["scripts"])
+    except (ValueError, LookupError, TypeError):
+        return words
+    for word in words:  # The list grows as it is read, so a script that calls another is followed.
+        words += re.findall(r"[^\s\"';&|]+", str(scripts.pop(word, "")))
+    return words
+
+
+def nearest(name: str, folder: Path) -> str:
+    """The text of the file with this name in `folder` or the closest one above it, if there is one."""
+    for place in (folder, *folder.parents):
+        if (place / name).is_file():
+            with (place / name).open(encoding="utf-8-sig", errors="replace") as file:
+                return file.read(MAX_CONFIG_CHARACTERS)
+    return ""
+
+
+def rewrite(command: str, folder: str | Path = ".") -> str | None:
+    """The command, to be run in `folder`, with its output filtered; or None if it is to be left alone."""
     command = command.strip(" \t\n").removesuffix(" 2>&1")
-    if not is_plain_test_run(command):
+    if not is_plain_test_run(command, Path(folder).absolute()):
         return None
-    from ctxlab.agent import output_filter
-
-    # Claude Code checks its permission rules against what we return. So the test command stays a
-    # command of its own, word for word, in a subshell, which deny and ask rules are documented to
-    # look inside. As an argument to a wrapper it would match no rule.
-    # -I keeps the project's own modules and PYTHONPATH out of the filter.
-    run_filter = shlex.join([sys.executable, "-I", "-S", output_filter.__file__])
-    return f"({command}; {output_filter.STATUS_COMMAND}) 2>&1 | {run_filter}"
+    # The test stays a command of its own, word for word, so the user's rules for it apply as before.
+    return f"{KEEP_STATUS} && {command} 2>&1 | {FILTER}"
 
 
 def respond(event: object) -> dict[str, object]:
     """The answer to one event. It never holds a permissionDecision: that stays with the user."""
     match event:
         case {"tool_name": "Bash", "tool_input": {"command": str(command), **other_fields}, **rest}:
-            if rest.get("hook_event_name", "PreToolUse") == "PreToolUse" and (filtered := rewrite(command)):
+            # A background command is read while it runs, and the filter reports only at the end.
+            in_background = other_fields.get("run_in_background")
+            if in_background or rest.get("hook_event_name", "PreToolUse") != "PreToolUse":
+                return {}
+            if filtered := rewrite(command, str(rest.get("cwd", "."))):
                 updated = {"command": filtered, **other_fields}
                 return {"hookSpecificOutput": {"hookEventName": "PreToolUse", "updatedInput": updated}}
     return {}
@@ -90,7 +151,10 @@ def settings() -> dict[str, object]:
     # A full path, because Claude Code is rarely started inside ctxlab's environment.
     program = shutil.which("ctxlab", path=sysconfig.get_path("scripts")) or shutil.which("ctxlab")
     hook = {"type": "command", "command": shlex.join([program or "ctxlab", "hook"]), "timeout": 10}
-    return {"hooks": {"PreToolUse": [{"matcher": "Bash", "hooks": [hook]}]}}
+    return {
+        "hooks": {"PreToolUse": [{"matcher": "Bash", "hooks": [hook]}]},
+        "permissions": {"allow": [f"Bash({KEEP_STATUS})", f"Bash({FILTER})"]},
+    }
 
 
 def read_event(argv: list[str]) -> object:

@@ -1,143 +1,238 @@
 """Reduce a test run's output to its failures, its last lines and the path of the full log.
 
-The hook pipes a test command into this file, run as a script. It takes no arguments, opens no
-existing file and starts no process, so permission to run it is permission to do nothing else.
+The hook pipes a test command into this file, run as a script. It takes no arguments, runs nothing and
+writes only a new log, so permission to run it is permission to do nothing else. It never sees the tests'
+exit status: it exits with 0, and the shell's `pipefail` passes theirs on.
 """
 
 import codecs
 import os
 import re
+import select
 import signal
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+import time
+from collections import Counter, deque
+from collections.abc import Iterator
+from typing import NamedTuple
 
-# A pipe does not carry an exit status, so the shell appends it to the output after this mark.
-STATUS_COMMAND = r"printf '\036ctxlab-status %d\n' $?"
-STATUS_MARK = re.compile(rb"\x1ectxlab-status (\d{1,3})\n")
-UNFINISHED_MARK = re.compile(rb"\x1e[\w -]{0,17}\Z")
+MAX_CHARACTERS = 9_500  # Claude Code cuts a failed command's output at about 10,000.
+GAP_CHARACTERS = 32  # Room for one "[lines ... omitted]".
+NARROW, WIDE = 400, 4_000  # A long line is shown narrow, and wide if there is room.
+RECENT_LINES, LAST_LINES = 200, 20
+MAX_RANK = 400  # Lines are shown in order of rank, lowest first. Past this there is never room.
 
-MAX_CHARACTERS = 7_500  # Claude Code cuts a failed command's output at about 10,000.
-MAX_LINES = 200
-LINE_WIDTH = 400
-TAIL_LINES = 20
-SHORT_LOG_LINES = 40
+
+def starting(pattern: str) -> re.Pattern[str]:
+    """Lines are searched with a newline in front, which is several times faster than `^`."""
+    return re.compile(rf"\n(?:{pattern})")
+
 
 # Colours and cursor moves, the reset that `tput` prints, and the hidden half of a link.
 ESCAPE = re.compile(r"\x1b(?:\[[0-9;:?]{0,40}[A-Za-z]|\(B|\][^\a\x1b\n]{0,2000}(?:\a|\x1b\\))")
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f]")
-SUMMARY = re.compile(
-    r"\n(?:(?:=+ )?\d+ (?:passed|failed|errors?)\b| {0,8}Tests:? +\d| {0,8}\d+ (?:passing|failing)\b"
-    r"|[#\u2139] (?:pass|fail) \d)"
+# A passing test, or the next part of the runner's report.
+MOVING_ON = starting(
+    r" *(?:[✓✔√] |ok +\S|PASS(?:ED)?\b|--- PASS|=== RUN|# Subtest)"
+    r"|[^\s>]+::.* PASSED|\[gw\d.* PASSED|===+ \w"
 )
-# Reasons, then names, then words that passing code also logs. Each kind is collected apart and shown
-# in this order, so that a thousand logged ERRORs cannot crowd out the assertion that follows them.
-SIGNS = (  # pattern, lines before, lines after
-    (
-        re.compile(
-            r"\n(?:E   |>   |_+ \S.{0,300} _+(?=\n)|Fatal Python error"  # pytest
-            r"|panic: |fatal error: |WARNING: DATA RACE|\S{1,200}\.go:\d+:\d+: )"  # go
-        ),
-        2,
-        3,
-    ),
-    (re.compile(r"\n {0,12}(?:--- FAIL|● (?!Console)|✖ |not ok |\d+\) |AssertionError)"), 3, 12),
-    (re.compile(r"\n {0,2}(?:FAIL(?:ED)?\b|ERROR \S{1,200}\.py)"), 0, 2),
+
+
+class Sign(NamedTuple):
+    """Each sign is counted apart, so that a thousand logged ERRORs cannot crowd out one assertion."""
+
+    pattern: re.Pattern[str]
+    rank: int
+    reach: int  # How many of the following lines may belong to it.
+
+    @property
+    def has_details(self) -> bool:
+        return self.reach > 3
+
+
+FAILURE = starting(
+    r"_+ (?!_ ).{1,300} _+(?=\n|$)"  # pytest
+    r"| {0,16}(?:● (?!Console)|✖ |not ok |\d+\) |FAIL .{1,300} > )"  # Jest, node, Mocha, Vitest
+    r"| {0,16}--- FAIL|panic: |fatal error: |WARNING: DATA RACE"  # go
+)
+SUMMARY = starting(
+    r"(?:=+ )?\d+ (?:passed|failed|errors?)\b| {0,8}(?:Tests:? +\d|\d+ (?:passing|failing)\b)"
+    r"|[#\u2139] (?:pass|fail) \d"
+)
+SIGNS = (
+    Sign(FAILURE, 0, 5_000),
+    Sign(re.compile(r"Fatal Python error|Timeout \(\d+:\d\d"), 0, 5_000),  # These interrupt a line.
+    Sign(SUMMARY, 0, 0),
+    Sign(starting(r"E   |INTERNALERROR>|\S{1,200}\.go:\d+:\d+: | {0,12}AssertionError"), 1, 200),
+    Sign(starting(r" {0,8}(?:FAIL(?:ED)?\b|ERROR \S{1,200}\.py|✕ )"), 10, 2),
     # From here on, passing runs print such lines too. `go test -v` gives a reason far from its FAIL line.
-    (re.compile(r"\n {4,16}\w{1,100}_test\.go:\d+: "), 1, 4),
-    (re.compile(r"\n(?:Traceback \(| {0,8}[\w.]{0,80}(?:Error|Exception)(?::| \[))"), 2, 8),
-    (re.compile(r"FAIL|ERROR|[Ee]rror:"), 1, 3),
+    Sign(starting(r" {4,16}\w{1,100}_test\.go:\d+: "), 30, 40),
+    Sign(starting(r"Traceback \(|#? {0,8}[\w.]{0,80}(?:Error|Exception)(?::| \[)"), 40, 60),
+    Sign(re.compile(r"FAIL|ERROR|[Ee]rror:"), 100, 3),
+)
+
+# What a line in a passage is, and what that adds to its rank. The first match decides.
+FRAME = r'(?:#? *at | *File "| *\u276f |\s*\S{1,300}:\d+(?::|$| \+0x)|.{1,300} \(\S{1,300}:\d+:\d+\)$)'
+LIBRARY = r"(?:(?:site|dist)-packages|node_modules|node:|lib/python|<frozen|\(<anonymous>|/go/src/|/pkg/mod/)"
+DETAILS = (
+    (starting(r"(?:E  )?\s*[-+?][^-+]"), 1),  # The lines of a diff that differ.
+    (starting(r"E   | *(?i:expected|received|actual|got|want|error)\b[\w ]{0,20}:"), 1),
+    (starting(r"#? *[\w.]{0,80}(?:Error|Exception)\b"), 1),
+    (starting(rf"(?={FRAME}).*{LIBRARY}"), 200),
+    (starting(FRAME), 2),  # The user's own.
+    (starting(r" *> "), 4),  # The statement that failed.
+    (starting(""), 12),
 )
 
 
-def clip(line: str) -> str:
-    if len(line) <= LINE_WIDTH:
-        return line
-    return f"{line[: LINE_WIDTH - 105]} ... {line[-100:]}"
+def clip(line: str, width: int) -> str:
+    return line if len(line) <= width else f"{line[: width - 105]} ... {line[-100:]}"
 
 
-def matching_lines(pattern: re.Pattern[str], text: str) -> Iterator[int]:
-    """Which lines match, counting from 0, in a text that has a newline before each line."""
-    index, counted_to = -1, 0
-    for match in pattern.finditer(text):
-        index += text.count("\n", counted_to, match.start() + 1)
-        counted_to = match.start() + 1
-        yield index
+def indent(line: str) -> int:
+    return len(line) - len(line.lstrip())
+
+
+class Passage:
+    """The lines that follow a sign. The more of one kind it has had, the later the next is shown."""
+
+    def __init__(self, sign: Sign, rank: int, number: int, line: str) -> None:
+        self.sign, self.rank, self.last, self.indent = sign, rank, number + sign.reach, indent(line)
+        self.seen: Counter[re.Pattern[str]] = Counter()
+
+    def rank_of(self, line: str) -> int:
+        kind, extra = next((kind, extra) for kind, extra in DETAILS if kind.match(f"\n{line}"))
+        self.seen[kind] += 1
+        return self.rank + extra + self.seen[kind]
 
 
 class Digest:
     """The lines worth showing from a log fed in pieces. Its size does not depend on the log's."""
 
     def __init__(self) -> None:
-        self.recent = [""]  # The last entry is the line still being written.
-        self.first_recent = 1  # The line number of recent[0].
-        self.summary: dict[int, str] = {}
-        self.failures: list[dict[int, str]] = [{} for _ in SIGNS]
+        self.whole: list[str] | None = []  # Until the log has outgrown the report.
+        self.unfinished = ""
+        self.lines = 0
+        self.recent: deque[str] = deque(maxlen=RECENT_LINES)
+        self.ranked: dict[int, tuple[int, str]] = {}  # By line number.
+        self.next_rank = {sign: sign.rank for sign in SIGNS}
+        self.passage: Passage | None = None
 
     def feed(self, piece: str) -> None:
-        # Searching the recent lines again finds context that straddles two pieces.
-        text = ESCAPE.sub("", "\n" + "\n".join(self.recent) + piece).replace("\r\n", "\n")
-        lines, first = text.split("\n")[1:], self.first_recent
-        for index in list(matching_lines(SUMMARY, text))[-4:]:
-            self.summary[first + index] = clip(lines[index])
-        self.summary = dict(sorted(self.summary.items())[-4:])
-        for (pattern, before, after), kept in zip(SIGNS, self.failures, strict=True):
-            for index in matching_lines(pattern, text):
-                if len(kept) > MAX_LINES:
-                    break
-                for near in range(max(index - before, 0), min(index + after + 1, len(lines))):
-                    kept[first + near] = clip(lines[near])
-        self.recent = [clip(line) for line in lines[-SHORT_LOG_LINES - 1 :]]
-        self.first_recent += len(lines) - len(self.recent)
+        text = ESCAPE.sub("", f"\n{self.unfinished}{piece}").replace("\r\n", "\n")
+        _, *lines, unfinished = text.split("\n")
+        self.unfinished = clip(unfinished, 2 * MAX_CHARACTERS)
+        if self.whole is not None:
+            self.whole += lines
+            if sum(len(line) + 1 for line in self.whole) > MAX_CHARACTERS:
+                self.whole = None
+        if self.passage or any(sign.pattern.search(text) for sign in self.next_rank):
+            for line in lines:
+                self.read(clip(line, WIDE))
+        else:
+            self.lines += len(lines)
+            self.recent.extend(clip(line, WIDE) for line in lines[-RECENT_LINES:])
 
-    def report(self, status: int | None) -> str:
-        """The chosen lines in their original order, then how the run ended."""
-        written = self.recent if self.recent[-1] else self.recent[:-1]
-        last_first = list(enumerate(written, self.first_recent))[::-1]
-        total = self.first_recent + len(written) - 1
+    def read(self, line: str) -> None:
+        self.lines += 1
+        moving_on, passage = MOVING_ON.match(f"\n{line}"), self.passage
+        # Deeper than the failure's heading, a tick is part of what the failure prints.
+        if passage and (self.lines > passage.last or (moving_on and indent(line) <= passage.indent)):
+            passage = self.passage = None
+        if passage:
+            self.keep(self.lines, passage.rank_of(line), line)
+        sign = next((sign for sign in self.next_rank if sign.pattern.search(f"\n{line}")), None)
+        if sign and not (moving_on and sign.rank > 0):  # A passing test may have ERROR in its name.
+            self.notice(sign, line)
+        self.recent.append(line)
 
-        shown: dict[int, str] = {}
-        fill(shown, [*self.summary.items(), *last_first[:TAIL_LINES]], MAX_CHARACTERS // 2)
-        for kept in self.failures[:3] if status == 0 else self.failures:
-            fill(shown, sorted(kept.items()), MAX_CHARACTERS)
-        if total <= SHORT_LOG_LINES:
-            fill(shown, last_first, MAX_CHARACTERS)
+    def notice(self, sign: Sign, line: str) -> None:
+        if self.passage and sign.rank > self.passage.sign.rank:
+            if sign.has_details:  # A reason inside a failure belongs to that failure.
+                return
+        else:
+            if not self.passage and sign.has_details:
+                self.keep_what_led_up(self.next_rank[sign])
+            self.passage = Passage(sign, self.next_rank[sign], self.lines, line)
+        self.keep(self.lines, self.next_rank[sign], line)
+        # Earlier failures get more room, so that among hundreds some are still shown with their reasons.
+        self.next_rank[sign] += 2
+        if self.next_rank[sign] > MAX_RANK:
+            del self.next_rank[sign]
 
+    def keep_what_led_up(self, rank: int) -> None:
+        for back, line in enumerate(reversed(self.recent), start=1):
+            self.keep(self.lines - back, rank + 6 * back, line)
+            if MOVING_ON.match(f"\n{line}"):
+                return
+
+    def keep(self, number: int, rank: int, line: str) -> None:
+        if rank < self.ranked.get(number, (MAX_RANK, ""))[0]:
+            self.ranked[number] = rank, line
+        if len(self.ranked) > 2_000:
+            self.ranked = dict(sorted(self.ranked.items(), key=lambda item: item[1][0])[:1_000])
+
+    def report(self) -> str:
+        """The whole log if it fits, or else the chosen lines in their original order."""
+        if self.unfinished:
+            self.feed("\n")
         lines, previous = [], 0
-        for number, line in sorted(item for item in shown.items() if item[0] <= total):
+        shown = self.chosen() if self.whole is None else dict(enumerate(self.whole, start=1))
+        for number, line in sorted(shown.items()):
             if number > previous + 1:
                 lines.append(f"[lines {previous + 1}-{number - 1} omitted]")
             lines.append(CONTROL.sub(" ", line).rstrip())
             previous = number
-        ending = "Stopped before the tests finished" if status is None else f"Exit status {status}"
-        return "\n".join([*lines, f"[ctxlab] {ending}. Lines in the full log: {total}."])
+        return "\n".join(lines)
+
+    def chosen(self) -> dict[int, str]:
+        # A failure in words that no sign knows most likely comes after the last test that passed.
+        for back, line in enumerate(reversed(self.recent)):
+            if back >= LAST_LINES and MOVING_ON.match(f"\n{line}"):
+                break
+            self.keep(self.lines - back, back if back < LAST_LINES else 200 + back, line)
+        offers = [(rank, number, clip(line, NARROW)) for number, (rank, line) in self.ranked.items()]
+        offers += [(rank + 30, number, line) for number, (rank, line) in self.ranked.items()]
+        shown: dict[int, str] = {}
+        room = MAX_CHARACTERS
+        for _, number, line in sorted(offers):
+            if number in shown:
+                needs = len(line) - len(shown[number])
+            else:  # Alone it opens a gap; between two shown lines it closes one.
+                neighbours = (number - 1 in shown) + (number + 1 in shown)
+                needs = len(line) + 1 + GAP_CHARACTERS * (1 - neighbours)
+            if needs <= room:
+                shown[number] = line
+                room -= needs
+        return shown
 
 
-def fill(shown: dict[int, str], candidates: Iterable[tuple[int, str]], characters: int) -> None:
-    """Add numbered lines to `shown` until the next one would not fit."""
-    used = sum(map(len, shown.values()))
-    for number, line in candidates:
-        if number not in shown:
-            used += len(line)
-            if used > characters or len(shown) >= MAX_LINES:
+def output_of_tests(descriptor: int) -> Iterator[bytes]:
+    """Ends when the test command does, even if a server that it left running keeps the pipe open."""
+    checked, running = time.monotonic(), True
+    while running:
+        if time.monotonic() > checked + 1:
+            checked, running = time.monotonic(), tests_are_running()
+        if select.select([descriptor], [], [], 1 if running else 0)[0]:
+            if not (piece := os.read(descriptor, 1 << 20)):  # As much as a pipe can hold.
                 return
-            shown[number] = line
+            yield piece
 
 
-def read_run(descriptor: int) -> Iterator[bytes | int]:
-    """Pieces of output, then the exit status if it arrives."""
-    held = b""
-    while piece := os.read(descriptor, 1 << 16):
-        piece = held + piece
-        if mark := STATUS_MARK.search(piece):
-            # Not waiting for the end of input: a server that a test left running keeps the pipe open.
-            yield piece[: mark.start()]
-            yield int(mark[1])
-            return
-        unfinished = UNFINISHED_MARK.search(piece[-20:])
-        held = unfinished[0] if unfinished else b""
-        yield piece.removesuffix(held)
-    yield held
+def tests_are_running() -> bool:
+    """The test command is the other child of the shell that started this script."""
+    if "psutil" not in sys.modules:
+        import site
+
+        site.main()  # Put off by -S, so that the script starts quickly.
+    try:
+        import psutil
+
+        others = [child for child in psutil.Process(os.getppid()).children() if child.pid != os.getpid()]
+        return any(child.status() != psutil.STATUS_ZOMBIE for child in others)
+    except Exception:  # In a sandbox that hides processes, wait for the end of the output.
+        return True
 
 
 class Log:
@@ -167,20 +262,18 @@ def say(text: str) -> None:
 
 def main() -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    digest, status = Digest(), None
+    digest = Digest()
     decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
     try:
         log = Log()
-        for item in read_run(sys.stdin.fileno()):
-            if isinstance(item, int):
-                status = item
-            else:
-                digest.feed(decoder.decode(item))
-                log.write(item)
-    except KeyboardInterrupt:
-        pass  # After a timeout the last lines matter most: they name the test that hung.
-    say(digest.report(status))
-    return 1 if status is None else status
+        for piece in output_of_tests(sys.stdin.fileno()):
+            digest.feed(decoder.decode(piece))
+            log.write(piece)
+    except KeyboardInterrupt:  # After a timeout the last lines matter most: they name the test that hung.
+        say(f"{digest.report()}\n[ctxlab] Stopped before the tests finished.")
+        return 1
+    say(digest.report())
+    return 0
 
 
 if __name__ == "__main__":

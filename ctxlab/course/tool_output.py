@@ -47,8 +47,7 @@ def run_suite(source: str, command: str) -> tuple[str, int]:
         Path(folder, "test_shop.py").write_text(source, encoding="utf-8")
         Path(folder, "pytest.ini").touch()
         done = subprocess.run(
-            command,
-            shell=True,
+            ["bash", "-c", command],
             cwd=folder,
             env={"PATH": os.environ["PATH"], "TMPDIR": folder, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
             stdout=subprocess.PIPE,
