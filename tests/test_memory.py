@@ -1,3 +1,7 @@
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
+
 import pytest
 from anthropic.tools import ToolError
 
@@ -17,7 +21,7 @@ def memory(tmp_path):
 
 
 def contents(folder):
-    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("[!.]*")}
 
 
 def every_command(path):
@@ -119,3 +123,23 @@ def test_a_huge_file_is_viewed_in_parts(memory, tmp_path):
 def test_only_claude_gets_the_built_in_definition(tmp_path):
     assert memory_tool(tmp_path).definition == {"type": "memory_20250818", "name": "memory"}
     assert "file_text" in memory_tool(tmp_path, builtin=False).definition["input_schema"]["properties"]
+
+
+def tick_off(folder, numbers):
+    tool = memory_tool(folder)
+    for n in numbers:
+        edit = {"path": "/memories/todo", "old_str": f"[ ] {n}.", "new_str": f"[x] {n}."}
+        tool.call({"command": "str_replace", **edit})
+
+
+PROCESSES = partial(ProcessPoolExecutor, mp_context=multiprocessing.get_context("fork"))
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+@pytest.mark.parametrize("pool", [ThreadPoolExecutor, PROCESSES], ids=["threads", "processes"])
+def test_two_editors_of_one_file_keep_every_edit(tmp_path, pool):
+    todo = "".join(f"[ ] {n}.\n" for n in range(100))
+    memory_tool(tmp_path).call({"command": "create", "path": "/memories/todo", "file_text": todo})
+    with pool(2) as editors:
+        list(editors.map(tick_off, [tmp_path] * 2, [range(0, 100, 2), range(1, 100, 2)]))
+    assert (tmp_path / "memories/todo").read_text() == todo.replace("[ ]", "[x]")

@@ -2,14 +2,17 @@
 
 The SDK keeps every path inside the folder, symbolic links included. But it tests the `/memories` prefix as a
 string, so deleting `/memoriessub` deletes `/memories/sub`, and it checks neither fields nor sizes.
+It also edits by reading and then rewriting a file, so two editors at once lose each other's changes.
 """
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import cast
 from urllib.parse import unquote
 
 from anthropic.tools import ToolError
 from anthropic.tools.memory import BetaLocalFilesystemMemoryTool
+from filelock import FileLock
 
 from ctxlab.agent.loop import Json, Tool, check_input
 
@@ -40,11 +43,13 @@ DESCRIPTION = "Keep notes in files under /memories. They outlast this conversati
 def memory_tool(folder: str | Path, *, builtin: bool = True) -> Tool:
     """Memory kept in `folder/memories`. Only Claude knows the built-in definition; others need the schema."""
     store = BetaLocalFilesystemMemoryTool(str(Path(folder).expanduser().absolute()))
+    lock_file = store.memory_root.resolve().with_name(".memories.lock")  # Out of the model's reach.
 
     def call(command: Json) -> str:
         try:
             check_command(command)
-            result = cast(str, store.call(command))
+            with nullcontext() if command["command"] == "view" else FileLock(lock_file):
+                result = cast(str, store.call(command))
         except ToolError as error:  # For an ambiguous edit, the SDK lists every line that matches.
             raise ToolError(str(error)[:MAX_ERROR_CHARACTERS]) from None
         if command["command"] == "view" and len(result) > MAX_CHARACTERS:
