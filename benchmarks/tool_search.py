@@ -22,8 +22,8 @@ PATTERNS = [
     "(?i)slack",
     "zebra",
     "weather|forecast|sunrise",
+    r"\d{3}\s\d{9}",
 ]
-NO_LITERAL = r"\d{3}\s\d{9}"
 
 
 def milliseconds(function, *arguments):
@@ -39,13 +39,13 @@ def main(path=None, count="10000"):
     def scan(pattern):
         return list(filter(re.compile(pattern, re.IGNORECASE).search, texts))[:5]
 
-    built = timeit.timeit(lambda: (index.bm25("tool"), index.regex("tool")), number=1)
-    print(f"{len(tools):,} tools; the first searches build the indexes in {built:.2f} s")
+    built = timeit.timeit(lambda: index.bm25("tool"), number=1)
+    print(f"{len(tools):,} tools; the first BM25 search builds its index in {built:.2f} s")
     baseline = milliseconds(scan, "zebra")
     print(f"{'re over each definition':34}{baseline:8.2f} ms  1.000x")
     queries = [milliseconds(index.bm25, request["text"]) for request in labelled_requests()]
     times = {"BM25, median request": median(queries), "BM25, slowest request": max(queries)}
-    times |= {f"regex {pattern}": milliseconds(index.regex, pattern) for pattern in [*PATTERNS, NO_LITERAL]}
+    times |= {f"regex {pattern}": milliseconds(index.regex, pattern) for pattern in PATTERNS}
     for name, taken in times.items():
         print(f"{name:34}{taken:8.2f} ms  {taken / baseline:.3f}x")
 

@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import islice
-from re import _parser  # type: ignore[attr-defined]
+from math import prod
 from typing import Any, Literal
 
 import bm25s
@@ -18,7 +18,6 @@ from Stemmer import Stemmer
 from ctxlab.agent.loop import Json, Tool, text_tool
 
 type Method = Literal["bm25", "regex"]
-type _Places = dict[str, list[int]]  # Each run of letters and digits, and the texts that hold it.
 METHODS: tuple[Method, ...] = ("bm25", "regex")
 
 # The limits of the API's own search tools.
@@ -28,11 +27,11 @@ MAX_PATTERN = 200
 # Our limits on a pattern. Counted repeats are unrolled when it is compiled, before any timeout applies.
 TIMEOUT_SECONDS = 1.0
 MAX_REPEATS = 10_000
-# `regex` reads verbose mode and POSIX classes differently from Python, so either could hide a repeat.
+_REPEAT = re.compile(r"(\)?)(?:\{(\d+)|\+)")
+# `regex` reads verbose mode and POSIX classes differently from Python, and verbose mode could hide a repeat.
 _READ_TWO_WAYS = re.compile(r"\(\?[a-z]*x|\[:[^\]]+:\]")
 
 _STOP_WORDS = frozenset(STOPWORDS_EN)
-_RUN = re.compile(r"[a-z0-9]{3,}")  # Shorter ones are in nearly every text.
 _CASE_CHANGE = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 # Chinese and Japanese put no spaces between words, so there each character counts as one.
 _WORD = re.compile(r"[\u3040-\u9fff]|[^\W_\u3040-\u9fff]{2,}")
@@ -68,18 +67,17 @@ class ToolIndex:
     def regex(self, pattern: str, limit: int = RESULTS) -> list[str]:
         """Names of the tools that a Python pattern matches, ignoring case. Matches in a name come first."""
         _check_limit(limit)
-        parsed, compiled = _compile(pattern)
-        in_names, in_texts = self._places  # Built before the clock starts.
+        compiled = _compile(pattern)
         deadline = time.monotonic() + TIMEOUT_SECONDS
 
-        def matching(texts: list[str], places: _Places) -> Iterator[str]:
-            for position in sorted(_candidates(parsed, places, set(range(len(texts))))):
-                if compiled.search(texts[position], timeout=max(deadline - time.monotonic(), 1e-6)):
-                    yield self.names[position]
+        def matching(texts: list[str]) -> Iterator[str]:
+            for name, text in zip(self.names, texts, strict=True):
+                if compiled.search(text, timeout=max(deadline - time.monotonic(), 1e-6)):
+                    yield name
 
         try:
-            found = dict.fromkeys(islice(matching(self.names, in_names), limit))
-            others = (name for name in matching(self._texts, in_texts) if name not in found)
+            found = dict.fromkeys(islice(matching(self.names), limit))
+            others = (name for name in matching(self._texts) if name not in found)
             return [*found, *islice(others, limit - len(found))]
         except (TimeoutError, MemoryError):
             raise SearchError(
@@ -96,10 +94,6 @@ class ToolIndex:
         ranker = bm25s.BM25()
         ranker.index(documents, show_progress=False)
         return ranker
-
-    @cached_property
-    def _places(self) -> tuple[_Places, _Places]:
-        return _places_in(self.names), _places_in(self._texts)
 
 
 def words(text: str) -> list[str]:
@@ -173,47 +167,23 @@ def _check_limit(limit: int) -> None:
         raise SearchError(f"The limit must be at least 1, not {limit}.")
 
 
-def _compile(pattern: str) -> tuple[Any, regex.Pattern[str]]:
-    """Python's parse of a pattern, and the pattern compiled by `regex`, which unlike `re` can time out."""
+def _compile(pattern: str) -> regex.Pattern[str]:
+    """A Python pattern compiled by `regex`, which unlike `re` can time out."""
     if len(pattern) > MAX_PATTERN:
         raise SearchError(f"The pattern has {len(pattern)} characters; the limit is {MAX_PATTERN}.")
     if _READ_TWO_WAYS.search(pattern):
         raise SearchError("Verbose mode, (?x), and POSIX classes such as [:alpha:] are not supported.")
     try:
-        parsed = _parser.parse(pattern)
-        if _unrolled(parsed) <= MAX_REPEATS:
-            return parsed, regex.compile(pattern, regex.IGNORECASE | regex.MULTILINE)
+        re.compile(pattern)  # `regex` accepts more than the API does.
+        if _unrolled(pattern) <= MAX_REPEATS:
+            return regex.compile(pattern, regex.IGNORECASE | regex.MULTILINE)
     except (re.error, regex.error, ValueError, OverflowError, RecursionError) as error:
         raise SearchError(f"The pattern is not a valid regular expression: {error}.") from None
     raise SearchError(f"The pattern's repeats multiply to more than {MAX_REPEATS:,}.")
 
 
-def _unrolled(node: Any) -> int:
-    """An upper bound on a parsed pattern's size once each repeat is written out."""
-    if not isinstance(node, _parser.SubPattern | tuple | list) or not node:
-        return 0
-    if any(node[0] is op for op in (_parser.MAX_REPEAT, _parser.MIN_REPEAT, _parser.POSSESSIVE_REPEAT)):
-        least, _, body = node[1]
-        return int(least + 1) * (1 + _unrolled(body))
-    return sum(map(_unrolled, node))
-
-
-def _places_in(texts: list[str]) -> _Places:
-    places: _Places = {}
-    for position, text in enumerate(texts):
-        for run in set(_RUN.findall(text.casefold())):
-            places.setdefault(run, []).append(position)
-    return places
-
-
-def _candidates(parsed: Any, places: _Places, positions: set[int]) -> set[int]:
-    """Drop the texts that lack a literal which the pattern needs. That is far faster than matching."""
-    literals = "".join(chr(value) if op is _parser.LITERAL else " " for op, value in parsed)
-    for literal in _RUN.findall(literals.casefold()):
-        positions = positions & set().union(*[where for run, where in places.items() if literal in run])
-    for op, value in parsed:
-        if op is _parser.SUBPATTERN:
-            positions = _candidates(value[-1], places, positions)
-        elif op is _parser.BRANCH:
-            positions = set().union(*[_candidates(branch, places, positions) for branch in value[1]])
-    return positions
+def _unrolled(pattern: str) -> int:
+    """An upper bound on a pattern's repeats once written out: as if each repeated group held all the rest."""
+    repeats = [(bool(group), int(least or 1) + 1) for group, least in _REPEAT.findall(pattern)]
+    singles = sum(copies for of_group, copies in repeats if not of_group)
+    return max(singles, 1) * prod(copies for of_group, copies in repeats if of_group)
