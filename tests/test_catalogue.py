@@ -67,13 +67,17 @@ def test_a_folder_reads_only_its_own_json_files(tmp_path):
         pytest.param("[" * 100_000, "recursion", id="deep"),
         ({"servers": {}}, "expected a list of tools"),
         ({"jsonrpc": "2.0", "error": {"message": "Method not found"}}, "Method not found"),
-        ([TOOL, "search"], "tool 2"),
+        (["search"], "tool 1"),
         ([TOOL | {"name": " "}], "tool 1"),
-        ([TOOL, {"type": "mcp_toolset", "mcp_server_name": "a"}], "tool 2 only points to an MCP server"),
+        ([{"type": "mcp_toolset", "mcp_server_name": "a"}], "tool 1 only points to an MCP server"),
         ([{"name": "bare"}], "'bare' has no"),
         ([MCP | {"inputSchema": "{}"}], "'météo' has no"),
         ([TOOL | {"description": ["a"]}], "description of 'météo'"),
-        ([TOOL, MCP], "2 tools are called 'météo'"),
+        pytest.param(
+            [TOOL | {"input_schema": json.loads('{"a":' * 200 + "1" + "}" * 200)}], "nested", id="nested"
+        ),
+        pytest.param("[" + "{}," * 2_000_000 + "{}]", "4,000,000 JSON values", id="empty objects"),
+        pytest.param("[" + "{}," * 100_000 + "{}]", "100,000 tools", id="many"),
     ],
 )
 def test_a_broken_file_is_named_with_its_cause(tmp_path, content, cause):
@@ -82,11 +86,38 @@ def test_a_broken_file_is_named_with_its_cause(tmp_path, content, cause):
     assert "broken.json" in str(caught.value)
 
 
-def test_every_fault_of_a_folder_is_reported_at_once(tmp_path):
-    for name, content in {"a": [TOOL], "b": [MCP], "c": "{", "d": "7"}.items():
+def test_a_bad_file_is_named_and_blocks_no_other(tmp_path):
+    for name, content in {"a": [TOOL], "b": "{"}.items():
         save(tmp_path / f"{name}.json", content)
-    with pytest.raises(CatalogueError, match=r"(?s)c\.json.*d\.json.*'météo', in a\.json, b\.json"):
-        load_catalogue(tmp_path)
+    (tmp_path / "c.json").symlink_to("nowhere")
+    with pytest.warns(UserWarning, match="Left out of every total") as caught:
+        assert load_catalogue(tmp_path) == {"a": [TOOL]}
+    assert ["b.json" in str(caught[0].message), "c.json" in str(caught[1].message)] == [True, True]
+
+
+@pytest.mark.parametrize("bad", ["search", MCP, {"type": "mcp_toolset", "mcp_server_name": "a"}])
+def test_a_bad_tool_is_named_and_blocks_no_other(tmp_path, bad):
+    with pytest.warns(UserWarning, match="1 of 2 tools are left out of every total: tool 2"):
+        assert load_catalogue(save(tmp_path / "a.json", [TOOL, bad])) == {"a": [TOOL]}
+
+
+def test_two_servers_may_share_a_name(tmp_path):
+    issues, web = TOOL | {"name": "list_issues"}, {"type": "web_search_20250305", "name": "web_search"}
+    save(tmp_path / "git hub.json", [issues, web, TOOL | {"name": "sentry__list_issues"}])
+    save(tmp_path / "sentry.json", [issues, web])
+    assert [tool["name"] for tool in all_tools(load_catalogue(tmp_path))] == [
+        "git_hub__list_issues",
+        "web_search",
+        "sentry__list_issues",
+        "sentry__list_issues_",
+    ]
+
+
+@pytest.mark.parametrize("keyword", ["anyOf", "oneOf", "allOf"])
+def test_a_schema_that_the_api_refuses_is_counted_with_a_warning(tmp_path, keyword):
+    tool = TOOL | {"input_schema": SCHEMA | {keyword: [{"required": ["city"]}]}}
+    with pytest.warns(UserWarning, match=f"'météo' has {keyword} at the top"):
+        assert load_catalogue(save(tmp_path / "a.json", [tool])) == {"a": [tool]}
 
 
 def test_nothing_to_read_and_too_much(tmp_path, monkeypatch):

@@ -33,6 +33,8 @@ def test_the_example_library_keeps_every_limit():
         "\n" + CLEAN.replace("---\nname", "--- \nname"),
         CLEAN.replace("Takes notes. ", ">\n  Takes notes.\n  "),
         CLEAN.replace("name: notes", "# ours\nname: 'notes'\nmetadata:\n  tags: [a, b]"),
+        CLEAN.replace("name: notes", 'name: "notes"\nargument-hint: [ticket] [owner]'),
+        CLEAN.replace("description: Takes notes. ", "hint: [a] [b]\ndescription: >\n  Takes notes.\n  "),
     ],
 )
 def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, text):
@@ -46,7 +48,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, text):
     [
         ({"name": "a" * 64, "description": "d" * 1_024}, None),
         ({"name": "2024", "description": "For a < b and c > d"}, None),
-        ({"name": ""}, "name is missing"),
+        ({"name": ""}, None),
         ({"name": "a" * 65}, "over 64"),
         ({"name": "My_Notes"}, "only lowercase"),
         ({"name": "ask-claude"}, "reserved"),
@@ -58,7 +60,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, text):
     ],
 )
 def test_each_limit_is_checked(tmp_path, fields, problem):
-    found = problems(read_skills(write(tmp_path, **fields)), MODEL)
+    found = problems(read_skills(write(tmp_path / "notes", **fields)), MODEL)
     assert [problem in line for line in found] == ([True] if problem else [])
 
 
@@ -75,14 +77,9 @@ def test_limits_on_the_whole_library_are_checked(tmp_path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("# Notes", "must begin with front matter"),
-        ("---\nname: a\n", "must begin with front matter"),
-        ("---\n---\n", "key: value"),
-        ("---\nname: a\ndescription: Use when: asked\n---\n", "at line 3"),
-        ("---\nname: a\nargument-hint: [file] [format]\n---\n", "quote a value"),
-        ("---\ndescription: [a, b]\n---\n", "description must be text"),
-        (CLEAN.encode("utf-16"), "utf-8"),
-        pytest.param("x" * 1_000_001, "over 1,000,000 bytes", id="huge"),
+        ("---\nname: a\n", "no closing line"),
+        (CLEAN.encode("utf-16"), "not UTF-8"),
+        pytest.param("x" * 1_000_001, "at most 1,000,000 bytes", id="huge"),
     ],
 )
 def test_a_broken_skill_is_named_and_hides_no_other(tmp_path, text, cause):
@@ -93,8 +90,43 @@ def test_a_broken_skill_is_named_and_hides_no_other(tmp_path, text, cause):
     assert str(tmp_path / "bad") in problem
     assert cause in problem
     assert skills[1].name == "notes"
-    with pytest.raises(ValueError, match=cause):
-        levels(skills, MODEL)
+    with pytest.warns(UserWarning, match=f"Left out of every total.*{cause}"):
+        assert list(levels(skills, MODEL).index) == ["notes"]
+
+
+def test_a_link_to_a_skill_that_has_gone_is_reported(tmp_path):
+    (tmp_path / "gone").symlink_to("nowhere")
+    write(tmp_path / "good")
+    (problem,) = problems(read_skills(tmp_path), MODEL)
+    assert str(tmp_path / "gone") in problem
+
+
+@pytest.mark.parametrize(
+    ("text", "listed"),
+    [
+        ("---\ndescription: Takes notes. Use when: asked\n---\nGo.", "Takes notes. Use when: asked"),
+        ("---\ndescription: Use when: asked,\n  or told\nmodel: opus\n---\n", "Use when: asked, or told"),
+        ("---\ndescription: [draft] Takes notes\n---\n", "[draft] Takes notes"),
+        ("---\ndescription: [a, b]\n---\n", "[a, b]"),
+        ("---\n---\n\nTake notes.\nThen stop.", "Take notes."),
+        ("Take notes.\nThen stop.", "Take notes."),
+        pytest.param(f"---\ndescription: {'word ' * 400}\n---\n", ("word " * 400)[:1_536], id="cut"),
+    ],
+)
+def test_what_claude_code_lists_is_what_is_counted(tmp_path, text, listed):
+    counted = levels(read_skills(write(tmp_path / "notes", text)), MODEL)
+    assert counted["metadata"].to_dict() == {"notes": text_tokens(f"- notes: {listed}", MODEL)}
+
+
+@pytest.mark.parametrize("flag", ["true", "True  # by hand", '"true"'])
+def test_manual_skills_are_not_listed_so_not_charged(tmp_path, flag):
+    fields = {"description": "word " * 150, "argument-hint": "[a] [b]", "disable-model-invocation": flag}
+    for number in range(18):
+        write(tmp_path / f"s{number}", name=f"s{number}", **fields)
+    write(tmp_path / "notes", **{"disable-model-invocation": "false"})
+    skills = read_skills(tmp_path)
+    assert levels(skills, MODEL)["metadata"].sum() == text_tokens("- notes: Takes notes.", MODEL)
+    assert problems(skills, "claude-haiku-4-5") == []
 
 
 def test_a_path_with_no_skills_is_an_error(tmp_path):
@@ -105,7 +137,7 @@ def test_a_path_with_no_skills_is_an_error(tmp_path):
 
 
 def test_nested_and_linked_skills_are_found_once(tmp_path):
-    write(tmp_path / "library/plugin/skills/a", name="a")
+    write(tmp_path / "library/plugins/cache/market/plugin/1.0/skills/a", name="a")
     (tmp_path / "library/b").symlink_to(write(tmp_path / "elsewhere", name="b"))
     (tmp_path / "library/loop").symlink_to(tmp_path / "library")
     assert [skill.name for skill in read_skills(tmp_path / "library")] == ["b", "a"]
@@ -113,7 +145,7 @@ def test_nested_and_linked_skills_are_found_once(tmp_path):
 
 def test_the_current_folder_is_reported_by_its_name(tmp_path, monkeypatch):
     monkeypatch.chdir(write(tmp_path / "notes", name=""))
-    assert problems(read_skills("."), MODEL) == ["notes: name is missing"]
+    assert [skill.name for skill in read_skills(".")] == ["notes"]
 
 
 def test_installed_packages_do_not_count_towards_the_limit_on_files(tmp_path, monkeypatch):

@@ -1,7 +1,9 @@
 """Read tool catalogues as people save them, and hand them on in the shape the Messages API takes."""
 
 import json
+import re
 import warnings
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,11 @@ from ctxlab.paths import DATA
 type Catalogue = dict[str, list[dict[str, Any]]]  # Each server's tools, by the name of its file.
 
 EXAMPLE = DATA / "tools" / "catalogue"
+# Our own limits. 10,000 real tools, the most that the API takes, are about 10 MB and 400,000 values.
 MAX_BYTES = 100_000_000
+MAX_VALUES = 4_000_000
+MAX_TOOLS = 100_000
+MAX_DEPTH = 100
 # Fields that mark a tool as MCP's. A Python client may save them in snake case, `input_schema` among them.
 _MCP_FIELDS = {"inputSchema", "title", "annotations", "icons", "output_schema", "execution", "meta", "_meta"}
 
@@ -24,34 +30,31 @@ def load_catalogue(path: str | Path = EXAMPLE) -> Catalogue:
     """Read one JSON file, or each JSON file directly inside a folder. By default, ctxlab's example.
 
     A file holds an MCP `tools/list` result, the JSON-RPC reply around one, a Messages `tools` array,
-    or a whole request with one. Every broken file and repeated name is reported in one error.
+    or a whole request with one. A file or a tool that cannot be read is left out with a warning; it is
+    an error if no file can be. A name that two servers share becomes `server__name` in both.
     """
     path = Path(path).expanduser()
-    inside = filter(Path.is_file, path.glob("[!.]*.json", case_sensitive=False))
+    inside = (file for file in path.glob("[!.]*.json", case_sensitive=False) if not file.is_dir())
     files = sorted(inside) if path.is_dir() else [path]
     if not files:
         raise CatalogueError(f"{path}: the folder has no .json files.")
 
     catalogue: Catalogue = {}
-    homes: dict[str, list[str]] = {}
-    faults = []
+    unread = []
     for file in files:
         try:
-            tools = _read(file)
+            tools, notes = _read(file)
         except (OSError, ValueError, RecursionError) as error:
-            faults.append(f"{file}: {error}")
+            unread.append(f"{file}: {error}")
             continue
         catalogue.setdefault(file.stem, []).extend(tools)
-        for tool in tools:
-            homes.setdefault(tool["name"], []).append(file.name)
-    faults += [
-        f"Duplicate name: {len(where)} tools are called {name!r}, in {', '.join(dict.fromkeys(where))}."
-        for name, where in homes.items()
-        if len(where) > 1
-    ]
-    if faults:
-        raise CatalogueError("\n".join(faults))
-    return catalogue
+        for note in notes:
+            warnings.warn(f"{file}: {note}", stacklevel=2)
+    if not catalogue:
+        raise CatalogueError("\n".join(unread))
+    for fault in unread:
+        warnings.warn(f"Left out of every total: {fault}", stacklevel=2)
+    return _with_distinct_names(catalogue)
 
 
 def all_tools(catalogue: Mapping[str, list[dict[str, Any]]]) -> list[dict[str, Any]]:
@@ -59,11 +62,65 @@ def all_tools(catalogue: Mapping[str, list[dict[str, Any]]]) -> list[dict[str, A
     return [tool for tools in catalogue.values() for tool in tools]
 
 
-def _read(file: Path) -> list[dict[str, Any]]:
+def _with_distinct_names(catalogue: Catalogue) -> Catalogue:
+    """The API refuses a name used twice. Like MCP clients, put the server's name in front."""
+    uses = Counter(tool["name"] for tool in all_tools(catalogue))
+    distinct: Catalogue = {server: [] for server in catalogue}
+    built_in = set()
+    for server, tools in catalogue.items():
+        for tool in tools:
+            name = tool["name"]
+            if _is_built_in(tool):  # Its name is fixed, and a request needs it only once.
+                if name in built_in:
+                    continue
+                built_in.add(name)
+            elif uses[name] > 1:
+                name = f"{re.sub('[^A-Za-z0-9_-]', '_', server)}__{name}"
+                while name in uses:
+                    name += "_"
+                uses[name] = 1
+            distinct[server].append(tool | {"name": name})
+    return distinct
+
+
+def _is_built_in(tool: dict[str, Any]) -> bool:
+    """Such as bash or web search, whose schema the API has."""
+    return tool.get("type") not in (None, "custom", "function")
+
+
+def _read(file: Path) -> tuple[list[dict[str, Any]], list[str]]:
+    """A file's tools, and what its owner should know about them."""
+    entries, notes = _entries(file)
+    tools: dict[str, dict[str, Any]] = {}
+    faults = []
+    for number, entry in enumerate(entries, start=1):
+        try:
+            tool = _definition(entry, number)
+            if tools.setdefault(tool["name"], tool) is not tool:
+                raise ValueError(f"tool {number} is a second {tool['name']!r}.")
+        except ValueError as error:
+            faults.append(str(error))
+    causes = " ".join(faults[:5])
+    if faults and not tools:
+        raise ValueError(causes)
+    if faults:
+        notes.append(f"{len(faults):,} of {len(entries):,} tools are left out of every total: {causes}")
+    for name, tool in tools.items():
+        for keyword in sorted({"anyOf", "oneOf", "allOf"} & set(tool.get("input_schema", ()))):
+            notes.append(
+                f"{name!r} has {keyword} at the top of its schema, which the API refuses with a 400."
+            )
+    return list(tools.values()), notes
+
+
+def _entries(file: Path) -> tuple[list[object], list[str]]:
     if file.stat().st_size > MAX_BYTES:
         raise ValueError(f"the file is larger than the limit of {MAX_BYTES // 1_000_000} MB.")
+    data, notes = file.read_bytes(), []
+    if sum(map(data.count, b",[{")) > MAX_VALUES:  # Parsing takes memory by the value, not by the byte.
+        raise ValueError(f"the file holds more than the limit of {MAX_VALUES:,} JSON values.")
     try:
-        found = json.loads(file.read_bytes())
+        found = json.loads(data)
     except ValueError as error:
         raise ValueError(f"not valid JSON: {error}.") from None
     if isinstance(found, dict) and found.get("error"):
@@ -72,11 +129,13 @@ def _read(file: Path) -> list[dict[str, Any]]:
         found = found.get("result", found)
     if isinstance(found, dict):
         if found.get("nextCursor") or found.get("next_cursor"):
-            warnings.warn(f"{file} is one page of a longer list: it has a nextCursor.", stacklevel=3)
+            notes.append("this is one page of a longer list: it has a nextCursor.")
         found = found.get("tools")
     if not isinstance(found, list):
         raise ValueError('expected a list of tools, {"tools": [...]} or {"result": {"tools": [...]}}.')
-    return [_definition(entry, number) for number, entry in enumerate(found, start=1)]
+    if len(found) > MAX_TOOLS:
+        raise ValueError(f"the file lists more than the limit of {MAX_TOOLS:,} tools.")
+    return found, notes
 
 
 def _definition(entry: object, number: int) -> dict[str, Any]:
@@ -90,7 +149,15 @@ def _definition(entry: object, number: int) -> dict[str, Any]:
         tool["input_schema"] = entry.get("inputSchema", entry.get("input_schema"))
     if not isinstance(tool.get("description", ""), str):
         raise ValueError(f"the description of {tool['name']!r} is not text.")
-    built_in = tool.get("type") not in (None, "custom", "function")  # Such as bash: the API has its schema.
-    if not built_in and not isinstance(tool.get("input_schema"), dict):
+    if not isinstance(tool.get("input_schema", {} if _is_built_in(tool) else None), dict):
         raise ValueError(f'{tool["name"]!r} has no "inputSchema" or "input_schema" object.')
+    if _deeper_than(MAX_DEPTH, tool):
+        raise ValueError(f"{tool['name']!r} is nested more than {MAX_DEPTH} deep.")
     return tool
+
+
+def _deeper_than(depth: int, value: object) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    members = value.values() if isinstance(value, dict) else value
+    return depth == 0 or any(_deeper_than(depth - 1, member) for member in members)

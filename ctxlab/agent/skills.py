@@ -1,8 +1,10 @@
 """Read a folder of Skills, check the documented limits and count the three levels. Nothing is run."""
 
 import re
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,10 +21,12 @@ EXAMPLES = DATA / "skills" / "library"
 MAX_SKILL_BYTES = 1_000_000
 MAX_FRONT_MATTER = 50_000
 MAX_FILES = 10_000
-MAX_DEPTH = 6
 SAMPLE_CHARACTERS = 50_000
+LISTED_CHARACTERS = 1_536  # Claude Code cuts a Skill's entry in the listing here.
 
 FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$(.*)", re.DOTALL | re.MULTILINE)
+ENTRY = re.compile(r"^([\w-]+)[ \t]*:(.*(?:\n(?:[ \t].*)?$)*)", re.MULTILINE)  # A key and its indented lines.
+FIELDS = ("name", "description", "when_to_use", "disable-model-invocation")
 XML_TAG = re.compile(r"</?[A-Za-z][^<>]*>")
 SCRIPT_SUFFIXES = {".py", ".sh", ".bash", ".js", ".mjs", ".ts", ".rb", ".ps1", ".bat", ".cmd"}
 NOT_SEARCHED = {".git", ".venv", "node_modules", "__pycache__"}
@@ -31,12 +35,13 @@ NOT_SEARCHED = {".git", ".venv", "node_modules", "__pycache__"}
 @dataclass(frozen=True)
 class Skill:
     folder: Path
-    name: str = ""
+    name: str = ""  # The folder's name, unless the front matter gives another.
     description: str = ""
     when_to_use: str = ""  # Claude Code appends this to the description.
     body: str = ""
     files: tuple[Path, ...] = ()
     error: str = ""  # Why SKILL.md could not be read; the other fields are then empty.
+    manual: bool = False  # Only the user can start it, so it is not listed.
 
     @property
     def scripts(self) -> list[Path]:
@@ -50,59 +55,85 @@ def read_skills(path: str | Path) -> list[Skill]:
     path = Path(path).expanduser().absolute()  # So that "." has a name.
     if not path.exists():
         raise ValueError(f"{path} does not exist.")
-    found = [path] if path.is_file() else _skill_files(path, MAX_DEPTH, set())
-    skills = []
-    for file in found:
-        try:
-            skills.append(_read_skill(file))
-        except (ValueError, OSError, RecursionError) as error:
-            skills.append(Skill(file.parent, error=f"{file}: {error}"))
+    skills = [_skill_or_error(path)] if path.is_file() else list(_skills_under(path))
     if not skills:
-        raise ValueError(f"There is no SKILL.md within {MAX_DEPTH} folders of {path}.")
+        raise ValueError(f"There is no SKILL.md in or under {path}.")
     return skills
 
 
-def _skill_files(folder: Path, depth: int, seen: set[Path]) -> Iterator[Path]:
+def _skills_under(top: Path) -> Iterator[Skill]:
     """Links to folders are followed, once each, because Skills are often installed as links."""
-    if depth < 0 or folder.name in NOT_SEARCHED or not folder.is_dir() or folder.resolve() in seen:
-        return
-    seen.add(folder.resolve())
-    if len(seen) > MAX_FILES:
-        raise ValueError(
-            f"Searched {MAX_FILES:,} folders, as far as {folder}; name the Skills folder itself."
-        )
-    entries = sorted(folder.iterdir())
-    if own := [entry for entry in entries if entry.name.lower() == "skill.md" and entry.is_file()]:
-        yield own[0]
-    else:
-        for entry in entries:
-            yield from _skill_files(entry, depth - 1, seen)
+    waiting, seen = [top], set()
+    while waiting:
+        folder = waiting.pop()
+        try:
+            if (real := folder.resolve()) in seen:
+                continue
+            seen.add(real)
+            entries = sorted(folder.iterdir())
+            own = [entry for entry in entries if entry.name.lower() == "skill.md"]
+            # A link that leads nowhere was probably a Skill, so it is tried and reported.
+            inner = [entry for entry in entries if entry.is_dir() or not entry.exists()]
+        except (OSError, RuntimeError) as error:
+            yield Skill(folder, error=f"{folder}: {error}")
+            continue
+        if len(seen) > MAX_FILES:
+            raise ValueError(
+                f"Searched {MAX_FILES:,} folders, as far as {folder}; name the Skills folder itself."
+            )
+        if own:
+            yield _skill_or_error(own[0])
+        else:
+            waiting += [entry for entry in reversed(inner) if entry.name not in NOT_SEARCHED]
+
+
+def _skill_or_error(file: Path) -> Skill:
+    try:
+        return _read_skill(file)
+    except (ValueError, OSError, RecursionError) as error:
+        return Skill(file.parent, error=f"{file}: {error}")
 
 
 def _read_skill(file: Path) -> Skill:
-    if file.stat().st_size > MAX_SKILL_BYTES:
-        raise ValueError(f"it is over {MAX_SKILL_BYTES:,} bytes")
-    parts = FRONT_MATTER.match(file.read_text(encoding="utf-8-sig"))
-    if not parts:
-        raise ValueError("it must begin with front matter between two lines of ---")
-    if len(parts[1]) > MAX_FRONT_MATTER:
+    if not file.is_file() or file.stat().st_size > MAX_SKILL_BYTES:
+        raise ValueError(f"it is not a file of at most {MAX_SKILL_BYTES:,} bytes")
+    text = file.read_text(encoding="utf-8-sig", errors="replace")
+    if "\0" in text:
+        raise ValueError("it is not UTF-8 text")
+    parts = FRONT_MATTER.match(text)
+    if not parts and text.lstrip().startswith("---"):
+        raise ValueError("its front matter has no closing line of ---")
+    front_matter, body = parts.groups() if parts else ("", text)
+    name, description, when_to_use, manual = _fields(front_matter)
+    return Skill(
+        file.parent,
+        name or file.parent.name,
+        description,
+        when_to_use,
+        body.strip(),
+        _bundled_files(file),
+        manual=manual.lower() in ("true", "yes", "on", "1"),
+    )
+
+
+def _fields(front_matter: str) -> list[str]:
+    """The text of each of FIELDS. Like Claude Code, take a value that is not YAML as it is written."""
+    if len(front_matter) > MAX_FRONT_MATTER:
         raise ValueError(f"its front matter is over {MAX_FRONT_MATTER:,} characters")
-    try:
-        # BaseLoader builds no objects, and leaves `name: 2024` as text. The newline keeps line numbers right.
-        fields = yaml.load("\n" + parts[1], yaml.BaseLoader)
-    except yaml.YAMLError as error:
-        cause = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
-        raise ValueError(
-            f"its front matter is not YAML (quote a value that holds ': ' or '['): {cause}"
-        ) from None
-    if not isinstance(fields, dict):
-        raise ValueError("its front matter must be lines of `key: value`")
-    texts = {key: fields.get(key, "") for key in ("name", "description", "when_to_use")}
-    for key, value in texts.items():
-        if not isinstance(value, str):
-            raise ValueError(f"its {key} must be text; put it in quotes")
-    name, description, when_to_use = (text.strip() for text in texts.values())
-    return Skill(file.parent, name, description, when_to_use, parts[2].strip(), _bundled_files(file))
+    fields = {}
+    for key, value in ENTRY.findall(front_matter):
+        if key in FIELDS:
+            fields |= {key: " ".join(value.split())} | _yaml_texts(f"{key}:{value}")
+    fields |= _yaml_texts(front_matter)
+    return [fields.get(key, "").strip() for key in FIELDS]
+
+
+def _yaml_texts(source: str) -> dict[str, str]:
+    with suppress(yaml.YAMLError):
+        # BaseLoader builds no objects, and leaves `name: 2024` as text.
+        if isinstance(fields := yaml.load(source, yaml.BaseLoader), dict):
+            return {key: value for key, value in fields.items() if isinstance(value, str)}
+    return {}
 
 
 def _bundled_files(skill_file: Path) -> tuple[Path, ...]:
@@ -119,8 +150,12 @@ def _bundled_files(skill_file: Path) -> tuple[Path, ...]:
 
 
 def _head(file: Path, size: int) -> bytes:
-    with file.open("rb") as stream:
-        return stream.read(size)
+    try:
+        with file.open("rb") as stream:
+            return stream.read(size)
+    except OSError as error:
+        warnings.warn(f"Left out of every total: {error}", stacklevel=1)
+        return b""
 
 
 def listing(entries: Iterable[tuple[str, str]]) -> str:
@@ -129,7 +164,8 @@ def listing(entries: Iterable[tuple[str, str]]) -> str:
 
 
 def _listed(skill: Skill) -> tuple[str, str]:
-    return skill.name or skill.folder.name, f"{skill.description} {skill.when_to_use}".strip()
+    description = skill.description or skill.body.partition("\n")[0]
+    return skill.name, f"{description} {skill.when_to_use}".strip()[:LISTED_CHARACTERS]
 
 
 def _tokens(text: str, model: str) -> int:
@@ -142,22 +178,24 @@ def _file_tokens(file: Path, model: str) -> int:
     sample = _head(file, SAMPLE_CHARACTERS)
     if not sample or b"\0" in sample:  # Images, fonts and archives are not read as text.
         return 0
-    return round(_tokens(sample.decode("utf-8-sig", "replace"), model) * file.stat().st_size / len(sample))
+    return round(_tokens(sample.decode(errors="replace"), model) * file.stat().st_size / len(sample))
 
 
 def levels(skills: Sequence[Skill], model: str) -> pd.DataFrame:
     """Tokens at each level, a row a Skill. Scripts are only numbered: they cost what they print."""
-    if errors := [skill.error for skill in skills if skill.error]:
-        raise ValueError("Cannot count a Skill that cannot be read:\n" + "\n".join(errors))
+    for skill in skills:
+        if skill.error:
+            warnings.warn(f"Left out of every total: {skill.error}", stacklevel=2)
     rows = [
         (
-            _listed(skill)[0],
-            _tokens(listing([_listed(skill)]), model),
+            skill.name,
+            0 if skill.manual else _tokens(listing([_listed(skill)]), model),
             _tokens(skill.body, model),
             sum(_file_tokens(file, model) for file in set(skill.files) - set(skill.scripts)),
             len(skill.scripts),
         )
         for skill in skills
+        if not skill.error
     ]
     columns = ["skill", "metadata", "body", "resources", "scripts"]
     return pd.DataFrame(rows, columns=columns).set_index("skill")
@@ -169,11 +207,12 @@ def problems(skills: Sequence[Skill], model: str) -> list[str]:
     readable = [skill for skill in skills if not skill.error]
     for skill in readable:
         found += [f"{skill.folder.name}: {problem}" for problem in _skill_problems(skill, model)]
-    names = Counter(skill.name for skill in readable if skill.name)
+    names = Counter(skill.name for skill in readable)
     found += [f"{count} Skills are named {name!r}" for name, count in names.items() if count > 1]
-    if len(skills) > 20:
-        found.append(f"the library has {len(skills)} Skills; one API request takes 20")
-    listed, budget = _tokens(listing(map(_listed, readable)), model), models.model(model).window // 100
+    offered = [skill for skill in readable if not skill.manual]
+    if len(offered) > 20:
+        found.append(f"the library offers {len(offered)} Skills; one API request takes 20")
+    listed, budget = _tokens(listing(map(_listed, offered)), model), models.model(model).window // 100
     if listed > budget:
         found.append(f"the listing is {listed:,} tokens; past {budget:,} Claude Code drops descriptions")
     return found
@@ -183,15 +222,14 @@ def _skill_problems(skill: Skill, model: str) -> list[str]:
     name, description = skill.name, skill.description
     size = sum(file.stat().st_size for file in skill.files) + len(skill.body)
     broken = {
-        "name is missing": not name,
         "name is over 64 characters": len(name) > 64,
         "name may hold only lowercase letters, digits and hyphens": re.search("[^a-z0-9-]", name),
         "name holds the reserved word 'anthropic' or 'claude'": re.search("anthropic|claude", name.lower()),
-        "description is missing": not description,
+        "description is missing, so Claude Code lists the first line of the body": not description,
         "description is over 1,024 characters": len(description) > 1_024,
         "description holds an XML tag": XML_TAG.search(description),
         "description and when_to_use are over the 1,536 characters that Claude Code lists": (
-            len(_listed(skill)[1]) > 1_536
+            len(f"{description} {skill.when_to_use}".strip()) > LISTED_CHARACTERS
         ),
         "body is not under the advised 5,000 tokens": _tokens(skill.body, model) >= 5_000,
         "files are over the 30 MB of an upload": size > 30_000_000,
