@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from ctxlab.views.controls import explore, menu, model_menu, number
+    from ctxlab.views.differences import difference, difference_figure
     from ctxlab.views.errors import short_errors
     from ctxlab.views.prediction import predict
     from ctxlab.views.results import code, finding, say, show, table
@@ -13,6 +14,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "code",
+    "difference",
+    "difference_figure",
     "dollars",
     "explore",
     "finding",
@@ -29,6 +32,7 @@ __all__ = [
 
 _HOMES = {
     "controls": ("explore", "menu", "model_menu", "number"),
+    "differences": ("difference", "difference_figure"),
     "errors": ("short_errors",),
     "prediction": ("predict",),
     "results": ("code", "finding", "say", "show", "table"),

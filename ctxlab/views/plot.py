@@ -1,7 +1,7 @@
 """Accuracy and cost against tokens, for any sweep or session."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import pandas as pd
 from matplotlib.axes import Axes
@@ -68,7 +68,7 @@ def plot(
     if ax is None:
         return style.finish(made, title, caption)
     style.caption_axes(axes[0], caption)
-    return axes[0].get_figure(root=True)  # type: ignore[return-value]
+    return cast(Figure, axes[0].get_figure(root=True))
 
 
 def _points(rows: pd.DataFrame, by: str | None, x: str | None, cluster: str | None) -> pd.DataFrame:
@@ -105,8 +105,9 @@ def _draw(ax: Axes, points: pd.DataFrame, by: str | None, measure: str, is_sweep
     lines = points.groupby(by, sort=False, dropna=False, observed=True) if by else [("", points)]
     handles, names = [], []
     for index, (name, line) in enumerate(lines, 0 if by else 1):
-        # A session that is cleared or compacted goes back to a length it has had, so it gets no line.
-        look = style.line_style(index) | ({} if is_sweep else {"linestyle": "none"})
+        look = style.line_style(index)
+        if not is_sweep:  # A session that is cleared or compacted goes back to a length it has had.
+            look["linestyle"] = "none"
         ordered = line.sort_values("tokens")
         handles += ax.plot(ordered["tokens"], ordered[measure], **look)
         names.append(str(name))

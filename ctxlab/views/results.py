@@ -1,6 +1,7 @@
 """What a cell or a control shows besides a figure: a computed sentence, a table, or something to paste."""
 
 import json
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from html import escape
@@ -69,15 +70,17 @@ def table(frame: "pd.DataFrame", formats: Mapping[Any, str] | str | None = None)
     import pandas as pd
 
     def cell(value: Any, column: Any) -> str:
-        if not pd.api.types.is_number(value) or pd.api.types.is_bool(value):
+        if not isinstance(value, int | float) or isinstance(value, bool):
             return "" if value is None else str(value)
-        if pd.isna(value):
+        if math.isnan(value):
             return ""
         usual = ",.0f" if value % 1 == 0 or abs(value) >= 1_000 else ".4g"
         chosen = formats if isinstance(formats, str) else (formats or {}).get(column)
         return _Values().format_field(value, chosen or usual)
 
-    words = pd.DataFrame({name: [cell(value, name) for value in column] for name, column in frame.items()})
+    words = pd.DataFrame(
+        {name: [cell(value, name) for value in column.tolist()] for name, column in frame.items()}
+    )
     is_numbering = frame.index.name is None and pd.api.types.is_integer_dtype(frame.index)
     if not is_numbering:
         for level, name in enumerate(frame.index.names):

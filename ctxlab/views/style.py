@@ -4,19 +4,18 @@ import base64
 import io
 import textwrap
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, Literal
 
 import pandas as pd
 from IPython.display import display
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
-from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.backends.backend_agg import FigureCanvasAgg, RendererAgg
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
-from ctxlab.accounting.models import UnknownModel, model
-
-AS_OF = "2026-12-31"
+from ctxlab.accounting.models import UnknownModel, as_of, model
 
 # Okabe and Ito's palette, which stays distinct under colour blindness. The baseline is always grey.
 GREY, BLUE, ORANGE, GREEN = "#7f7f7f", "#0072B2", "#E69F00", "#009E73"
@@ -152,7 +151,7 @@ def finish(made: Figure, title: str, caption: str) -> Figure:
     width, height = made.get_size_inches()
     title = textwrap.fill(title, int(width * 10))
     made.suptitle(title, x=0.01, ha="left", fontsize=12, fontweight="bold", parse_math=False)
-    lines = textwrap.wrap(f"{caption.rstrip('.')}. ctxlab, facts as of {AS_OF}.", int(width * 15.5))
+    lines = _signed(caption, width)
     made.text(0.01, 0.01, "\n".join(lines), fontsize=8, color="#555555", va="bottom", parse_math=False)
     room = (len(lines) * _CAPTION_LINE + 0.05) / height
     made.set_layout_engine("constrained", rect=(0, room, 1, 1 - room))
@@ -163,15 +162,32 @@ def finish(made: Figure, title: str, caption: str) -> Figure:
 def caption_axes(ax: Axes, caption: str) -> None:
     """The line of origin, for an axes in a figure that is not ours to lay out."""
     width = ax.bbox.width / ax.figure.dpi
-    words = textwrap.fill(f"{caption}. ctxlab, facts as of {AS_OF}.", max(int(width * 15.5), 20))
-    ax.set_title(words, loc="left", fontsize=8, color="#555555", parse_math=False)
+    ax.set_title(
+        "\n".join(_signed(caption, width)), loc="left", fontsize=8, color="#555555", parse_math=False
+    )
+
+
+def _signed(caption: str, inches: float) -> list[str]:
+    return textwrap.wrap(
+        f"{caption.rstrip('.')}. ctxlab, facts as of {as_of()}.", max(int(inches * 15.5), 20)
+    )
+
+
+class _Canvas(FigureCanvasAgg):
+    """Figures of one size share a renderer, which remembers the size of each text it has measured."""
+
+    _renderer_for = staticmethod(lru_cache(maxsize=8)(RendererAgg))
+
+    def get_renderer(self) -> RendererAgg:
+        return self._renderer_for(*self.get_width_height(physical=True), self.figure.dpi)
 
 
 def png(made: Figure) -> str:
     """The figure as base64."""
     data = io.BytesIO()
     # `savefig` would draw everything twice, which a slider makes the reader wait for.
-    FigureCanvasAgg(made).print_png(data, metadata={"Software": None}, pil_kwargs={"compress_level": 3})
+    canvas: FigureCanvasAgg = _Canvas(made)
+    canvas.print_png(data, metadata={"Software": None}, pil_kwargs={"compress_level": 3})
     return base64.b64encode(data.getvalue()).decode()
 
 
