@@ -125,7 +125,7 @@ def test_marking_needs_all_the_right_options():
 def test_the_output_cap_loses_the_end_of_a_long_failing_log():
     (question,) = (q for q in bank() if q.id == "built-in-output-cap")
     rights = {option.text: option.right for option in question.options}
-    assert rights["Two pieces from early in the log, without the traceback or the end"]
+    assert rights["The early part of the log, abridged, without the traceback or the end"]
     assert not rights["The start of the log and its very end, with the count of failed tests"]
 
 
