@@ -16,10 +16,11 @@ from ctxlab.study import progress, sittings
 from ctxlab.study.panels import anki_panel, progress_panel, weak_topics
 from ctxlab.study.progress import Answer
 from ctxlab.study.questions import bank, exams, topics
-from ctxlab.study.quiz import Mock, mock_exam, practice_quiz, review_quiz
+from ctxlab.study.quiz import Mock, Quiz, mock_exam, practice_quiz, review_quiz
 from ctxlab.study.typed import written
 
 DAY = 86_400
+PAIR = next(question for question in bank() if question.id == "hook-reply")  # It has two right options.
 WRITER = """
 import itertools, sys, time
 from ctxlab.study.progress import Answer, record
@@ -79,9 +80,33 @@ def test_review_holds_only_what_is_due():
     for name, correct in (("reads-renew", True), ("drill:batch_bill", False), ("since-removed", False)):
         progress.record(Answer("s", name, "Caching", correct, 0))
     due_on = {
-        day: [q.id for q in sittings.review(Random(0), lambda d=day: d * DAY).questions] for day in (0, 1, 30)
+        day: [q.id for q in sittings.review(Random(0), lambda d=day: d * DAY).questions] for day in (1, 30)
     }
-    assert due_on == {0: [], 1: ["drill:batch_bill"], 30: ["drill:batch_bill", "reads-renew"]}
+    assert due_on == {1: ["drill:batch_bill"], 30: ["drill:batch_bill", "reads-renew"]}
+
+
+@pytest.mark.parametrize(
+    ("wait", "words"), [(30, "a minute"), (600, "10 minutes"), (5 * 3_600, "5 hours"), (2 * DAY, "2 days")]
+)
+def test_nothing_due_says_when_something_will_be(wait, words):
+    progress.record(Answer("s", "since-removed", "Caching", False, 0))
+    progress.record(Answer("s", "reads-renew", "Caching", True, 0))
+    due = progress.due_times(progress.answers())["reads-renew"]
+    with pytest.raises(
+        ValueError, match=f"in {words}, on {time.strftime('%A %d %B at %H:%M', time.localtime(due))}"
+    ):
+        sittings.review(Random(0), lambda: due - wait)
+
+
+def test_progress_of_version_1_opens():
+    with closing(sqlite3.connect(progress.progress_file())) as database:
+        database.executescript("""
+            CREATE TABLE answers (sitting TEXT, question TEXT, topic TEXT, correct INTEGER, at REAL,
+                PRIMARY KEY (sitting, question));
+            INSERT INTO answers VALUES ('s', 'built-in-output-cap', 'Tool output', 0, 1.5);
+            PRAGMA user_version = 1;""")
+    assert progress.answers() == [Answer("s", "built-in-output-cap", "Tool output", False, 1.5)]
+    assert [q.id for q in sittings.review(Random(0)).questions] == ["built-in-output-cap"]
 
 
 def test_practice_offers_the_unseen_then_the_missed():
@@ -129,16 +154,27 @@ def press(panel, label):
 
 
 def shown(panel):
-    return " ".join(part.value for part in parts(panel) if isinstance(part, widgets.HTML))
+    pages = [part.value for part in parts(panel) if isinstance(part, widgets.HTML)]
+    outputs = [output for part in parts(panel) for output in getattr(part, "outputs", ())]
+    return " ".join(pages + [output["data"]["text/html"] for output in outputs])
 
 
 def enter(quiz, response):
-    question = quiz.sitting.questions[quiz.index]
-    if question.worked:
-        quiz.box.value = response(question)
+    if quiz.question.worked:
+        quiz.box.value = response(quiz.question)
     else:
-        for letter in response(question):
-            press(quiz, letter)
+        for letter in response(quiz.question):
+            quiz.options[letter].value = not quiz.options[letter].value
+
+
+def ticked(quiz):
+    return "".join(letter for letter, option in quiz.options.items() if option.value)
+
+
+def started(kind, questions):
+    quiz = kind([], "Start", lambda: sittings.Sitting(questions, deadline=time.time() + 600))
+    press(quiz, "Start")
+    return quiz
 
 
 def test_idle_widgets_neither_read_nor_write_progress():
@@ -167,9 +203,51 @@ def test_a_round_of_practice(choice):
     assert choice != "Drills only" or all(question.worked for question in quiz.sitting.questions)
 
 
+def test_next_keeps_the_answer():
+    quiz = started(Quiz, [*bank()[:5], PAIR, sittings.drills(Random(0))[0]])
+    for number in range(1, 8):
+        enter(quiz, right)
+        press(quiz, "Next")
+        assert f"{number}. Correct" in shown(quiz)
+    assert "7 of 7 correct" in shown(quiz) and len(progress.answers()) == 7
+
+
+def test_next_waits_for_half_an_answer_and_returns_to_a_skipped_one():
+    quiz = started(Quiz, [bank()[0], PAIR])
+    press(quiz, "Next")
+    enter(quiz, lambda question: question.key[0])
+    press(quiz, "Next")
+    assert "Choose 2 of" in shown(quiz) and quiz.index == 1
+    enter(quiz, lambda question: question.key[1])
+    press(quiz, "Next")
+    assert "not answered yet: 1." in shown(quiz)
+    press(quiz, "Answer them")
+    enter(quiz, right)
+    press(quiz, "Next")
+    assert "2 of 2 correct" in shown(quiz)
+
+
+def test_finish_lists_the_blank_questions_and_half_an_answer_is_kept():
+    quiz = started(Mock, [bank()[0], PAIR, bank()[1]])
+    enter(quiz, right)
+    press(quiz, "Next")
+    enter(quiz, lambda question: "C")
+    press(quiz, "Next")
+    assert ticked(quiz) == ""
+    press(quiz, "Finish")
+    assert "not answered yet: 2, 3." in shown(quiz) and "Source:" not in shown(quiz)
+    press(quiz, "Answer them")
+    assert quiz.index == 1 and ticked(quiz) == "C"
+    enter(quiz, lambda question: "AB")
+    assert ticked(quiz) == "AB"
+    press(quiz, "Finish")
+    press(quiz, "Finish anyway")
+    assert shown(quiz).count("Not answered") == 1
+
+
 def test_a_mock_can_be_revised_until_time_is_up():
     now = [0]
-    quiz = Mock([], "Start", lambda: sittings.mock(Random(0), "Architect Foundations", 3, lambda: now[0]), "")
+    quiz = Mock([], "Start", lambda: sittings.mock(Random(0), "Architect Foundations", 3, lambda: now[0]))
     press(quiz, "Start")
     assert "6:00 left" in shown(quiz)
     enter(quiz, wrong)
@@ -189,7 +267,7 @@ def test_a_mock_can_be_revised_until_time_is_up():
 
 def test_the_clock_ends_a_mock_without_a_click():
     now = [0]
-    quiz = Mock([], "Start", lambda: sittings.mock(Random(0), "Architect Foundations", 1, lambda: now[0]), "")
+    quiz = Mock([], "Start", lambda: sittings.mock(Random(0), "Architect Foundations", 1, lambda: now[0]))
 
     async def sit():
         press(quiz, "Start")

@@ -1,4 +1,4 @@
-"""A question as HTML, for the notebook and for Anki."""
+"""A question as HTML, for the notebook, the website and Anki."""
 
 import csv
 import html
@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from ctxlab.study.questions import LETTERS, Question, bank
+from ctxlab.study.sittings import Sitting
 from ctxlab.study.typed import written
 
 
@@ -20,11 +21,13 @@ def stem(question: Question) -> str:
     return f"<p>{markup(question.text)} <b>{ask}</b></p>"
 
 
+def options(question: Question) -> list[str]:
+    lettered = zip(LETTERS, question.options, strict=False)
+    return [f"<b>{letter}.</b> {markup(option.text)}" for letter, option in lettered]
+
+
 def front(question: Question) -> str:
-    options = zip(LETTERS, question.options, strict=False)
-    return stem(question) + "".join(
-        f"<p><b>{letter}.</b> {markup(option.text)}</p>" for letter, option in options
-    )
+    return stem(question) + "".join(f"<p>{option}</p>" for option in options(question))
 
 
 def back(question: Question, *, link: bool = True) -> str:
@@ -49,7 +52,28 @@ def back(question: Question, *, link: bool = True) -> str:
 
 
 def _anchor(address: str, label: str) -> str:
-    return f'<a href="{html.escape(address)}" target="_blank" style="text-decoration:underline">{label}</a>'
+    return f'<a href="{html.escape(address)}">{label}</a>'
+
+
+def folded(question: Question) -> str:
+    return f"{front(question)}<details><summary>Show the answer</summary>{back(question)}</details>"
+
+
+def outcome(sitting: Sitting, index: int) -> str:
+    """How one question went, opening to the reasons."""
+    question = sitting.questions[index]
+    verdict = {True: "Correct", False: "Missed", None: "Not answered"}[sitting.marks.get(index)]
+    given = f"<p>You answered: {markup(sitting.responses[index])}</p>" if index in sitting.marks else ""
+    return (
+        f"<details><summary>{index + 1}. {verdict}: {question.topic}</summary>"
+        f"{front(question)}{given}{back(question)}</details>"
+    )
+
+
+def results(sitting: Sitting) -> str:
+    right, total = sum(sitting.marks.values()), len(sitting.questions)
+    score = f"<p><b>{right} of {total} correct ({right / total:.0%}).</b> Open a question to see why.</p>"
+    return score + "".join(outcome(sitting, index) for index in range(total))
 
 
 def export_anki(path: str | Path) -> int:

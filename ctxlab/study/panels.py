@@ -3,7 +3,6 @@
 import html
 import time
 from collections.abc import Mapping
-from random import Random
 
 import ipywidgets as widgets
 import pandas as pd
@@ -12,17 +11,16 @@ from matplotlib.figure import Figure
 
 from ctxlab.experiments.intervals import interval
 from ctxlab.study import progress
-from ctxlab.study.cards import back, export_anki, front, markup
+from ctxlab.study.cards import export_anki, folded, markup
 from ctxlab.study.questions import Question, topics
 from ctxlab.study.quiz import button, prose
-from ctxlab.study.sittings import review
+from ctxlab.study.sittings import schedule
 from ctxlab.views import style
 from ctxlab.views.controls import Panel
 
 
 def show_question(question: Question) -> None:
-    page = f"{front(question)}<details><summary>Show the answer</summary>{back(question)}</details>"
-    display({"text/html": page, "text/plain": question.text}, raw=True)
+    display({"text/html": folded(question), "text/plain": question.text}, raw=True)
 
 
 def show_claims(table: pd.DataFrame) -> None:
@@ -63,15 +61,16 @@ def progress_panel() -> Panel:
         if not history:
             raise ValueError("No answers are saved yet. Start with some practice.")
         chart = weak_topics(progress.topic_scores(history), "Your saved answers")
-        due, later = (len(review(Random(), at).questions) for at in (time.time, lambda: time.time() + 86_400))
+        waits = [at - time.time() for at in schedule().values()]
+        due, soon = sum(wait <= 0 for wait in waits), sum(0 < wait <= 86_400 for wait in waits)
         view.value = prose(
             f'<img style="max-width:100%" alt="{html.escape(str(chart.get_label()))}" '
             f'src="data:image/png;base64,{style.png(chart)}">'
-            f"<p>Due for review: {due} now, and {later - due} more within a day. "
+            f"<p>Due for review: {due} now, and {soon} more within a day. "
             f"Saved in {markup(str(progress.progress_file()))}</p>"
         )
 
-    still = "With a kernel running: press Show my progress for your own chart."
+    still = "In JupyterLab, press Show my progress here for your own chart."
     return Panel([button("Show my progress", draw, view), view], {"text/plain": still})
 
 
@@ -81,7 +80,7 @@ def anki_panel() -> Panel:
     def export() -> None:
         notice.value = markup(f"Wrote {export_anki(name.value)} cards to {name.value}.")
 
-    still = "With a kernel running: name a file and press Export to Anki."
+    still = "In JupyterLab, name a file and press Export to Anki here."
     return Panel(
         [widgets.HBox([name, button("Export to Anki", export, notice)]), notice], {"text/plain": still}
     )

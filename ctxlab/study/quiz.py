@@ -10,14 +10,19 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from ctxlab.study import sittings
-from ctxlab.study.cards import back, front, markup, stem
-from ctxlab.study.questions import LETTERS, exams, topics
+from ctxlab.study import cards, sittings
+from ctxlab.study.questions import LETTERS, Question, exams, topics
 from ctxlab.study.sittings import Sitting
 from ctxlab.study.typed import Unclear
-from ctxlab.views.controls import Panel, menu
+from ctxlab.views.controls import Panel
 
 ALL_TOPICS, DRILLS_ONLY = "All topics", "Drills only"
+
+# A checkbox's label is one clipped line unless it is told otherwise.
+_STYLE = """<style>
+.ctxlab-option { height: auto; width: auto; max-width: 52em; }
+.ctxlab-option label.widget-label-basic { white-space: normal; line-height: 1.5; padding: .3em 0; }
+</style>"""
 
 
 def prose(page: str) -> str:
@@ -36,85 +41,136 @@ def _guarded(action: Callable[[], None], notice: Any) -> None:
     try:
         action()
     except Exception as error:
-        notice.value = prose(f'<b role="alert">{markup(str(error))}</b>')
+        notice.value = _alert(str(error))
+
+
+def _alert(words: str) -> str:
+    return prose(f'<b role="alert">{cards.markup(words)}</b>')
 
 
 class Quiz(Panel):
-    """Practice: each answer is marked and explained before the next question."""
+    """Practice: an answer is marked once, by Check, Enter or Next."""
 
-    def __init__(self, settings: Sequence[Any], start: str, begin: Callable[[], Sitting], still: str) -> None:
-        self.begin, self.sitting, self.index, self.chosen = begin, Sitting([]), 0, ""
+    def __init__(self, settings: Sequence[Any], start: str, begin: Callable[[], Sitting]) -> None:
+        self.begin, self.sitting, self.index = begin, Sitting([]), 0
+        self.ticked: dict[int, str] = {}  # Each question's letters, in the order of ticking.
         self.notice, self.page = widgets.HTML(), widgets.VBox()
-        # The parts are made once and reused, since a widget that is merely dropped stays alive in the kernel.
-        self.status, self.stem, self.feedback, self.box = (
-            *(widgets.HTML() for _ in range(3)),
-            widgets.Text(),
-        )
-        self.box.placeholder = "Your answer"
-        self.letters = {
-            letter: button(letter, partial(self.choose, letter), self.notice) for letter in LETTERS
-        }
-        self.rows = [widgets.HBox([made, widgets.HTML()]) for made in self.letters.values()]
-        for made in self.letters.values():
-            made.layout = {"width": "4em", "min_width": "4em"}
-        self.controls = {
-            label: button(label, action, self.notice) for label, action in self.actions().items()
-        }
-        self.bar = widgets.HBox(list(self.controls.values()))
         top = widgets.HBox([*settings, button(start, self.start, self.notice)])
-        super().__init__([top, self.page, self.notice], {"text/plain": still})
+        super().__init__([top, self.page, self.notice], {"text/plain": f"In JupyterLab, press {start} here."})
+
+    def make_parts(self) -> None:
+        """Left until the first start, since papermill can stall on an `Output` widget."""
+        self.status, self.stem = widgets.HTML(), widgets.HTML()
+        self.feedback = widgets.Output()  # Unlike in an `HTML` widget, its links open in this JupyterLab.
+        self.box = widgets.Text(placeholder="Your answer", continuous_update=False)
+        self.box.on_msg(self.entered)
+        self.options = {
+            letter: widgets.Checkbox(indent=False, description_allow_html=True).add_class("ctxlab-option")
+            for letter in LETTERS
+        }
+        for letter, option in self.options.items():
+            option.observe(partial(self.toggled, letter), "value")
+        self.bar = self.buttons(self.actions())
+        self.choice = self.buttons(
+            {"Answer them": lambda: self.go(self.sitting.blank[0]), "Finish anyway": self.finish}
+        )
+
+    def buttons(self, actions: dict[str, Callable[[], None]]) -> Any:
+        return widgets.HBox([button(label, action, self.notice) for label, action in actions.items()])
 
     def actions(self) -> dict[str, Callable[[], None]]:
-        return {"Check": self.check, "Next": lambda: self.go(self.index + 1)}
+        return {"Check": self.check, "Next": self.next}
+
+    @property
+    def question(self) -> Question:
+        return self.sitting.questions[self.index]
+
+    @property
+    def response(self) -> str:
+        letters = "".join(sorted(self.ticked.get(self.index, "")))
+        return str(self.box.value).strip() if self.question.worked else letters
+
+    @property
+    def locked(self) -> bool:
+        return self.index in self.sitting.marks
 
     def start(self) -> None:
-        self.sitting = self.begin()
+        if not self.page.children:
+            self.make_parts()
+        self.page.children = [self.feedback]
+        self.explain("")
+        self.sitting, self.ticked = self.begin(), {}
         self.go(0)
 
     def go(self, index: int) -> None:
-        if index >= len(self.sitting.questions):
-            return self.finish()
-        self.index, question = index, self.sitting.questions[index]
-        self.stem.value, self.feedback.value, self.box.value = prose(stem(question)), "", ""
-        for row, option in zip(self.rows, question.options, strict=False):
-            row.children[1].value = prose(markup(option.text))
-        inputs = self.rows[: len(question.options)] or [self.box]
+        self.index = index
+        self.stem.value, self.box.value = _STYLE + prose(cards.stem(self.question)), ""
+        for checkbox, label in zip(self.options.values(), cards.options(self.question), strict=False):
+            checkbox.description = label
+        inputs = list(self.options.values())[: len(self.question.options)] or [self.box]
+        self.explain("")
+        self.refresh()
         self.page.children = [self.status, self.stem, *inputs, self.bar, self.feedback]
-        self.chosen = self.sitting.responses.get(index, "")
-        self.refresh()
-
-    def choose(self, letter: str) -> None:
-        wanted = len(self.sitting.questions[self.index].key)
-        self.chosen = (
-            self.chosen.replace(letter, "") if letter in self.chosen else (self.chosen + letter)[-wanted:]
-        )
-        self.refresh()
 
     def refresh(self) -> None:
-        for letter, made in self.letters.items():
-            made.button_style, made.icon = ("primary", "check") if letter in self.chosen else ("", "")
-        self.status.value = (
-            f"<b>Question {self.index + 1} of {len(self.sitting.questions)}</b> · {self.detail()}"
-        )
-        self.lock()
+        for letter, checkbox in self.options.items():
+            checkbox.value = letter in self.ticked.get(self.index, "")
+        for control in (*self.options.values(), self.box):
+            control.disabled = self.locked
+        self.show_status()
+
+    def show_status(self) -> None:
+        place = f"Question {self.index + 1} of {len(self.sitting.questions)}"
+        self.status.value = f"<b>{place}</b> · {self.detail()}"
 
     def detail(self) -> str:
-        return self.sitting.questions[self.index].topic
+        return self.question.topic
 
-    def lock(self) -> None:
-        for control in (*self.letters.values(), self.box, self.controls["Check"]):
-            control.disabled = self.index in self.sitting.marks
+    def explain(self, page: str) -> None:
+        output = {"output_type": "display_data", "data": {"text/html": prose(page)}, "metadata": {}}
+        self.feedback.outputs = (output,) if page else ()
 
-    def check(self) -> None:
-        if self.index in self.sitting.marks:  # A double click arrives before the button is disabled.
-            return
-        question = self.sitting.questions[self.index]
-        right = self.sitting.respond(self.index, self.box.value if question.worked else self.chosen)
-        self.feedback.value = prose(f"<p><b>{'Correct' if right else 'Not quite'}.</b></p>{back(question)}")
+    def toggled(self, letter: str, change: Any) -> None:
+        if change.new != (letter in self.ticked.get(self.index, "")):  # By the learner, not by `refresh`.
+            _guarded(partial(self.choose, letter), self.notice)
+
+    def choose(self, letter: str) -> None:
+        """Tick or untick an option. One tick too many lets go of the earliest."""
+        before, wanted = self.ticked.get(self.index, ""), len(self.question.key)
+        if not self.locked:
+            after = before.replace(letter, "") if letter in before else before + letter
+            self.ticked[self.index] = after[-wanted:]
         self.refresh()
 
+    def entered(self, *_: object) -> None:
+        # The browser reports Enter just before it reports the text.
+        asyncio.get_running_loop().call_later(0.2, _guarded, self.check, self.notice)
+
+    def check(self) -> None:
+        if not self.locked:
+            right = self.sitting.respond(self.index, self.response)
+            self.explain(f"<p><b>{'Correct' if right else 'Not quite'}.</b></p>{cards.back(self.question)}")
+            self.refresh()
+
+    def next(self) -> None:
+        left, unchecked = self.index, bool(self.response) and not self.locked
+        if unchecked:
+            self.check()
+        if later := [index for index in self.sitting.blank if index > left]:
+            self.go(later[0])
+            self.explain(cards.outcome(self.sitting, left) if unchecked else "")
+        else:
+            self.ask_to_finish()
+
+    def ask_to_finish(self) -> None:
+        if not self.sitting.blank:
+            return self.finish()
+        numbers = ", ".join(str(index + 1) for index in self.sitting.blank)
+        self.stem.value = _alert(f"Questions not answered yet: {numbers}. Finish without them?")
+        self.page.children = [self.status, self.stem, self.choice]
+
     def finish(self) -> None:
-        self.feedback.value = prose(_results(self.sitting) if self.sitting.questions else "Nothing is due.")
+        self.explain(cards.results(self.sitting))
         self.page.children = [self.feedback]
 
 
@@ -126,7 +182,11 @@ class Mock(Quiz):
             if self.running():
                 self.go((self.index + step) % len(self.sitting.questions))
 
-        return {"Previous": partial(move, -1), "Next": partial(move, 1), "Finish": self.finish}
+        return {"Previous": partial(move, -1), "Next": partial(move, 1), "Finish": self.ask_to_finish}
+
+    @property
+    def locked(self) -> bool:
+        return not self.sitting.seconds_left
 
     def start(self) -> None:
         if len(self.page.children) > 1 and self.running():
@@ -135,13 +195,13 @@ class Mock(Quiz):
         self.tick(self.sitting)
 
     def running(self) -> bool:
-        if not self.sitting.seconds_left:
+        if self.locked:
             self.finish()
-        return self.sitting.seconds_left > 0
+        return not self.locked
 
     def tick(self, sitting: Sitting) -> None:
         if sitting is self.sitting and self.running():
-            self.refresh()
+            self.show_status()
             with suppress(RuntimeError):  # Outside a kernel there is no loop, and each click checks the time.
                 asyncio.get_running_loop().call_later(1, self.tick, sitting)
 
@@ -149,55 +209,35 @@ class Mock(Quiz):
         if self.running():
             super().choose(letter)
             try:
-                self.sitting.respond(self.index, self.chosen)
+                self.sitting.respond(self.index, self.response)
             except Unclear:
                 self.sitting.withdraw(self.index)
-            self.refresh()
+            self.show_status()
 
     def detail(self) -> str:
         minutes, seconds = divmod(math.ceil(self.sitting.seconds_left), 60)
         return f"{len(self.sitting.marks)} answered · {minutes}:{seconds:02} left"
-
-    def lock(self) -> None:
-        """Nothing locks while the clock runs."""
 
     def finish(self) -> None:
         self.sitting.deadline = -math.inf
         super().finish()
 
 
-def _results(sitting: Sitting) -> str:
-    right, total = sum(sitting.marks.values()), len(sitting.questions)
-    parts = [f"<p><b>{right} of {total} correct ({right / total:.0%}).</b> Open a question to see why.</p>"]
-    for index, question in enumerate(sitting.questions):
-        verdict = {True: "Correct", False: "Missed", None: "Not answered"}[sitting.marks.get(index)]
-        given = f"<p>You answered: {markup(sitting.responses[index])}</p>" if index in sitting.marks else ""
-        parts.append(
-            f"<details><summary>{index + 1}. {verdict}: {question.topic}</summary>"
-            f"{front(question)}{given}{back(question)}</details>"
-        )
-    return "".join(parts)
-
-
 def practice_quiz() -> Quiz:
-    topic = menu([ALL_TOPICS, DRILLS_ONLY, *topics()])
+    topic = widgets.Dropdown(options=[ALL_TOPICS, DRILLS_ONLY, *topics()])
 
     def begin() -> Sitting:
         chosen = topic.value if topic.value in topics() else None
         return sittings.practice(Random(), chosen, only_drills=topic.value == DRILLS_ONLY)
 
-    return Quiz(
-        [topic], "Start practice", begin, "With a kernel running: pick a topic and press Start practice."
-    )
+    return Quiz([topic], "Start practice", begin)
 
 
 def review_quiz() -> Quiz:
-    still = "With a kernel running: press Start review for the questions that are due."
-    return Quiz([], "Start review", lambda: sittings.review(Random()), still)
+    return Quiz([], "Start review", lambda: sittings.review(Random()))
 
 
 def mock_exam() -> Mock:
-    exam = menu(list(exams()))
+    exam = widgets.Dropdown(options=list(exams()))
     count = widgets.Dropdown(options=[(f"{n} questions", n) for n in (10, 20, 30, 50)], value=20)
-    still = "With a kernel running: pick an exam and a length, and press Start mock."
-    return Mock([exam, count], "Start mock", lambda: sittings.mock(Random(), exam.value, count.value), still)
+    return Mock([exam, count], "Start mock", lambda: sittings.mock(Random(), exam.value, count.value))

@@ -5,6 +5,7 @@ import time
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from itertools import zip_longest
 from random import Random
 
@@ -34,11 +35,15 @@ DRILLS: dict[Callable[[Random], Worked], str] = {
 }
 
 
+def _drill_id(draw: Callable[[Random], Worked]) -> str:
+    return f"drill:{draw.__name__}"
+
+
 def drills(rng: Random) -> list[Question]:
     """One of each drill, with fresh numbers."""
     written = {question.id: question for question in bank()}
     return [
-        replace(written[like], id=f"drill:{draw.__name__}", text=worked.text, options=(), worked=worked)
+        replace(written[like], id=_drill_id(draw), text=worked.text, options=(), worked=worked)
         for draw, like in DRILLS.items()
         for worked in [draw(rng)]
     ]
@@ -62,6 +67,10 @@ class Sitting:
     @property
     def seconds_left(self) -> float:
         return max(self.deadline - self.clock(), 0)
+
+    @property
+    def blank(self) -> list[int]:
+        return [index for index in range(len(self.questions)) if index not in self.marks]
 
     def respond(self, index: int, response: str) -> bool:
         """Mark a response and save it at once. An unclear one raises `Unclear` and counts for nothing."""
@@ -88,11 +97,30 @@ def practice(rng: Random, topic: str | None = None, count: int = 10, *, only_dri
     return Sitting(sorted(pool, key=lambda question: latest.get(question.id, (0, 0)))[:count])
 
 
+def schedule() -> dict[str, float]:
+    """When each answered question that still exists is due, soonest first."""
+    current = {question.id for question in bank()} | set(map(_drill_id, DRILLS))
+    return progress.due_times(answer for answer in progress.answers() if answer.question in current)
+
+
 def review(rng: Random, clock: Callable[[], float] = time.time) -> Sitting:
-    """What is due, most overdue first."""
+    """What is due, most overdue first. If nothing is, the error says when something will be."""
+    due, now = schedule(), clock()
+    if not due:
+        raise ValueError("Nothing is due. A question comes up for review once you have answered it.")
+    if (soonest := min(due.values())) > now:
+        wait, when = _roughly(soonest - now), datetime.fromtimestamp(soonest).astimezone()
+        raise ValueError(f"Nothing is due. The next review is in {wait}, on {when:%A %d %B at %H:%M %Z}.")
     questions = {question.id: question for question in deal(rng)}
-    due = [name for name, at in progress.due_times(progress.answers()).items() if at <= clock()]
-    return Sitting([questions[name] for name in due if name in questions], clock=clock)
+    return Sitting([questions[name] for name, at in due.items() if at <= now], clock=clock)
+
+
+def _roughly(seconds: float) -> str:
+    if seconds >= 36 * 3_600:
+        return f"{seconds / 86_400:.0f} days"
+    if seconds >= 90 * 60:
+        return f"{seconds / 3_600:.0f} hours"
+    return f"{seconds / 60:.0f} minutes" if seconds >= 90 else "a minute"
 
 
 def mock(rng: Random, exam: str, count: int = 20, clock: Callable[[], float] = time.time) -> Sitting:
