@@ -8,28 +8,15 @@ import sys
 from itertools import pairwise
 from pathlib import Path
 
+from ctxlab.commands.copies import update
 from ctxlab.commands.notebooks import own_kernel, shipped
-
-
-def copy_lessons(folder: Path) -> list[Path]:
-    """Copy in the lessons that are missing. Returns those left alone that differ from the shipped ones."""
-    folder.mkdir(parents=True, exist_ok=True)
-    differing = []
-    for lesson in shipped():
-        target, content = folder / lesson.name, lesson.read_bytes()
-        if not os.path.lexists(target):
-            draft = folder / f".{lesson.name}.{os.getpid()}"
-            draft.write_bytes(content)
-            draft.rename(target)
-        elif not target.is_file() or target.read_bytes() != content:
-            differing.append(target)
-    return differing
 
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="ctxlab lab",
-        description="Copy the lessons to DIR, never over an existing file, and open JupyterLab there. "
+        description="Copy the lessons to DIR, or update the copies that you have not changed, and open "
+        "JupyterLab there. "
         "Other options, such as --browser=firefox, go to JupyterLab.",
         allow_abbrev=False,
     )
@@ -43,11 +30,8 @@ def main(argv: list[str]) -> int:
     for_jupyter += [f"--port={arguments.port}"] if arguments.port is not None else []
     for_jupyter += ["--no-browser"] if arguments.no_browser else []
     folder = Path(arguments.folder).expanduser().absolute()
-    if kept := copy_lessons(folder):
-        print(
-            f"Kept your version of {', '.join(p.stem for p in kept)}. Rename one to get a fresh copy.",
-            flush=True,
-        )
+    for news in update(folder, shipped()):
+        print(news, flush=True)
 
     command = [sys.executable, "-m", "jupyterlab", f"--ServerApp.root_dir={folder}"]
     command.append(f"--LabApp.default_url=/lab/tree/{shipped()[0].name}")
