@@ -4,6 +4,7 @@ import json
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import nbformat
@@ -11,7 +12,7 @@ import pytest
 from nbformat.v4 import new_code_cell, new_notebook
 
 from ctxlab.cli import main
-from ctxlab.commands.lab import copy_lessons
+from ctxlab.commands import run as run_command
 from ctxlab.commands.notebooks import find, shipped
 from ctxlab.commands.run import assign
 
@@ -78,7 +79,12 @@ def test_every_kind_of_failure_fails_and_the_rest_still_run(write, capsys, tmp_p
     assert main(["run", *names, "--timeout", "8"]) == 1
     output = capsys.readouterr()
     assert [line.split()[0] for line in output.out.splitlines()] == ["FAILED"] * 4 + ["ok"]
-    assert "ZeroDivisionError" in output.err and "timed out" in output.err
+    assert output.err.splitlines() == [
+        "Cell 2 raised ZeroDivisionError: division by zero",
+        "A cell timed out after 8 s; --timeout allows more.",
+        "SystemExit: 0",
+        "IndexError: list index out of range",
+    ]
     assert f"&lt;b&gt; {sys.executable}" in (tmp_path / "ctxlab-out" / "fine.html").read_text()
 
 
@@ -91,15 +97,6 @@ def test_an_output_is_replaced_unless_someone_edited_it(write, tmp_path):
     output.write_text(json.dumps(edited))
     assert main(["run", "a.ipynb"]) == 1
     assert "my own notes" in output.read_text()
-
-
-def test_copying_the_lessons_never_overwrites(tmp_path):
-    assert copy_lessons(tmp_path / "mine") == []
-    first, second = (tmp_path / "mine" / lesson.name for lesson in shipped()[:2])
-    first.write_text("my work")
-    second.unlink()
-    assert copy_lessons(tmp_path / "mine") == [first]
-    assert first.read_text() == "my work" and second.read_bytes() == shipped()[1].read_bytes()
 
 
 def test_a_lesson_is_found_by_number_or_name():
@@ -134,11 +131,40 @@ def test_a_page_is_replaced_only_if_it_is_ours_and_is_never_left_stale(write, tm
     assert not page.exists()
 
 
-def test_ctrl_c_does_not_move_on_to_the_next_lesson(write, tmp_path):
+MEET = """
+import os, time
+open("{}", "w").close()
+while not os.path.exists("{}"):
+    time.sleep(0.01)
+"""
+
+
+def test_offline_lessons_run_side_by_side(write, monkeypatch):
+    """Each waits for the other to have started."""
+    lessons = [write("a.ipynb", MEET.format("a", "b")), write("b.ipynb", MEET.format("b", "a"))]
+    monkeypatch.setattr(run_command, "shipped", lambda: lessons)
+    monkeypatch.setattr("os.cpu_count", lambda: 2)
+    assert main(["run", "--timeout", "60"]) == 0
+
+
+@pytest.mark.parametrize("arguments", [["00", "02", "-p", "source", "live"], ["00", "a.ipynb"]])
+def test_live_lessons_and_your_own_notebooks_take_turns(write, monkeypatch, arguments):
+    write("a.ipynb")
+    threads = []
+    monkeypatch.setattr(run_command, "execute", lambda *_: threads.append(threading.current_thread()))
+    assert main(["run", *arguments]) == 0
+    assert threads == [threading.main_thread()] * 2
+
+
+@pytest.mark.parametrize("arguments", [["a.ipynb", "b.ipynb"], []], ids=["in turn", "in the pool"])
+def test_ctrl_c_does_not_move_on_to_the_next_lesson(write, tmp_path, arguments):
     write("a.ipynb", "import time; open('started', 'w'); time.sleep(600)")
     write("b.ipynb", "open('went-on', 'w')")
-    code = "import sys, ctxlab.cli; sys.exit(ctxlab.cli.main())"
-    with subprocess.Popen([sys.executable, "-c", code, "run", "a.ipynb", "b.ipynb"]) as run:
+    code = """
+import os, pathlib, sys, ctxlab.cli, ctxlab.commands.run as run
+run.shipped, os.cpu_count = lambda: sorted(pathlib.Path.cwd().glob("*.ipynb")), lambda: 1
+sys.exit(ctxlab.cli.main())"""
+    with subprocess.Popen([sys.executable, "-c", code, "run", *arguments]) as run:
         while not (tmp_path / "started").exists() and run.poll() is None:
             time.sleep(0.05)
         run.send_signal(signal.SIGINT)

@@ -3,18 +3,21 @@
 import argparse
 import ast
 import logging
-import re
+import os
 import sys
 import tempfile
 import time
 import zlib
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
 
 from ctxlab.commands.notebooks import KERNEL, find, freeze_widgets, own_kernel, shipped
+from ctxlab.commands.page import page, uncoloured
 
 OFFLINE_TIMEOUT = 600
 LIVE_TIMEOUT = 90_000  # A batch may take 24 hours.
+MOST_KERNELS = 4  # Each takes a few hundred megabytes.
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _OUR_PAGE = "<!-- Written by ctxlab run. -->\n"
 
@@ -39,24 +42,32 @@ def main(argv: list[str]) -> int:
     arguments = parser.parse_intermixed_args(argv)
     if arguments.timeout is not None and arguments.timeout < 1:
         parser.error("--timeout must be at least 1")
-    lessons = list(dict.fromkeys(map(find, arguments.lessons))) or shipped()
-    given = dict(arguments.p)
-    parameters = assign(lessons, given)
-    targets = _targets(lessons, arguments.out.expanduser())
-    timeout = arguments.timeout or (LIVE_TIMEOUT if given.get("source") == "live" else OFFLINE_TIMEOUT)
+    # Through jsonschema, nbformat would spend two seconds loading this checker of a format it never uses.
+    sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
 
-    failures = 0
-    with own_kernel():
-        for lesson, target in zip(lessons, targets, strict=True):
-            started = time.monotonic()
-            problem = execute(lesson, target, parameters[lesson], timeout)
-            verdict, page = "FAILED" if problem else "ok", target.with_suffix(".html")
-            seconds = time.monotonic() - started
-            print(f"{verdict:6} {lesson.stem}  {seconds:.1f} s  {page if page.exists() else ''}", flush=True)
+    lessons = list(dict.fromkeys(map(find, arguments.lessons))) or shipped()
+    given, folder = dict(arguments.p), arguments.out.expanduser()
+    parameters, targets = assign(lessons, given), _targets(lessons, folder)
+    live = given.get("source") == "live"
+    timeout = arguments.timeout or (LIVE_TIMEOUT if live else OFFLINE_TIMEOUT)
+    pages = {path.stem for path in (*lessons, *folder.glob("*.html"))}
+
+    def run(lesson: Path) -> tuple[str, str]:
+        started, html = time.monotonic(), targets[lesson].with_suffix(".html")
+        problem = execute(lesson, targets[lesson], parameters[lesson], timeout, pages)
+        verdict, seconds = "FAILED" if problem else "ok", time.monotonic() - started
+        return f"{verdict:6} {lesson.stem}  {seconds:.1f} s  {html if html.exists() else ''}", problem
+
+    # A live lesson prints its plan as it goes, and a user's notebook may need the one before it.
+    side_by_side = not live and len(lessons) > 1 and set(lessons) <= set(shipped())
+    failed = False
+    with own_kernel(), ThreadPool(min(os.cpu_count() or 1, MOST_KERNELS)) as pool:
+        for report, problem in pool.imap(run, lessons) if side_by_side else map(run, lessons):
+            print(report, flush=True)
             if problem:
                 print(problem, file=sys.stderr)
-                failures += 1
-    return 1 if failures else 0
+                failed = True
+    return int(failed)
 
 
 def defaults_of(lesson: Path) -> dict[str, ast.expr | None]:
@@ -123,16 +134,16 @@ def _literal(text: str) -> Any:
     return list(value) if isinstance(value, tuple) else value
 
 
-def _targets(lessons: list[Path], folder: Path) -> list[Path]:
-    targets = [folder / f"{lesson.stem}.ipynb" for lesson in lessons]
-    if len(set(targets)) < len(targets):
+def _targets(lessons: list[Path], folder: Path) -> dict[Path, Path]:
+    targets = {lesson: folder / f"{lesson.stem}.ipynb" for lesson in lessons}
+    if len(set(targets.values())) < len(targets):
         raise ValueError("two of these notebooks have the same name; run them with different --out folders.")
-    for lesson, target in zip(lessons, targets, strict=True):
+    for lesson, target in targets.items():
         if target.exists() and (target.samefile(lesson) or not _is_unedited_output(target)):
-            raise ValueError(f"{target} holds work that a run would overwrite. Choose another --out folder.")
-        page = target.with_suffix(".html")
-        if page.exists() and not target.exists() and not page.read_bytes().endswith(_OUR_PAGE.encode()):
-            raise ValueError(f"{page} holds work that a run would overwrite. Choose another --out folder.")
+            raise ValueError(f"{target} holds work that a run would overwrite; choose another --out folder.")
+        html = target.with_suffix(".html")
+        if html.exists() and not target.exists() and not html.read_bytes().endswith(_OUR_PAGE.encode()):
+            raise ValueError(f"{html} holds work that a run would overwrite; choose another --out folder.")
     folder.mkdir(parents=True, exist_ok=True)
     return targets
 
@@ -146,19 +157,26 @@ def _fingerprint(notebook: Any) -> int:
     return zlib.crc32(repr([cell.source for cell in notebook.cells]).encode())
 
 
-def execute(lesson: Path, target: Path, parameters: dict[str, Any], timeout: int) -> str:
+def execute(lesson: Path, target: Path, parameters: dict[str, Any], timeout: int, pages: set[str]) -> str:
     """Run one notebook into `target` and its HTML twin. Returns what went wrong, or nothing."""
+    import nbformat
+
+    html = target.with_suffix(".html")
     # An earlier run's results must not pass for this one's.
     target.unlink(missing_ok=True)
-    target.with_suffix(".html").unlink(missing_ok=True)
+    html.unlink(missing_ok=True)
     with tempfile.TemporaryDirectory(prefix="ctxlab-run-") as folder:
         draft = Path(folder, "executed.ipynb")
         problem = _papermill(_read(lesson), draft, parameters, timeout)
         if draft.exists():
             notebook = _read(draft)
             problem = problem or _quiet_failure(notebook)
-            _save(notebook, target)
-    return re.sub(r"\x1b\[[\d;]*m", "", problem)
+            freeze_widgets(notebook)
+            notebook.metadata.papermill.update(input_path=None, output_path=None)
+            notebook.metadata["ctxlab_sources"] = _fingerprint(notebook)
+            nbformat.write(notebook, target)
+            html.write_bytes((page(notebook, lesson, pages) + _OUR_PAGE).encode())
+    return uncoloured(problem)
 
 
 def _papermill(notebook: Any, draft: Path, parameters: dict[str, Any], timeout: int) -> str:
@@ -180,22 +198,12 @@ def _papermill(notebook: Any, draft: Path, parameters: dict[str, Any], timeout: 
             log_output=live,
         )
     except papermill.PapermillExecutionError as error:
-        return f"Cell {error.exec_count}: {error.ename}: {error.evalue}\n\n{error.source}\n"
-    except Exception as error:  # A time-out or a dead kernel: the other lessons should still run.
+        return f"Cell {error.exec_count} raised {error.ename}: {error.evalue}"
+    except TimeoutError:
+        return f"A cell timed out after {timeout} s; --timeout allows more."
+    except Exception as error:  # Such as a dead kernel: the other lessons should still run.
         return f"{type(error).__name__}: {error}"
     return ""
-
-
-def _save(notebook: Any, target: Path) -> None:
-    import nbformat
-    from nbconvert import HTMLExporter
-
-    freeze_widgets(notebook)
-    notebook.metadata.papermill.update(input_path=None, output_path=None)
-    notebook.metadata["ctxlab_sources"] = _fingerprint(notebook)
-    nbformat.write(notebook, target)
-    page, _ = HTMLExporter().from_notebook_node(notebook, {"metadata": {"name": target.stem}})
-    target.with_suffix(".html").write_bytes((page + _OUR_PAGE).encode())
 
 
 def _quiet_failure(notebook: Any) -> str:
@@ -216,4 +224,4 @@ def _read(path: Path) -> Any:
     try:
         return nbformat.reads(path.read_text(encoding="utf-8-sig"), as_version=4)
     except (ValueError, AttributeError, TypeError, nbformat.ValidationError) as error:
-        raise ValueError(f"{path} is not a notebook: {error}") from None
+        raise ValueError(f"{path} is not a notebook: {str(error).splitlines()[0]}") from None
