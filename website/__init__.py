@@ -1,0 +1,1 @@
+"""Builds the lessons and the manual into a static site: `python -m website [FOLDER]`."""
