@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ctxlab
+from ctxlab.accounting.content import content_of
 from ctxlab.accounting.policies import (
     CapOutput,
     ClearThinking,
@@ -18,7 +19,7 @@ from ctxlab.accounting.policies import (
     Policy,
     Truncate,
 )
-from ctxlab.agent.edits import CLEARED, CUT, DROPPED, after_summary, blocks_of, edit, summary_request
+from ctxlab.agent.edits import CLEARED, CUT, DROPPED, after_summary, edit, edits_due, summary_request
 
 SONNET = "claude-sonnet-5-6"
 
@@ -40,7 +41,7 @@ def conversation(*turns):
 
 
 def values(messages, kind, field):
-    return [block[field] for message in messages for block in blocks_of(message) if block["type"] == kind]
+    return [block[field] for message in messages for block in content_of(message) if block["type"] == kind]
 
 
 def test_parameters_are_in_the_apis_shape_and_read_back():
@@ -139,6 +140,51 @@ def test_clear_at_least_holds_the_prefix_still_between_edits():
     histories = [edit(conversation(*[["read"]] * turns), policy) for turns in range(1, 9)]
     cleared = [values(sent, "tool_result", "content").count(CLEARED) for sent in histories]
     assert cleared == [0, 0, 0, 3, 3, 3, 6, 6]
+
+
+def test_the_edits_that_a_turn_sets_off_come_in_the_policys_order():
+    policy = Policy(clear=ClearToolResults(0, keep=1, clear_at_least=700), compact=Compact(1_100))
+    due = [edits_due(conversation(*[["read"]] * turns), policy) for turns in range(1, 6)]
+    assert due == [[], [], ["clear"], ["compact"], ["clear"]]  # The last clearing averts a compaction.
+
+
+# Anthropic's two runs, from context_engineering_tools.ipynb in github.com/anthropics/claude-cookbooks. R is
+# four reads of about 41,000 tokens, f a note with a one-line result, m a memory call, and S two searches.
+PUBLISHED_CALLS = {
+    "R": ("read", 4, 41_000),
+    "f": ("note", 1, 12),
+    "m": ("memory", 1, 300),
+    "S": ("find", 2, 400),
+}
+
+
+@pytest.mark.parametrize(
+    ("policy", "calls", "cleared", "last_context"),
+    [
+        (Policy(clear=ClearToolResults(30_000, 4, 10_000)), "RfRfff", [0, 0, 4, 4, 4, 4], (164_000, 175_000)),
+        (
+            Policy(clear=ClearToolResults(200_000, 6, exclude_tools="memory"), compact=Compact(200_000)),
+            "mRmRmmmmSSfm",
+            [0, 0, 0, 2, 2, 2, 2, 2, 4, 4, 4, 4],
+            (0, 20_000),
+        ),
+    ],
+)
+def test_the_simulator_clears_as_the_server_did_in_published_runs(policy, calls, cleared, last_context):
+    client, messages, reported = ctxlab.connect("simulated"), [{"role": "user", "content": "Research."}], []
+    summary = []
+    for turn, letter in enumerate(calls):
+        name, count, tokens = PUBLISHED_CALLS[letter]
+        uses = [{"type": "tool_use", "id": f"t{turn}_{n}", "name": name, "input": {}} for n in range(count)]
+        results = [{"type": "tool_result", "tool_use_id": u["id"], "content": " text" * tokens} for u in uses]
+        messages += [{"role": "assistant", "content": summary + uses}, {"role": "user", "content": results}]
+        reply = client.beta.messages.create(
+            model="claude-sonnet-4-6", max_tokens=4_000, messages=messages, **policy.parameters()
+        )
+        summary = [block for block in reply.content if block.type == "compaction"]
+        reported.append(sum(entry.cleared_tool_uses for entry in reply.context_management.applied_edits))
+    assert reported == cleared
+    assert last_context[0] < reply.usage.input_tokens < last_context[1]
 
 
 def test_a_cap_keeps_both_ends():

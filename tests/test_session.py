@@ -1,8 +1,12 @@
+import random
+
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ctxlab.accounting.history import PLACEHOLDER_TOKENS
+from ctxlab.accounting.cache import Cache
+from ctxlab.accounting.history import PLACEHOLDER_TOKENS, TINY_TOKENS
 from ctxlab.accounting.models import add_model, model
 from ctxlab.accounting.policies import (
     CapOutput,
@@ -13,7 +17,7 @@ from ctxlab.accounting.policies import (
     Policy,
     Truncate,
 )
-from ctxlab.accounting.prompt import Block
+from ctxlab.accounting.prompt import Block, Prompt
 from ctxlab.accounting.session import (
     MEMORY_VIEW_TOKENS,
     Observed,
@@ -23,8 +27,9 @@ from ctxlab.accounting.session import (
     run_session,
     starts_to_pay,
     total_usd,
+    usd_in_traffic,
 )
-from ctxlab.accounting.usage import Usage
+from ctxlab.accounting.usage import Usage, price
 
 SONNET = "claude-sonnet-5-6"
 SYSTEM = Block("system", "system", 10_000)
@@ -55,7 +60,7 @@ def test_the_worked_example(policy, tokens, gateway, uncached, cached):
 @pytest.mark.parametrize(("cleared", "pays_back_on"), [(500, 1_150), (40_000, 15)])
 def test_an_edit_is_charged_for_rewriting_what_lies_behind_it(cleared, pays_back_on):
     first = [SYSTEM, result("old", cleared + PLACEHOLDER_TOKENS), text("behind", 50_000 - PLACEHOLDER_TOKENS)]
-    turns = [Turn(0, "claude-opus-5", first, 0), Turn(1, "claude-opus-5", [result("new", 10)], 0)]
+    turns = [Turn(0, "claude-opus-5", first, 0), Turn(1, "claude-opus-5", [result("new", 100)], 0)]
     turns += [Turn(2, "claude-opus-5", [], 0)]
     kept, edited = run_session(turns), run_session(turns, Policy(clear=ClearToolResults(0, keep=1)))
     saving = kept[2].usd - edited[2].usd
@@ -83,6 +88,58 @@ def test_a_policy_pays_from_the_last_time_it_pulls_ahead(bills, turn):
     baseline = [row._replace(usd=1) for row in run_session(described(5, SONNET))]
     rows = [row._replace(usd=usd) for row, usd in zip(baseline, bills, strict=True)]
     assert starts_to_pay(rows, baseline) == turn
+
+
+def test_rows_make_a_tidy_table():
+    turns = described(
+        3, SONNET, base=1_000, task=50, output=[100, 200, 300], result={2: 700}, gap=[10, 400, 0]
+    )
+    table = pd.DataFrame(run_session(turns))
+    assert table[["at", "context", *Usage._fields]].to_numpy().tolist() == [
+        [0, 1_050, 0, 1_050, 0, 0, 100],
+        [10, 1_150, 0, 100, 0, 1_050, 200],
+        [410, 2_050, 0, 2_050, 0, 0, 300],
+    ]
+    assert not table.map(lambda value: isinstance(value, tuple)).any(axis=None)
+
+
+def test_a_warm_base_is_read_but_still_expires():
+    rows = run_session(described(2, SONNET, base=5_000, task=100, output=0, gap=400, warm=True))
+    assert [row.usage for row in rows] == [Usage(0, 100, 0, 5_000), Usage(0, 5_100)]
+
+
+def test_a_compaction_can_restart_with_more_than_its_summary():
+    rule = Compact(50_000, summary_tokens=2_000, restart_tokens=9_000, prefix_cached=0.25)
+    turns = described(3, SONNET, base=8_000, output=0, result={1: 60_000})
+    _, compacted, following = run_session(turns, Policy(compact=rule), reread=1)
+    assert compacted.usage == Usage(0, 60_000 + 6_000 + 9_000, 0, 8_000 + 2_000, 2_000)
+    assert following.usage == Usage(cache_read=17_000)
+
+
+@pytest.mark.parametrize(
+    ("name", "per_day", "prefix", "steps", "ttl", "month"),
+    [
+        (SONNET, 100, 20_000, 8, "5m", 402),
+        *[("claude-haiku-4-5", 3_000, 3_000, 1, ttl, 405) for ttl in (None, "5m", "1h")],
+    ],
+)
+def test_a_month_of_conversations(name, per_day, prefix, steps, ttl, month):
+    turns = described(steps, name, base=prefix, output=300, result=700, gap=360)
+    assert 30 * per_day * usd_in_traffic(turns, per_day, ttl=ttl) == pytest.approx(month, abs=0.5)
+
+
+@pytest.mark.parametrize(("per_day", "gap", "ttl"), [(40, 360, "5m"), (100, 60, "5m"), (10, 900, "1h")])
+def test_traffic_costs_what_playing_it_through_one_cache_does(per_day, gap, ttl):
+    rng, start, requests, conversations = random.Random(0), 0.0, [], 3_000
+    for number in range(conversations):
+        start += rng.expovariate(per_day / 86_400)
+        requests += [(start + step * gap, number, step) for step in range(3)]
+    cache, facts, paid = Cache(), model(SONNET), 0.0
+    for at, number, step in sorted(requests):
+        prompt = Prompt([SYSTEM, *(result((number, earlier), 700) for earlier in range(step))])
+        paid += price(cache.serve(facts, prompt, at, [(0, ttl), (step, ttl)]), facts)
+    turns = described(3, SONNET, base=SYSTEM.tokens, output=0, result=700, gap=gap)
+    assert usd_in_traffic(turns, per_day, ttl=ttl) == pytest.approx(paid / conversations, rel=0.03)
 
 
 def test_a_prompt_over_the_window_is_marked():
@@ -157,6 +214,8 @@ def test_another_model_counts_with_its_own_tokenizer():
         (lambda: described(-1, SONNET), "steps"),
         (lambda: described(10**9, SONNET), "at most"),
         (lambda: described(3, SONNET, result={1: -5}), "result"),
+        (lambda: described(3, SONNET, output=[1, 2]), "2 values for 3 steps"),
+        (lambda: described(3, SONNET, output="500"), "output"),
         (lambda: described(3, SONNET, gap=float("nan")), "gap"),
         (lambda: run_session([], ttl="2h"), "ttl"),
         (lambda: run_session([], reread=1.5), "reread"),
@@ -213,13 +272,17 @@ class Naive:
     def to_clear(self):
         if not (rule := self.policy.clear):
             return []
-        results = self.of_kind("tool_result")
-        older = max(len(results) - rule.keep, 0)
-        old = [b for b in results[:older] if not b["cleared"] and b["tool"] not in rule.exclude_tools]
-        calls = {("call", *b["identity"][1:]) for b in old if rule.clears_input_of(b["tool"])}
-        targets = old + [block for block in self.blocks if block["identity"] in calls]
+        results = [block for block in self.of_kind("tool_result") if not block["cleared"]]
+
+        def with_input(result):
+            call = ("call", *result["identity"][1:]) if rule.clears_input_of(result["tool"]) else None
+            return [result, *(block for block in self.blocks if block["identity"] == call)]
+
+        uses = [with_input(block) for block in results if block["tool"] not in rule.exclude_tools]
+        uses = [use for use in uses if self.size(use) > TINY_TOKENS]
+        targets = [block for use in uses[: max(len(uses) - rule.keep, 0)] for block in use]
         frees = sum(max(block["tokens"] - PLACEHOLDER_TOKENS, 0) for block in targets)
-        measure = self.size() if rule.trigger_unit == "input_tokens" else len(old) + len(results[older:])
+        measure = self.size() if rule.trigger_unit == "input_tokens" else len(results)
         return targets if measure > rule.trigger and frees >= max(rule.clear_at_least, 1) else []
 
     def over(self, rule):

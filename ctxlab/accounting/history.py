@@ -2,14 +2,19 @@
 
 from bisect import bisect_left
 from collections import defaultdict, deque
-from collections.abc import Collection, Hashable, Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from typing import Literal, NamedTuple
 
-from ctxlab.accounting.policies import Policy
+from ctxlab.accounting.policies import ClearToolResults, Policy
 from ctxlab.accounting.prompt import Block, Prompt
+
+type Edit = Literal["clear", "compact", "truncate"]
 
 # The API does not publish its placeholder, so its size is assumed.
 PLACEHOLDER_TOKENS = 20
+# In Anthropic's published runs a one-line result was neither cleared nor counted towards `keep`.
+# Where the line lies is not published either.
+TINY_TOKENS = 50
 
 
 class _ToolUse(NamedTuple):
@@ -43,6 +48,7 @@ class History:
         self._unanswered: defaultdict[str, deque[int]] = defaultdict(deque)
         self._recent: deque[_ToolUse] = deque()
         self._old: list[_ToolUse] = []
+        self._spared: set[int] = set()  # Results that clearing passes over: excluded or tiny.
         self._clearable = 0
 
     @property
@@ -91,9 +97,12 @@ class History:
         call = waiting.popleft() if waiting else None
         if not (rule := self.policy.clear):
             return
-        parts = {} if block.tool in rule.exclude_tools else {number: block}
-        if parts and call is not None and rule.clears_input_of(block.tool):
+        parts = {number: block}
+        if call is not None and rule.clears_input_of(block.tool):
             parts[call] = self.originals[call]
+        if block.tool in rule.exclude_tools or sum(part.tokens for part in parts.values()) <= TINY_TOKENS:
+            self._spared.add(number)
+            return
         placeholders = {
             key: part._replace(
                 identity=("cleared", part.identity), tokens=min(part.tokens, PLACEHOLDER_TOKENS)
@@ -102,47 +111,55 @@ class History:
         }
         frees = sum(parts[key].tokens - placeholders[key].tokens for key in parts)
         self._recent.append(_ToolUse(number, placeholders, frees))
-        if len(self._recent) > rule.keep and (use := self._recent.popleft()).placeholders:
-            self._old.append(use)
-            self._clearable += use.frees
+        if len(self._recent) > rule.keep:
+            self._old.append(self._recent.popleft())
+            self._clearable += self._old[-1].frees
 
-    @property
-    def clearing_due(self) -> bool:
-        rule = self.policy.clear
-        if not rule or self._clearable < max(rule.clear_at_least, 1):
-            return False
-        uses = len(self._old) + len(self._recent)
-        return (uses if rule.trigger_unit == "tool_uses" else self.prompt.tokens) > rule.trigger
+    def apply_policy(self, *, compact: bool = True) -> Iterator[Edit]:
+        """Make the edits that are now due, in the policy's order. Each is named just before it is made.
+
+        That is the moment to write notes, or to pay for a summary. Nothing happens unless this is iterated.
+        """
+        policy = self.policy
+        if policy.clear_thinking:
+            self._clear_thinking(policy.clear_thinking.keep)
+        if policy.clear and self._clearing_due(policy.clear):
+            yield "clear"
+            self._clear_tool_results()
+        if compact and policy.compact and self.prompt.tokens > policy.compact.trigger:
+            yield "compact"
+            self.drop_conversation()
+            self.add_own("compaction", policy.compact.summary_tokens)
+        if (rule := policy.truncate) and self.prompt.tokens > max(
+            rule.trigger, self.fixed_tokens + rule.keep_tokens
+        ):
+            yield "truncate"
+            self._truncate(rule.keep_tokens)
 
     @property
     def compaction_due(self) -> bool:
         return self.policy.compact is not None and self.prompt.tokens > self.policy.compact.trigger
 
-    @property
-    def truncation_due(self) -> bool:
-        rule = self.policy.truncate
-        return rule is not None and self.prompt.tokens > max(
-            rule.trigger, self.fixed_tokens + rule.keep_tokens
-        )
-
-    def clear_thinking(self) -> None:
-        rule = self.policy.clear_thinking
-        while rule and len(self._thinking) > rule.keep:
+    def _clear_thinking(self, keep: int) -> None:
+        while len(self._thinking) > keep:
             if freed := self.remove(self._thinking.popleft()):
                 self.cleared_thinking_tokens += freed
                 self.cleared_thinking_turns += 1
 
-    def clear_tool_results(self) -> None:
-        if self.clearing_due:
-            old, self._old, self._clearable = self._old, [], 0
-            self.cleared_tool_uses += len(old)
-            self.cleared_tool_tokens += self._edit({n: b for use in old for n, b in use.placeholders.items()})
+    def _clearing_due(self, rule: ClearToolResults) -> bool:
+        if self._clearable < max(rule.clear_at_least, 1):
+            return False
+        uses = len(self._old) + len(self._recent) + len(self._spared)
+        return (uses if rule.trigger_unit == "tool_uses" else self.prompt.tokens) > rule.trigger
 
-    def truncate(self) -> None:
-        if not (rule := self.policy.truncate) or not self.truncation_due:
-            return
+    def _clear_tool_results(self) -> None:
+        old, self._old, self._clearable = self._old, [], 0
+        self.cleared_tool_uses += len(old)
+        self.cleared_tool_tokens += self._edit({n: b for use in old for n, b in use.placeholders.items()})
+
+    def _truncate(self, keep_tokens: int) -> None:
         # Cutting only between turns keeps each tool call with its result.
-        last_to_go = bisect_left(self.prompt.ends, self.prompt.tokens - rule.keep_tokens)
+        last_to_go = bisect_left(self.prompt.ends, self.prompt.tokens - keep_tokens)
         turn = min(bisect_left(self._turn_starts, self.numbers[last_to_go] + 1), len(self._turn_starts) - 1)
         self.remove(self.numbers[self.fixed : bisect_left(self.numbers, self._turn_starts[turn])])
 
@@ -155,7 +172,8 @@ class History:
     def remove(self, numbers: Iterable[int]) -> int:
         """Take blocks out, and return the tokens freed."""
         gone = dict.fromkeys(numbers)
-        if any(self.originals[number].kind == "tool_result" for number in gone):
+        if self.policy.clear and any(self.originals[number].kind == "tool_result" for number in gone):
+            self._spared.difference_update(gone)
             self._recent = deque(use for use in self._recent if use.result not in gone)
             self._old = [use for use in self._old if use.result not in gone]
             self._clearable = sum(use.frees for use in self._old)
@@ -197,7 +215,5 @@ def edited(turns: Iterable[Iterable[Block]], policy: Policy) -> History:
     history = History(policy)
     for blocks in turns:
         history.add_turn(blocks)
-        history.clear_thinking()
-        history.clear_tool_results()
-        history.truncate()
+        list(history.apply_policy(compact=False))
     return history

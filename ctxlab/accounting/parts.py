@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ctxlab.accounting import models
+from ctxlab.accounting.content import THINKING as THINKING
+from ctxlab.accounting.content import Json as Json
+from ctxlab.accounting.content import as_dict
 from ctxlab.accounting.models import Model
 from ctxlab.accounting.prompt import TTL
 
-type Json = dict[str, Any]
-
-THINKING = ("thinking", "redacted_thinking")
 _REQUIRED: dict[str, dict[str, type]] = {
     "text": {"text": str},
     "image": {"source": dict},
@@ -160,7 +160,7 @@ def _tool(tool: Any, where: str) -> Part:
 
 
 def _unmarked(block: Any, where: str) -> tuple[Json, TTL | None]:
-    data = _canonical(_field(block.to_dict() if hasattr(block, "to_dict") else block, Mapping, where))
+    data = _canonical(_field(as_dict(block), Mapping, where))
     return data, _marker(data.pop("cache_control", None), f"{where}.cache_control")
 
 

@@ -1,7 +1,7 @@
 """Ways to shrink a context, as values. `history.py` says what each one removes."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, Self, get_args
 
 CLEAR_THINKING = "clear_thinking_20251015"
@@ -12,6 +12,7 @@ COMPACTION_BETA = "compact-2026-01-12"
 ON_DEMAND_BETA = "compact-2026-09-04"
 MEMORY_TOOL = {"type": "memory_20250818", "name": "memory"}
 MIN_COMPACTION_TRIGGER = 50_000
+NEVER_COMPACT = 1_000_000  # A trigger that no prompt within the largest window passes.
 
 
 def at_least(minimum: int, **values: float) -> None:
@@ -27,7 +28,13 @@ def _names(value: Any) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class CapOutput:
-    """Filter each result of `tools` (of any tool, if empty) down to `tokens` before the model sees it."""
+    """Cut each result of `tools` (of any tool, if empty) down to `tokens` before the model sees it.
+
+        Policy(cap=CapOutput(500, tools=["run_tests"]))
+
+    A cap never disturbs the cache, since it acts on arrival. The API has no parameter for it: apply it in
+    your tools, or with `ctxlab.agent.edits.edit`.
+    """
 
     tokens: int
     tools: tuple[str, ...] = ()
@@ -39,7 +46,13 @@ class CapOutput:
 
 @dataclass(frozen=True)
 class ClearThinking:
-    """Remove the thinking of all but the last `keep` replies that have any."""
+    """Remove the thinking of all but the last `keep` replies that have any.
+
+        Policy(clear_thinking=ClearThinking(keep=2))
+
+    This is the API's `clear_thinking_20251015`, which it takes only while thinking is on. The cache is lost
+    from the first block removed.
+    """
 
     keep: int = 1
 
@@ -54,7 +67,14 @@ class ClearThinking:
 class ClearToolResults:
     """Past `trigger`, put a placeholder in the place of all but the last `keep` tool results.
 
-    Nothing is cleared unless that frees `clear_at_least` tokens. The defaults are the API's.
+        Policy(clear=ClearToolResults(trigger=70_000, clear_at_least=40_000))
+
+    This is the API's `clear_tool_uses_20250919`, with its defaults. Each clearing rewrites the cache from the
+    first result cleared, so clear seldom: nothing goes unless that frees `clear_at_least` tokens.
+
+    Results of `exclude_tools`, and those of a line or so, stay and do not count towards `keep`.
+    `clear_tool_inputs` clears the calls' arguments too, for all tools or for those named. `trigger_unit`
+    says whether `trigger` counts "input_tokens" or "tool_uses".
     """
 
     trigger: int = 100_000
@@ -106,8 +126,15 @@ class ClearToolResults:
 class Compact:
     """Past `trigger` tokens, replace the whole conversation with a summary that the model writes.
 
-    With `on_demand` your code watches the trigger and asks; otherwise the server does both.
-    `summary_tokens` is the length to assume where no model writes one.
+        Policy(compact=Compact(trigger=100_000, instructions="Keep every file path."))
+
+    This is the API's `compact_20260112`, whose trigger is at least 50,000. `pause` makes the server stop
+    after the summary. With `on_demand`, your code watches the trigger and asks.
+
+    The other fields are what `run_session` assumes, since no model writes its summaries. `summary_tokens` is
+    the summary's length. `restart_tokens` is the size of the conversation afterwards, for an agent that also
+    attaches or reads files again. `prefix_cached` is the share of its tools and system prompt that it then
+    finds in the cache.
     """
 
     trigger: int = 150_000
@@ -115,9 +142,12 @@ class Compact:
     pause: bool = False
     on_demand: bool = False
     summary_tokens: int = 3_000
+    restart_tokens: int | None = None
+    prefix_cached: float = 1.0
 
     def __post_init__(self) -> None:
         at_least(0, trigger=self.trigger, summary_tokens=self.summary_tokens)
+        at_least(0, restart_tokens=self.restart_tokens or 0, prefix_cached=self.prefix_cached)
 
     @property
     def beta(self) -> str:
@@ -140,7 +170,13 @@ class Compact:
 
 @dataclass(frozen=True)
 class Truncate:
-    """Past `trigger` tokens, drop the oldest turns until the rest fit in `keep_tokens`, or one is left."""
+    """Past `trigger` tokens, drop the oldest turns until the rest fit in `keep_tokens`, or one is left.
+
+        Policy(truncate=Truncate(trigger=100_000, keep_tokens=50_000))
+
+    The first message goes like any other, and the task with it. The API has no parameter for this: apply it
+    with `ctxlab.agent.edits.edit`.
+    """
 
     trigger: int
     keep_tokens: int
@@ -155,7 +191,10 @@ class Truncate:
 class Memory:
     """Write notes before each clearing, compaction or truncation, and read them back after it.
 
-    `tool_tokens` is the tool's definition and instruction, as counted in one real Sonnet 4.5 request.
+        Policy(clear=ClearToolResults(), memory=Memory(note_tokens=2_000))
+
+    `run_session` bills one more pass to write `note_tokens` of notes, and one to fetch them. `tool_tokens` is
+    the memory tool's definition and instruction, as counted in one real Sonnet 4.5 request.
     """
 
     note_tokens: int = 1_000
@@ -167,7 +206,17 @@ class Memory:
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
-    """Any combination of the above, applied in this order. `Policy()` keeps everything."""
+    """What stays in an agent's context. `Policy()` keeps everything.
+
+        policy = Policy(cap=CapOutput(2_000), compact=Compact(100_000))
+        run_session(turns, policy)                   # What a session would cost under it.
+        policy.parameters()                          # How to ask the API for it.
+        ctxlab.agent.edits.edit(messages, policy)    # The same edits, made on the client.
+
+    The parts act in this order before a request: `cap` (a `CapOutput`), `clear_thinking` (`ClearThinking`),
+    `clear` (`ClearToolResults`), `compact` (`Compact`) and `truncate` (`Truncate`). `memory` (`Memory`) keeps
+    notes across the last three. None of them touches the tools or the system prompt.
+    """
 
     cap: CapOutput | None = None
     clear_thinking: ClearThinking | None = None
@@ -199,6 +248,13 @@ class Policy:
             "tools": self.memory and [dict(MEMORY_TOOL)],
         }
         return {name: value for name, value in parameters.items() if value}
+
+    def carrying_summary(self) -> "Policy":
+        """This policy for requests that hold a summary from the server, but must not start another.
+
+        A threshold summary is refused without its edit, so the edit stays, with a trigger out of reach.
+        """
+        return replace(self, compact=self.compact and replace(self.compact, trigger=NEVER_COMPACT))
 
     @classmethod
     def from_request(cls, request: Mapping[str, Any]) -> Self:

@@ -7,12 +7,12 @@ invalidation table follows from where each setting sits: a change loses everythi
 """
 
 import json
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ctxlab.accounting.parts import THINKING, Json, Part, Request, content_parts, parse
+from ctxlab.accounting.content import THINKING, Json, to_block
+from ctxlab.accounting.parts import Part, Request, content_parts, parse
 from ctxlab.accounting.prompt import Block, Prompt
 from ctxlab.accounting.tokens import (
     FRAMING,
@@ -28,7 +28,6 @@ from ctxlab.accounting.tokens import (
 WEB_TOOLS = ("web_search", "web_fetch")
 SEARCH_TOOLS = ("tool_search_tool_bm25", "tool_search_tool_regex")
 _KINDS = {
-    "redacted_thinking": "thinking",
     "server_tool_use": "tool_use",
     "tool_search_tool_result": "tool_result",
     "tool_addition": "tools",
@@ -78,7 +77,7 @@ def blocks_of(request: Request) -> list[Block]:
         raise Uncountable("The server holds this thread's history, so it cannot be counted offline.")
     parts = visible(request)
     request = replace(request, messages=parts)
-    blocks = [*_head(request), *_messages(request)]
+    blocks = [*_head(request), *message_blocks(request, parts)]
     if request.automatic:
         markable = {part.where for part in (*request.tools, *request.system, *parts) if part.markable}
         for index in reversed(range(len(blocks))):
@@ -91,10 +90,20 @@ def blocks_of(request: Request) -> list[Block]:
     return [*blocks, Block("hidden", (), opening, where="reply")]
 
 
+def summarised(request: Request) -> list[Part]:
+    """The history that the last compaction block stands for. A block with no summary in it is ignored."""
+    parts = request.messages
+    summaries = (i for i, part in enumerate(parts) if part.type == "compaction" and part.data.get("content"))
+    return parts[: max(summaries, default=0)]
+
+
 def visible(request: Request) -> list[Part]:
     """What the model is shown: from the last summary on, less spent reminders and thinking that it drops."""
-    parts = [part for part in request.messages if part.type != "compaction" or part.data.get("content")]
-    parts = parts[max((i for i, part in enumerate(parts) if part.type == "compaction"), default=0) :]
+    parts = [
+        part
+        for part in request.messages[len(summarised(request)) :]
+        if part.type != "compaction" or part.data.get("content")
+    ]
     messages = request.body["messages"]
     latest = max((part.message for part in parts if part.role == "user"), default=0)
     parts = [
@@ -181,10 +190,9 @@ def _tool_prompt(request: Request) -> int:
     return tokens
 
 
-def _messages(request: Request) -> Iterator[Block]:
-    parts = request.messages
-    calls = {part.data["id"]: part for part in parts if part.type in ("tool_use", "server_tool_use")}
-    calls_in = Counter(call.message for call in calls.values() if call.type == "tool_use")
+def message_blocks(request: Request, parts: list[Part]) -> Iterator[Block]:
+    calls: dict[str, str] = {}
+    calls_in_reply = 0
     previous_speaker = previous_type = ""
     for part in parts:
         try:
@@ -192,15 +200,18 @@ def _messages(request: Request) -> Iterator[Block]:
         except ValueError as error:
             raise type(error)(f"{part.where}: {error}") from None
         speaker = "user" if part.type in _SHOWN_AS_USER else part.role
-        tokens += FRAMING[request.model.tokenizer].turn * (speaker != previous_speaker)
-        call = calls.get(part.data.get("tool_use_id") or part.data.get("id"))
-        name = call.data["name"] if call else ""
-        if call and part.type == "tool_result" and calls_in[call.message] > 1:  # Each result is labelled.
-            tokens += text_tokens(name, request.model) + _PARALLEL_EACH
-            tokens += _PARALLEL_FIRST * (previous_type != "tool_result")
         # A hash, since whoever keeps the prompts of a conversation would keep its text once for each turn.
         identity = hash((speaker, json.dumps([part.data, *_referenced(part.data, request)])))
-        yield Block(_KINDS.get(part.type, part.type), identity, tokens, part.marker, name, part.where)
+        block = to_block(part.data, identity, tokens, calls)
+        if speaker != previous_speaker:
+            tokens += FRAMING[request.model.tokenizer].turn
+            if speaker == "assistant":
+                calls_in_reply = 0
+        calls_in_reply += part.type == "tool_use"
+        if part.type == "tool_result" and calls_in_reply > 1:  # Each result is labelled.
+            tokens += text_tokens(block.tool, request.model) + _PARALLEL_EACH
+            tokens += _PARALLEL_FIRST * (previous_type != "tool_result")
+        yield Block(_KINDS.get(block.kind, block.kind), identity, tokens, part.marker, block.tool, part.where)
         previous_speaker, previous_type = speaker, part.type
 
 

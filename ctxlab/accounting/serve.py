@@ -9,7 +9,7 @@ from ctxlab.accounting.history import edited
 from ctxlab.accounting.parts import Json, Request, content_parts
 from ctxlab.accounting.policies import CLEAR_THINKING, CLEAR_TOOL_USES, Policy
 from ctxlab.accounting.prompt import Prompt
-from ctxlab.accounting.request import blocks_of
+from ctxlab.accounting.request import blocks_of, message_blocks, summarised
 from ctxlab.accounting.tokens import text_tokens
 from ctxlab.accounting.usage import Usage
 
@@ -21,10 +21,15 @@ def after_edits(request: Request) -> tuple[Prompt, list[Json]]:
     policy, blocks = Policy.from_request(request.body), blocks_of(request)
     if not policy.clear and not policy.clear_thinking:
         return Prompt(blocks), []
+    # The server clears first and drops summarised history afterwards, so that history still counts here.
+    head = sum(not block.where.startswith("messages.") for block in blocks[:-1])
+    replaced = list(message_blocks(request, summarised(request))) if policy.clear else []
+    blocks[head:head] = replaced
     replies = {part.where for part in request.messages if part.role == "assistant"}
     runs = groupby(range(len(blocks) - 1), lambda index: blocks[index].where in replies)
     starts = [0, *(next(run) for is_reply, run in runs if is_reply), len(blocks) - 1]
     history = edited((blocks[start:end] for start, end in pairwise(starts)), policy)
+    history.remove(range(head, head + len(replaced)))
     history.prompt.extend(blocks[-1:])
     edits = [
         (CLEAR_THINKING, "thinking_turns", history.cleared_thinking_turns, history.cleared_thinking_tokens),

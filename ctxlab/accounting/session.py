@@ -1,17 +1,20 @@
 """The bill of a whole session, described in a few numbers or read from a log, under any policy."""
 
+import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from ctxlab.accounting import models
 from ctxlab.accounting.cache import SECONDS, Cache
 from ctxlab.accounting.history import History
 from ctxlab.accounting.models import Model
-from ctxlab.accounting.policies import Policy, at_least
+from ctxlab.accounting.policies import Compact, Policy, at_least
 from ctxlab.accounting.prompt import TTL, Block
 from ctxlab.accounting.usage import Usage, price
 
 type Caching = TTL | Literal["logged"] | None
+type PerStep[T] = T | Sequence[T] | Mapping[int, T]
 
 KEEP_EVERYTHING = Policy()
 NEW_TOKENIZER_RATIO = 1.3  # Tokens from Opus 4.7 on, for each token of the models before it.
@@ -39,19 +42,28 @@ class Turn(NamedTuple):
     blocks: Sequence[Block]
     output: int
     observed: Observed | None = None
+    warm: bool = False  # Another conversation has just cached the tools and the system prompt.
 
 
 class Row(NamedTuple):
-    """One request's bill. `usage` and `usd` include the passes that write a summary or notes."""
+    """One request's bill. Tokens and dollars include the passes that write a summary or notes."""
 
     turn: int
     at: float
     model: str
     context: int
-    usage: Usage
+    input: int
+    cache_write_5m: int
+    cache_write_1h: int
+    cache_read: int
+    output: int
     usd: float
     edit: str  # What the policy did: "", or any of clear, compact and truncate, joined by "+".
     fits: bool  # False if the API would have refused a prompt this long.
+
+    @property
+    def usage(self) -> Usage:
+        return Usage(self.input, self.cache_write_5m, self.cache_write_1h, self.cache_read, self.output)
 
 
 def described(
@@ -60,33 +72,56 @@ def described(
     *,
     base: int = 20_000,
     task: int = 0,
-    output: int = 500,
-    thinking: int = 0,
-    result: int | Mapping[int, int] = 0,
-    gap: float = 30.0,
+    output: PerStep[int] = 500,
+    thinking: PerStep[int] = 0,
+    result: PerStep[int] = 0,
+    gap: PerStep[float] = 30.0,
     resend_output: bool = True,
+    warm: bool = False,
 ) -> list[Turn]:
-    """An agent that makes `steps` requests, `gap` seconds apart, and calls a tool after each.
+    """Describe an agent's session in a few numbers, for `run_session` to price.
 
-    It starts with `base` tokens of tools and system prompt and a `task` message. Each reply is `output`
-    tokens plus `thinking`. `result` is the size of every tool result, or `{step: size}`, counted from 1.
+        turns = described(40, "claude-sonnet-5-6", base=20_000, output=400, result=3_000)
+
+    The agent makes `steps` requests. The first holds `base` tokens of tools and system prompt and a `task`
+    message. At each step the model writes `thinking` and `output` tokens, a tool returns `result` tokens, and
+    the next request starts `gap` seconds later. Each of those four is one number for every step, a list with
+    one for each step, or `{step: number}`, counted from 1, with zero for the rest.
+
+    `warm=True` finds the base already cached by earlier work. `resend_output=False` leaves the model's
+    replies out of later prompts, as some textbook examples do; a real agent sends them again.
     """
-    sizes = result if isinstance(result, Mapping) else {}
-    usual = 0 if isinstance(result, Mapping) else result
-    at_least(0, steps=steps, base=base, task=task, output=output, thinking=thinking, gap=gap)
-    at_least(0, result=min([usual, *sizes.values()]))
+    at_least(0, steps=steps, base=base, task=task)
     if steps > MAX_STEPS:
         raise ValueError(f"A described session has at most {MAX_STEPS:,} steps.")
-    turns = []
+    outputs, thoughts = _each_step("output", output, steps), _each_step("thinking", thinking, steps)
+    results, gaps = _each_step("result", result, steps), _each_step("gap", gap, steps)
+    turns, at = [], 0.0
     blocks = [Block("system", "base", base), Block("text", "task", task)]
-    for step in range(1, steps + 1):
-        turns.append(Turn((step - 1) * gap, model, [b for b in blocks if b.tokens], output + thinking))
+    for index in range(steps):
+        blocks = [block for block in blocks if block.tokens]
+        turns.append(Turn(at, model, blocks, outputs[index] + thoughts[index], warm=warm and index == 0))
+        at += gaps[index]
         blocks = [
-            Block("thinking", ("thinking", step), thinking * resend_output),
-            Block("tool_use", ("call", step), output * resend_output, None, "tool"),
-            Block("tool_result", ("result", step), sizes.get(step, usual), None, "tool"),
+            Block("thinking", ("thinking", index + 1), thoughts[index] * resend_output),
+            Block("tool_use", ("call", index + 1), outputs[index] * resend_output, tool="tool"),
+            Block("tool_result", ("result", index + 1), results[index], tool="tool"),
         ]
     return turns
+
+
+def _each_step[T: (int, float)](name: str, given: PerStep[T], steps: int) -> list[T]:
+    if isinstance(given, Mapping):
+        values = [given.get(step, 0) for step in range(1, steps + 1)]
+    elif isinstance(given, Iterable) and not isinstance(given, str):
+        values = list(given)
+    else:
+        values = [given] * steps
+    if len(values) != steps:
+        raise ValueError(f"`{name}` lists {len(values)} values for {steps} steps.")
+    for value in set(values):
+        at_least(0, **{name: value})
+    return values
 
 
 def on_model(turns: Iterable[Turn], model: str) -> list[Turn]:
@@ -107,7 +142,7 @@ def on_model(turns: Iterable[Turn], model: str) -> list[Turn]:
                 read_at_least=round(seen.read_at_least * ratio),
             )
         blocks = [block._replace(tokens=round(block.tokens * ratio)) for block in turn.blocks]
-        return Turn(turn.at, model, blocks, round(turn.output * ratio), seen)
+        return turn._replace(model=model, blocks=blocks, output=round(turn.output * ratio), observed=seen)
 
     return [convert(turn) for turn in turns]
 
@@ -115,10 +150,18 @@ def on_model(turns: Iterable[Turn], model: str) -> list[Turn]:
 def run_session(
     turns: Iterable[Turn], policy: Policy = KEEP_EVERYTHING, ttl: Caching = "5m", reread: float = 0.0
 ) -> list[Row]:
-    """Price each request, with cache markers after the system prompt and on the last block.
+    """Price a session request by request, under a policy and Claude's caching rules. No model is called.
 
-    `ttl=None` turns caching off, and "logged" takes each request's observed TTL. `reread` is the share of
-    the tool output that the policy takes away which the agent fetches again, once, in the same turn.
+        rows = run_session(described(40, "claude-sonnet-5-6", result=3_000), Policy(compact=Compact(80_000)))
+        pandas.DataFrame(rows)
+
+    Each row has the `turn`, its time `at`, the `model`, the `context` in tokens, the tokens billed in each
+    class (`input`, `cache_write_5m`, `cache_write_1h`, `cache_read`, `output`), the `usd`, any `edit` that
+    the policy made, and whether the prompt `fits` the window.
+
+    Cache markers sit after the system prompt and on the last block. `ttl` is "5m", "1h", None for no caching,
+    or "logged" for what each request of a log used. `reread` is the share of the tool output that the policy
+    takes away which the agent fetches again, once, in the same turn.
     """
     if ttl not in (*SECONDS, "logged", None):
         raise ValueError(f'`ttl` is "5m", "1h", "logged" or None, not {ttl!r}.')
@@ -130,6 +173,24 @@ def run_session(
 
 def total_usd(rows: Iterable[Row]) -> float:
     return sum(row.usd for row in rows)
+
+
+def usd_in_traffic(
+    turns: Sequence[Turn], per_day: float, policy: Policy = KEEP_EVERYTHING, ttl: TTL | None = "5m"
+) -> float:
+    """The mean cost of one conversation, when `per_day` like it start at random times and share a cache.
+
+    They share their tools and system prompt, which every request of any of them renews.
+    """
+    at_least(0, per_day=per_day)
+    alone = total_usd(run_session(turns, policy, ttl))
+    if ttl is None:
+        return alone
+    # One conversation keeps the prefix cached for this long. The chance that none is doing so is Poisson's.
+    covered = SECONDS[ttl] + sum(min(b.at - a.at, SECONDS[ttl]) for a, b in pairwise(turns))
+    cold = math.exp(-per_day / 86_400 * covered)
+    warm = total_usd(run_session([turn._replace(warm=True) for turn in turns], policy, ttl))
+    return cold * alone + (1 - cold) * warm
 
 
 def starts_to_pay(rows: Sequence[Row], baseline: Sequence[Row]) -> int | None:
@@ -150,6 +211,7 @@ class _Session:
         self.notes: list[int] = []
         self.fetched_again: dict[int, set[Hashable]] = {}  # By block number, the results it stands for.
         self.passes: list[Usage] = []
+        self.read_limit: int | None = None  # The most that the next pass can read from the cache.
         # The previous request: its size here, and what the log showed.
         self.last_context, self.last_seen = 0, Observed(0)
         if policy.memory:
@@ -164,6 +226,7 @@ class _Session:
             self._remove_observed(seen.removed)
         if seen and seen.restart:
             history.drop_conversation()
+            self.fetched_again.clear()
         history.add_turn(turn.blocks)
         self.passes = []
         edit = self._apply_policy(turn)
@@ -175,7 +238,7 @@ class _Session:
             usage, usd, longest = usage.plus(extra), usd + price(extra, model), max(longest, extra.prompt)
         self.last_context = context = history.prompt.tokens
         self.last_seen = seen or self.last_seen
-        return Row(number, turn.at, turn.model, context, usage, usd, edit, longest <= model.window)
+        return Row(number, turn.at, turn.model, context, *usage, usd, edit, longest <= model.window)
 
     def _remove_observed(self, identities: frozenset[Hashable]) -> None:
         """What was fetched again goes when the last of its originals does."""
@@ -189,21 +252,15 @@ class _Session:
 
     def _apply_policy(self, turn: Turn) -> str:
         history, memory, compact = self.history, self.policy.memory, self.policy.compact
-        history.clear_thinking()
-        if memory and (history.clearing_due or history.compaction_due or history.truncation_due):
-            self._bill(turn, memory.note_tokens)
-        edits = []
-        if history.clearing_due:
-            history.clear_tool_results()
-            edits.append("clear")
-        if compact and history.compaction_due:
-            self._bill(turn, compact.summary_tokens)
-            history.drop_conversation()
-            history.add_own("compaction", compact.summary_tokens)
-            edits.append("compact")
-        if history.truncation_due:
-            history.truncate()
-            edits.append("truncate")
+        edits: list[str] = []
+        for edit in history.apply_policy():
+            if memory and not edits:
+                self._bill(turn, memory.note_tokens)
+            if compact and edit == "compact":
+                self._bill(turn, compact.summary_tokens)
+            edits.append(edit)
+        if compact and "compact" in edits:
+            self._restart(compact)
         if memory and edits:
             history.remove(self.notes)
             self._bill(turn, MEMORY_VIEW_TOKENS)
@@ -212,6 +269,16 @@ class _Session:
             self.fetched_again[history.add_own("tool_result", again)] = set(history.lost)
         return "+".join(edits)
 
+    def _restart(self, rule: Compact) -> None:
+        history = self.history
+        self.fetched_again.clear()
+        if rule.restart_tokens is not None:
+            history.lost.clear()  # The size given already includes whatever is read again.
+            if rule.restart_tokens > rule.summary_tokens:
+                history.add_own("text", rule.restart_tokens - rule.summary_tokens)
+        if rule.prefix_cached < 1:
+            self.read_limit = round(history.fixed_tokens * rule.prefix_cached)
+
     def _bill(self, turn: Turn, output: int) -> None:
         """Add one pass of the model over the prompt as it now stands."""
         prompt, fixed = self.history.prompt, self.history.fixed
@@ -219,16 +286,18 @@ class _Session:
         if ttl is None or not prompt.blocks:
             self.passes.append(Usage(prompt.tokens, output=output))
             return
-        last = len(prompt.blocks) - 1
+        model, last = self.models[turn.model], len(prompt.blocks) - 1
+        if turn.warm and fixed:
+            self.cache.serve(model, prompt, turn.at, [(fixed - 1, ttl)])
         markers = [(fixed - 1, ttl), (last, ttl)] if 0 < fixed <= last else [(last, ttl)]
-        uncached, five_minutes, one_hour, read, _ = self.cache.serve(
-            self.models[turn.model], prompt, turn.at, markers
-        )
+        uncached, _, _, read, _ = self.cache.serve(model, prompt, turn.at, markers)
         if turn.observed and not self.passes:
             uncached = min(max(uncached, turn.observed.uncached), prompt.tokens)
             read = min(self._observed_read(read, turn.observed), prompt.tokens - uncached)
-            written = prompt.tokens - uncached - read
-            five_minutes, one_hour = (0, written) if ttl == "1h" else (written, 0)
+        if self.read_limit is not None:
+            read, self.read_limit = min(read, self.read_limit), None
+        written = prompt.tokens - uncached - read
+        five_minutes, one_hour = (0, written) if ttl == "1h" else (written, 0)
         self.passes.append(Usage(uncached, five_minutes, one_hour, read, output))
 
     def _observed_read(self, read: int, seen: Observed) -> int:

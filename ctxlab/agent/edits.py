@@ -1,17 +1,19 @@
 """Policies applied to real messages on the client, for endpoints and edits that the server does not offer."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ctxlab.accounting.history import edited
-from ctxlab.accounting.parts import THINKING
+from ctxlab.accounting.content import Json as Json
+from ctxlab.accounting.content import as_dict, content_of, to_block
+from ctxlab.accounting.history import Edit, edited
 from ctxlab.accounting.policies import MIN_COMPACTION_TRIGGER, Compact, Policy
 from ctxlab.accounting.prompt import Block
 
-type Json = dict[str, Any]
 type Size = Callable[[Json], int]
+
+blocks_of = content_of
 
 CHARACTERS_PER_TOKEN = 2.5  # Anthropic's average for the models from Opus 4.7 on.
 ATTACHMENT_TOKENS = 1_600
@@ -29,54 +31,47 @@ def rough_tokens(block: Json) -> int:
     if block["type"] in ("image", "document") and block["source"]["type"] not in ("text", "content"):
         return ATTACHMENT_TOKENS
     if block["type"] == "tool_result":
-        return sum(map(rough_tokens, blocks_of(block)))
+        return sum(map(rough_tokens, content_of(block)))
     text = block["text"] if block["type"] == "text" else json.dumps(block, ensure_ascii=False)
     return round(len(text) / CHARACTERS_PER_TOKEN)
-
-
-def blocks_of(holder: Mapping[str, Any]) -> list[Json]:
-    """The content of a message or a tool result as dicts, whether it is a string, dicts or SDK objects."""
-    content = holder.get("content") or []
-    if isinstance(content, str):
-        return [{"type": "text", "text": content}]
-    return [_as_dict(block) for block in content]
-
-
-def _as_dict(value: Any) -> Json:
-    if isinstance(value, dict):
-        return value
-    # Streams and `parse` add a field of the SDK's own to text blocks, which the API would refuse.
-    return {name: field for name, field in value.to_dict(mode="json").items() if name != "parsed_output"}
 
 
 def turns_of(messages: Sequence[Json], size: Size = rough_tokens) -> list[list[Block]]:
     """The blocks that each request added. A block's identity is its message's index and its own."""
     turns: list[list[Block]] = [[]]
-    tools: dict[str, str] = {}
-    called: dict[str | None, int] = {}
+    calls: dict[str, str] = {}
+    asked: list[str] = []  # The ids of the latest turn's calls, in order.
     running: set[str] = set()  # A server tool's result can come a turn after its call. They stay together.
+
+    def call_order(pair: tuple[int, Json]) -> int:
+        """Parallel results come back in any order, and a History pairs them with their calls by position."""
+        answered = pair[1].get("tool_use_id")
+        return asked.index(answered) if answered in asked else len(asked)
+
     for m, message in enumerate(messages):
         if m and message["role"] == "assistant" and messages[m - 1]["role"] != "assistant" and not running:
             turns.append([])
-        # Parallel results come back in any order, and a History pairs them with their calls by position.
-        blocks = list(enumerate(blocks_of(message)))
-        for b, block in sorted(blocks, key=lambda pair: called.get(pair[1].get("tool_use_id"), len(called))):
-            kind, tool = "thinking" if block["type"] in THINKING else block["type"], ""
-            if kind == "tool_use":
-                tool = tools[block["id"]] = block["name"]
-                called[block["id"]] = len(called)
-            elif kind == "tool_result":
-                if block["tool_use_id"] not in tools:
-                    raise ValueError(
-                        f"Message {m} holds a result for an unknown call, {block['tool_use_id']!r}."
-                    )
-                tool = tools[block["tool_use_id"]]
-            elif kind.endswith("_tool_use"):
-                running.add(block["id"])
-            elif kind.endswith("_tool_result"):
-                running.discard(block["tool_use_id"])
-            turns[-1].append(Block(kind, (m, b), size(block), None, tool))
+            asked.clear()
+        for b, data in sorted(enumerate(content_of(message)), key=call_order):
+            block = to_block(data, (m, b), size(data), calls)
+            if block.kind == "tool_use":
+                asked.append(data["id"])
+            elif block.kind == "tool_result" and not block.tool:
+                raise ValueError(f"Message {m} holds a result for an unknown call, {data['tool_use_id']!r}.")
+            elif block.kind.endswith("_tool_use"):
+                running.add(data["id"])
+            elif block.kind.endswith("_tool_result"):
+                running.discard(data["tool_use_id"])
+            turns[-1].append(block)
     return turns
+
+
+def edits_due(messages: Sequence[Json], policy: Policy, size: Size = rough_tokens) -> list[Edit]:
+    """Which of "clear", "compact" and "truncate" the latest turn sets off: the moment to save notes."""
+    *earlier, latest = turns_of(messages, size)
+    history = edited(earlier, policy)
+    history.add_turn(latest)
+    return list(history.apply_policy())
 
 
 def edit(messages: Sequence[Json], policy: Policy, size: Size = rough_tokens) -> list[Json]:
@@ -92,7 +87,7 @@ def edit(messages: Sequence[Json], policy: Policy, size: Size = rough_tokens) ->
     }
     result, changed = [], False
     for m, message in enumerate(messages):
-        before, after = blocks_of(message), []
+        before, after = content_of(message), []
         for b, block in enumerate(before):
             now = kept.get((m, b))
             changed = changed or now is None or now.identity != (m, b)
@@ -113,7 +108,7 @@ def _shrunk(block: Json, now: Block, size: Size) -> Json:
     if isinstance(now.identity, tuple) and now.identity[0] == "cleared":
         return block | {"content": CLEARED}
     # A cap keeps the two ends of the text, where commands put their headings and their verdicts.
-    text = "\n".join(part["text"] for part in blocks_of(block) if part["type"] == "text")
+    text = "\n".join(part["text"] for part in content_of(block) if part["type"] == "text")
     room = len(text) * now.tokens // max(size({"type": "text", "text": text}), 1)
     half = max(min(room, len(text)) - len(CUT), 0) // 2
     head, tail = (text, "") if room >= len(text) + len(CUT) else (text[:half], text[len(text) - half :])
@@ -150,8 +145,11 @@ def _without(fields: Json, *names: str) -> Json:
 
 
 def after_summary(reply: Any, *, on_server: bool) -> list[Json]:
-    """The messages that replace the conversation. With no whole summary, an error: keep what you have."""
-    reply = _as_dict(reply)
+    """The messages that replace the conversation. With no whole summary, an error: keep what you have.
+
+    The server refuses its own summary unless the request also has the `parameters()` of the policy.
+    """
+    reply = as_dict(reply)
     if on_server:
         if blocks := [b for b in reply["content"] if b["type"] == "compaction" and b.get("content")]:
             sent_back = {name: value for name, value in blocks[-1].items() if value is not None}

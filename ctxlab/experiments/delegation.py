@@ -8,8 +8,7 @@ from typing import Any
 import pandas as pd
 
 from ctxlab.accounting.policies import at_least
-from ctxlab.accounting.prompt import Block
-from ctxlab.accounting.session import Row, Turn, run_session, total_usd
+from ctxlab.accounting.session import Row, described, run_session, total_usd
 from ctxlab.agent.subagents import Agent
 from ctxlab.experiments.scoring import Outcome, score_value, text_of
 from ctxlab.experiments.settings import settings
@@ -38,25 +37,21 @@ def bills(counts: Iterable[int], model: str, job: Job, *, cached: bool = True) -
     """For each number of files, inline and delegated: the parent's last context, and the whole bill."""
     at_least(0, **vars(job))
 
-    def session(base: int, steps: list[tuple[int, int, int]]) -> list[Row]:
-        """Each step is (turns since the last request, tokens of tool result that it adds, its output)."""
-        turns, now, blocks = [], 0.0, [Block("system", "base", base)]
-        for number, (wait, result, output) in enumerate(steps):
-            now += wait * job.seconds_a_turn
-            turns.append(Turn(now, model, [*blocks, Block("tool_result", number, result)], output))
-            blocks = [Block("tool_use", ("reply", number), output)]
+    pace, later = job.seconds_a_turn, [job.call] * job.later_turns
+
+    def session(outputs: list[int], results: list[int], **more: Any) -> list[Row]:
+        turns = described(len(outputs), model, output=outputs, result=dict(enumerate(results, 1)), **more)
         return run_session(turns, ttl="5m" if cached else None)
 
     rows = []
     for files in counts:
         at_least(1, files=files)
-        warm_up, later = (0, 0, 0), [(1, 0, job.call)] * job.later_turns
-        reading = [*[(1, job.file, job.call)] * (files - 1), (1, job.file, job.report)]
-        inline = session(job.parent, [warm_up, (1, 0, job.call), *reading, *later])[1:]
-        child = session(job.subagent, [(1, job.prompt, job.call), *reading])
+        reading, contents = [*[job.call] * files, job.report], [job.file] * files
+        inline = session([*reading, *later], contents, base=job.parent, gap=pace, warm=True)
+        child = session(reading, contents, base=job.subagent, task=job.prompt, gap=pace)
         # The parent's cache ages while it waits for the report.
-        waiting = [(1, 0, job.prompt), (len(child) + 1, job.report, job.call)]
-        parent = session(job.parent, [warm_up, *waiting, *later])[1:]
+        gaps = [(len(child) + 1) * pace, *[pace] * (1 + job.later_turns)]
+        parent = session([job.prompt, job.call, *later], [job.report], base=job.parent, gap=gaps, warm=True)
         for way, own, every in (("inline", inline, inline), ("delegated", parent, parent + child)):
             fits = all(request.fits for request in every)
             rows.append(

@@ -8,8 +8,7 @@ from typing import Literal
 import pandas as pd
 
 from ctxlab.accounting import models
-from ctxlab.accounting.prompt import Block
-from ctxlab.accounting.session import Turn, run_session, total_usd
+from ctxlab.accounting.session import described, run_session, total_usd
 from ctxlab.accounting.tokens import FRAMING, tool_tokens
 from ctxlab.agent.catalogue import EXAMPLE, Catalogue
 from ctxlab.agent.tool_search import RESULTS, server_search
@@ -66,7 +65,11 @@ def search_overhead(model: str) -> int:
 def compare(
     tools: int, tokens_each: float, model: str, cache: CacheState, task: Task = TASK
 ) -> dict[str, float]:
-    """Definition tokens in the context at the end of a task, and its dollars, loaded and searched."""
+    """Definition tokens in the context at the end of a task, and its dollars, loaded and searched.
+
+    `tokens_saved` and `usd_saved` are what search saves. The columns that end in `_share` give the same as a
+    share of the figure with everything loaded.
+    """
     if cache not in CACHE_STATES:
         raise ValueError(f"cache must be one of {', '.join(CACHE_STATES)}, not {cache!r}.")
     if tools < 1 or tokens_each <= 0:
@@ -81,10 +84,12 @@ def compare(
         "tools": tools,
         "loaded_tokens": loaded,
         "searched_tokens": overhead + sum(found),
-        "tokens_saved": 1 - (overhead + sum(found)) / loaded,
+        "tokens_saved": loaded - overhead - sum(found),
+        "tokens_saved_share": 1 - (overhead + sum(found)) / loaded,
         "loaded_usd": loaded_usd,
         "searched_usd": searched_usd,
-        "usd_saved": 1 - searched_usd / loaded_usd if loaded_usd else 0.0,
+        "usd_saved": loaded_usd - searched_usd,
+        "usd_saved_share": 1 - searched_usd / loaded_usd if loaded_usd else 0.0,
     }
 
 
@@ -99,23 +104,13 @@ def break_even(tokens_each: float, model: str, cache: CacheState, task: Task = T
 
 def _usd(definitions: int, found: list[int], model: str, cache: CacheState, task: Task) -> float:
     """A search is one more pass over the prompt, after which the definitions that it found stay in it."""
-    hidden = models.model(model).tool_prompt[0]
-    prefix = [Block("tools", "definitions", hidden + definitions), Block("system", "system", task.system)]
-    turns, new = [Turn(0, model, prefix, 0)], [Block("text", "request", task.request)]
+    steps = []
     for step in range(task.steps):
-        for number, tokens in enumerate(found):
-            if number * task.steps // len(found) == step:
-                turns.append(Turn(0, model, new, task.search_output))
-                new = [
-                    Block("tool_use", ("search", number), task.search_output),
-                    Block("tool_result", ("found", number), tokens),
-                ]
-        turns.append(Turn(0, model, new, task.output))
-        new = [
-            Block("tool_use", ("call", step), task.output),
-            Block("tool_result", ("result", step), task.result),
-        ]
-    if cache == "warm":  # The first turn stands for the earlier task, which paid for the prefix.
-        return total_usd(run_session(turns)[1:])
-    first = turns[1]._replace(blocks=[*prefix, *turns[1].blocks])
-    return total_usd(run_session([first, *turns[2:]], ttl=None if cache == "off" else "5m"))
+        due = [tokens for number, tokens in enumerate(found) if number * task.steps // len(found) == step]
+        steps += [(task.search_output, tokens) for tokens in due] + [(task.output, task.result)]
+    outputs, results = zip(*steps, strict=True)
+    base = models.model(model).tool_prompt[0] + definitions + task.system
+    turns = described(
+        len(steps), model, base=base, task=task.request, output=outputs, result=results, warm=cache == "warm"
+    )
+    return total_usd(run_session(turns, ttl=None if cache == "off" else "5m"))
