@@ -13,7 +13,7 @@ from nbformat.v4 import new_code_cell, new_notebook
 
 from ctxlab.cli import main
 from ctxlab.commands import run as run_command
-from ctxlab.commands.notebooks import find, shipped
+from ctxlab.commands.notebooks import find, keep_stills, shipped
 from ctxlab.commands.run import assign
 
 PARAMETERS = """\
@@ -97,6 +97,15 @@ def test_an_output_is_replaced_unless_someone_edited_it(write, tmp_path):
     output.write_text(json.dumps(edited))
     assert main(["run", "a.ipynb"]) == 1
     assert "my own notes" in output.read_text()
+
+
+@pytest.mark.parametrize(("metadata", "kinds"), [({}, 1), ({"widgets": {"state": {}}}, 2)])
+def test_a_widget_is_saved_as_its_still_unless_its_state_is_saved_too(metadata, kinds):
+    data = {"text/plain": "a still", "application/vnd.jupyter.widget-view+json": {}}
+    keep_stills(
+        {"type": "notebook", "content": {"metadata": metadata, "cells": [{"outputs": [{"data": data}]}]}}
+    )
+    assert len(data) == kinds and "text/plain" in data
 
 
 def test_a_lesson_is_found_by_number_or_name():

@@ -1,69 +1,51 @@
 """Exam practice in a real JupyterLab, in a real browser."""
 
 import re
-import sys
 
 import nbformat
 import pytest
-from chromium import browser_page
-from lab_server import serving
+from browser import PATIENCE, Reader
 from playwright.sync_api import expect
 
-from ctxlab.study import progress
+from ctxlab.commands.notebooks import find
 from ctxlab.study.questions import bank
 
 pytestmark = pytest.mark.system
-IDLE = "() => window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
 # Its section has a comma and an apostrophe, and is far down its lesson.
 LINKED = next(question for question in bank() if question.id == "built-in-output-cap")
-SETUP = f"""
+# Added to the lesson, whose own quizzes draw at random.
+EXTRA_CELLS = [
+    """
 from random import Random
-from ctxlab.study import quiz, sittings
-from ctxlab.study.questions import bank
+from ctxlab.study import sittings
 
-def only(*questions):
-    return quiz.Quiz([], "Start", lambda: sittings.Sitting(questions))
-
-linked = next(question for question in bank() if question.id == {LINKED.id!r})
-drill = next(drill for drill in sittings.drills(Random(0)) if drill.id == "drill:prompt_size")
-"""
-PANELS = {
-    "review": "quiz.review_quiz()",
-    "practice": "quiz.practice_quiz()",
-    "mock": "quiz.mock_exam()",
-    "drill": "only(drill)",
-    "link": "only(linked)",
-}
+def only(name):
+    chosen = [question for question in sittings.deal(Random(0)) if question.id == name]
+    return quiz.Quiz([], "Start", lambda: sittings.Sitting(chosen))""",
+    "only('drill:prompt_size')",
+    f"only({LINKED.id!r})",
+]
 
 
 @pytest.fixture(scope="module")
-def session(tmp_path_factory):
-    """One JupyterLab with the copied lessons, and a notebook beside them that holds each panel."""
-    folder = tmp_path_factory.mktemp("study") / "lessons"
-    folder.mkdir()
-    cells = [nbformat.v4.new_code_cell(source) for source in (SETUP, *PANELS.values())]
-    kernel = {"kernelspec": {"name": "python3", "display_name": "Python", "language": "python"}}
-    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), folder / "panels.ipynb")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("CTXLAB_HOME", str(folder.parent))
-        with (
-            serving([sys.executable, "-m", "ctxlab"], folder) as lab,
-            browser_page(1_200, 2_400) as (page, _),
-        ):
-            page.goto(lab.url("lab/tree/panels.ipynb"))
-            page.wait_for_function(IDLE)
-            page.evaluate("async () => { await jupyterapp.commands.execute('notebook:run-all-cells') }")
-            yield page, folder.parent
+def page(chromium, lab):
+    """The lesson, run once for all these tests."""
+    notebook = nbformat.read(find("10"), 4)
+    notebook.cells += map(nbformat.v4.new_code_cell, EXTRA_CELLS)
+    nbformat.write(notebook, lab.folder / "study.ipynb")
+    opened = chromium.new_page(viewport={"width": 1_200, "height": 16_000})
+    opened.set_default_timeout(PATIENCE)
+    opened.goto(lab.url("lab/workspaces/study/tree/study.ipynb"))
+    reader = Reader(opened, lab)
+    reader.wait()
+    reader.command("notebook:run-all-cells")
+    yield opened
+    opened.evaluate("() => window.jupyterapp.serviceManager.sessions.shutdownAll()")
+    opened.close()
 
 
-@pytest.fixture
-def page(session, monkeypatch):
-    monkeypatch.setenv("CTXLAB_HOME", str(session[1]))
-    return session[0]
-
-
-def panel(page, name):
-    return page.locator(".jp-Cell-outputArea").nth(1 + list(PANELS).index(name))
+def panel(page, code):
+    return page.locator(".jp-CodeCell", has_text=code).locator(".jp-Cell-outputArea")
 
 
 def press(area, label):
@@ -84,7 +66,7 @@ def click_right_options(area, number):
 
 
 def test_seven_answers_and_next_score_seven_and_the_next_review_is_dated(page):
-    area, before = panel(page, "practice"), len(progress.answers())
+    area = panel(page, "practice_quiz")
     total = sum(question.topic == "Memory" for question in bank())  # A topic with no drills.
     area.locator("select").select_option(label="Memory")
     press(area, "Start practice")
@@ -93,14 +75,16 @@ def test_seven_answers_and_next_score_seven_and_the_next_review_is_dated(page):
         press(area, "Next")
         expect(area).to_contain_text(f"{number}. Correct")
     expect(area).to_contain_text(f"{total} of {total} correct")
-    assert [answer.right for answer in progress.answers()[before:]] == [True] * total
 
-    press(panel(page, "review"), "Start review")
-    expect(panel(page, "review")).to_contain_text(re.compile(r"next review is in \d+ days, on \w+day"))
+    press(panel(page, "progress_panel"), "Show my progress")
+    expect(panel(page, "progress_panel").get_by_alt_text("No misses so far")).to_be_visible()
+
+    press(panel(page, "review_quiz"), "Start review")
+    expect(panel(page, "review_quiz")).to_contain_text(re.compile(r"next review is in \d+ days, on \w+day"))
 
 
 def test_enter_submits_a_typed_answer_and_leaving_the_box_does_not(page):
-    area = panel(page, "drill")
+    area = panel(page, "drill:prompt_size")
     press(area, "Start")
     stem = area.locator(".widget-html p").inner_text()
     fresh, wrote, read, _ = (int(number.replace(",", "")) for number in re.findall(r"\d[\d,]*", stem))
@@ -114,7 +98,7 @@ def test_enter_submits_a_typed_answer_and_leaving_the_box_does_not(page):
 
 
 def test_finish_asks_first_and_lists_the_blank_questions(page):
-    area = panel(page, "mock")
+    area = panel(page, "mock_exam")
     area.locator("select").last.select_option(label="10 questions")
     press(area, "Start mock")
     press(area, "Next")
@@ -130,7 +114,7 @@ def test_finish_asks_first_and_lists_the_blank_questions(page):
 
 
 def test_a_lesson_link_opens_at_its_section_in_the_same_jupyterlab(page):
-    area = panel(page, "link")
+    area = panel(page, LINKED.id)
     press(area, "Start")
     click_right_options(area, 1)
     press(area, "Check")

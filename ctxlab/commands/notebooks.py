@@ -55,7 +55,13 @@ def own_kernel() -> Iterator[None]:
 
 def freeze_widgets(notebook: Any) -> None:
     """Leave each widget's still version, which is all that can be shown without a kernel."""
-    notebook.metadata.pop("widgets", None)
-    for cell in notebook.cells:
+    notebook["metadata"].pop("widgets", None)
+    for cell in notebook["cells"]:
         for output in cell.get("outputs", []):
             output.get("data", {}).pop(_WIDGET, None)
+
+
+def keep_stills(model: dict[str, Any], **_: Any) -> None:
+    """Jupyter's hook before a save. A widget saved without its state would reopen as an error."""
+    if model.get("type") == "notebook" and not model["content"]["metadata"].get("widgets"):
+        freeze_widgets(model["content"])

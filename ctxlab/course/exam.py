@@ -4,6 +4,7 @@ from ctxlab.accounting.usage import Usage, price
 from ctxlab.course.exercise import Exercise
 
 _READ = Usage(cache_read=200_000)
+_UNCACHED = Usage(200_000)
 _TODAY, _COURSE = "claude-opus-5-6", "claude-opus-5"
 
 read_today = Exercise(
@@ -11,10 +12,9 @@ read_today = Exercise(
     hint="That is 20 million tokens read. Look up this model's read multiplier among the claims.",
     working="Reads on Opus 5.6 cost 0.05 times its $4 input price: 20 million tokens at $0.20 a million.",
     misses=lambda: {
-        10
-        * price(Usage(200_000), _TODAY): "That uses the course's 0.1x, which no longer holds for this model.",
+        10 * price(_UNCACHED, _TODAY): "That uses the course's 0.1x, which no longer holds for this model.",
         100 * price(_READ, _COURSE): "That is the bill on Opus 5.",
-        100 * price(Usage(200_000), _TODAY): "That is the uncached bill.",
+        100 * price(_UNCACHED, _TODAY): "That is the uncached bill.",
     },
 )
 

@@ -1,36 +1,44 @@
-"""The weak-topic chart, the Anki button, and a question or table for reading without a kernel."""
+"""What the lesson shows besides the quizzes: sample questions, tables, the weak-topic chart and Anki."""
 
 import html
 import time
 from collections.abc import Mapping
+from random import Random
 
 import ipywidgets as widgets
 import pandas as pd
-from IPython.display import display
 from matplotlib.figure import Figure
 
 from ctxlab.experiments.intervals import interval
 from ctxlab.study import progress
 from ctxlab.study.cards import export_anki, folded, markup
-from ctxlab.study.questions import Question, topics
+from ctxlab.study.questions import bank, exams, topics
 from ctxlab.study.quiz import button, prose
-from ctxlab.study.sittings import schedule
+from ctxlab.study.sittings import drills, schedule
 from ctxlab.views import style
 from ctxlab.views.controls import Panel
+from ctxlab.views.results import Shown
 
 
-def show_question(question: Question) -> None:
-    display({"text/html": folded(question), "text/plain": question.text}, raw=True)
+def question(name: str, seed: int = 0) -> Shown:
+    """The question or drill with this id, its answer folded away. `seed` draws a drill's numbers."""
+    pool = drills(Random(seed)) if name.startswith("drill:") else bank()
+    for candidate in pool:
+        if candidate.id == name:
+            return Shown(folded(candidate), candidate.text)
+    raise ValueError(f"There is no question {name!r}.")
 
 
-def show_claims(table: pd.DataFrame) -> None:
-    """Every word of the table: pandas would cut the long cells short."""
-    rows = [("th", list(table.columns)), *(("td", list(row)) for row in table.itertuples(index=False))]
-    cells = (
-        "".join(f'<{tag} style="text-align:left">{markup(text)}</{tag}>' for text in row) for tag, row in rows
-    )
-    page = f"<table>{''.join(f'<tr>{row}</tr>' for row in cells)}</table>"
-    display({"text/html": page, "text/plain": "\n".join(" | ".join(row) for _, row in rows)}, raw=True)
+def coverage() -> pd.DataFrame:
+    """By topic: the written questions, the drills, and the written questions in each exam's domains."""
+    rows = [
+        {"topic": q.topic, "questions": not q.worked, "drills": bool(q.worked)}
+        | {exam: not q.worked and exam in q.domains for exam in exams()}
+        for q in (*bank(), *drills(Random(0)))
+    ]
+    counts = pd.DataFrame(rows).groupby("topic", sort=False).sum()
+    counts.loc["All"] = counts.sum()
+    return counts
 
 
 def weak_topics(scores: Mapping[str, tuple[int, int]], whose: str) -> Figure:
@@ -43,7 +51,7 @@ def weak_topics(scores: Mapping[str, tuple[int, int]], whose: str) -> Figure:
         range(len(scores)), shares, color=[style.ORANGE if name in weakest else style.SKY for name in scores]
     )
     for row, (right, answered) in enumerate(scores.values()):
-        ax.hlines(row, *interval([right], [answered]), color=style.BLACK, linewidth=1)
+        style.interval(ax, row, *interval([right], [answered]), style.BLACK, shape="across")
     for row, name in enumerate(names):
         ax.text(1.02, row, "{} of {}".format(*scores[name]) if name in scores else "not tried", va="center")
     ax.set_yticks(range(len(names)), names)

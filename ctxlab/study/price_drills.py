@@ -52,7 +52,7 @@ def batch_bill(rng: Random) -> Worked:
     return Worked(
         f"{prices} What does a batch of {requests:,} uncached requests cost, each with {fresh:,} tokens in "
         f"and {out} out?",
-        requests * price(Usage(fresh, output=out), facts) * multiplier(batch=True),
+        requests * price(Usage(fresh, output=out), facts) * multiplier(facts, batch=True),
         "dollars",
         "A batch halves the price of input and output alike.",
         f"0.5 × {requests:,} × ({fresh:,} × {facts.input:g} + {out} × {facts.output:g}) / 1,000,000",
