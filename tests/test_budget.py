@@ -11,8 +11,9 @@ import pytest
 from loopback import Server, ask, message
 
 import ctxlab
-from ctxlab.sources.budget import BudgetExceeded, worst_case
+from ctxlab.sources.budget import BudgetExceeded
 from ctxlab.sources.client import spent
+from ctxlab.sources.worst_case import worst_case
 
 DEAR = ask(max_tokens=2_000)  # A cent at most.
 

@@ -5,6 +5,7 @@ import json
 import socket
 
 import anthropic
+import httpx2
 import loopback
 import pytest
 from loopback import Server, ask, message
@@ -79,16 +80,11 @@ def test_a_changed_request_says_how_to_record_it(server, change):
     assert len(server.requests) == 1
 
 
-def test_a_local_model_gets_text_blocks_as_one_string_and_claude_gets_them_unchanged(server):
-    blocks = [
-        {"type": "text", "text": "a", "cache_control": {"type": "ephemeral"}},
-        {"type": "text", "text": "b"},
-    ]
-    for model in ("smollm2-135m", "claude-haiku-4-5"):
-        assert text(server.connect(), text=blocks, model=model) == text(
-            ctxlab.connect(), text=blocks, model=model
-        )
-    assert [body["messages"][0]["content"] for _, _, body in server.requests] == ["a\nb", blocks]
+@pytest.mark.parametrize("model", ["smollm2-135m", "claude-haiku-4-5"])
+def test_a_request_is_sent_as_it_was_written(server, model):
+    blocks = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    text(server.connect(), text=blocks, model=model)
+    assert server.requests[0][2] == ask(blocks, model=model)
 
 
 def test_identical_requests_are_separate_samples(server):
@@ -184,10 +180,14 @@ def test_real_streams_assemble_to_their_messages(shared):
         streams = [exchange for exchange in map(json.loads, lines) if exchange.get("sse")]
     assert len(streams) > 30
     for exchange in streams:
-        assembled, expected = (
-            wire.assemble(wire.decode_events(exchange["sse"].encode())),
-            exchange["response"],
+        response = httpx2.Response(
+            200,
+            text=exchange["sse"],
+            headers={"content-type": "text/event-stream"},
+            request=httpx2.Request("POST", "http://127.0.0.1"),
         )
+        assembled = wire.assemble(event.json() for event in httpx2.EventSource(response))
+        expected = exchange["response"]
         assert assembled["content"] == expected["content"]
         assert ctxlab.cost(assembled) == ctxlab.cost(expected)
         assert wire.assemble(wire.events_of(expected))["content"] == expected["content"]

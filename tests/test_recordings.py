@@ -17,7 +17,7 @@ from loopback import ask, message
 import ctxlab
 from ctxlab.paths import SHIPPED_RECORDINGS
 from ctxlab.sources import parts
-from ctxlab.sources.client import transport_of
+from ctxlab.sources.client import adapter_of
 from ctxlab.sources.recordings import Recordings
 
 JSON = st.recursive(
@@ -84,13 +84,20 @@ def test_after_a_kill_only_the_call_in_flight_is_paid_again(server, tmp_path):
 
 
 @pytest.mark.skipif(not hasattr(signal, "SIGXFSZ"), reason="needs a file size limit")
-def test_a_full_disk_stops_the_run_before_it_pays(server, tmp_path):
-    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (24_000, 24_000))"
+def test_a_file_that_can_grow_no_more_loses_no_reply(server, tmp_path):
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (8_000, 8_000))"
     _, errors = call_from_another_process(server, tmp_path, limit).communicate()
-    assert "Not sent: cannot write" in errors
-    assert 0 < len(Recordings(tmp_path).calls()) == len(server.requests) < 40
-    record(server, tmp_path, 40)
-    assert len(server.requests) == 40
+    assert not errors and len(list(tmp_path.iterdir())) > 1
+    assert len(Recordings(tmp_path).calls()) == len(server.requests) == 40
+
+
+def test_a_full_disk_stops_the_run_before_it_pays(server, tmp_path, monkeypatch):
+    record(server, tmp_path, 2)
+    full = shutil.disk_usage(tmp_path)._replace(free=50_000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: full)
+    with pytest.raises(ValueError, match=r"Not sent.*nearly full"):
+        record(server, tmp_path, 3)
+    assert len(server.requests) == 2
 
 
 def test_clients_share_a_folder_while_they_write(server, tmp_path):
@@ -144,15 +151,16 @@ def test_version_1_still_opens():
     assert "Paris" in replay.messages.create(**request).content[0].text
 
 
-def test_shipped_recordings_are_small_local_and_untouched_by_live_runs(server):
+def test_shipped_recordings_are_small_and_local_and_give_way_to_your_own(server):
     before = {path: path.stat().st_size for path in SHIPPED_RECORDINGS.rglob("*") if path.is_file()}
     calls = Recordings(SHIPPED_RECORDINGS).calls()
-    assert {(call.host, call.request["model"][:8]) for call in calls} == {("127.0.0.1", "smollm2-")}
+    assert {(call.host, call.request["model"][:6]) for call in calls} == {("127.0.0.1", "smollm")}
     assert sum(before.values()) < 10_000_000
 
     shipped = next(call for call in calls if not call.betas and not call.repeat and call.status == 200)
-    assert server.connect().messages.create(**shipped.request).content[0].text == "reply 1"
     assert ctxlab.connect().messages.create(**shipped.request).id == shipped.response["id"]
+    assert server.connect().messages.create(**shipped.request).content[0].text == "reply 1"
+    assert ctxlab.connect().messages.create(**shipped.request).content[0].text == "reply 1"
     assert {path for path in SHIPPED_RECORDINGS.rglob("*") if path.is_file()} == before.keys()
 
 
@@ -180,7 +188,7 @@ def test_a_folder_deleted_during_a_call_is_made_again(server, tmp_path):
 
 def test_a_folder_that_cannot_be_made_stops_the_call_before_it_pays(server, tmp_path):
     (tmp_path / "a-file").touch()
-    with pytest.raises(ValueError, match="cannot write"):
+    with pytest.raises(ValueError, match="Not sent: cannot read or write"):
         record(server, tmp_path / "a-file" / "mine")
     assert not server.requests
 
@@ -214,9 +222,7 @@ def test_a_restored_file_is_replayed_and_not_paid_for_again(server, tmp_path):
 
 def test_a_stream_can_be_collected_while_the_folder_is_being_read(server, tmp_path):
     client = server.connect(recordings=tmp_path)
-    stream, lock = client.messages.create(**ask(), stream=True), transport_of(client).recordings._lock
-    with lock:
-        assert lock.acquire(blocking=False), "closing the stream here would hang"
-        lock.release()
+    stream = client.messages.create(**ask(), stream=True)
+    with adapter_of(client).source.recordings._lock:
         stream.close()
-    assert not next(tmp_path.iterdir()).read_bytes().endswith(b" ")
+    assert not list(tmp_path.iterdir())

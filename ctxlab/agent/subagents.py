@@ -6,12 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from anthropic import AnthropicError, APIConnectionError, APIError
+from anthropic import APIError
 from anthropic.tools import ToolError
 
 from ctxlab.agent import loop
 from ctxlab.agent.loop import Halt, Json, Run, Tool
-from ctxlab.sources.budget import Budget, BudgetExceeded, charged, worst_case
+from ctxlab.sources.budget import Budget, BudgetExceeded
+from ctxlab.sources.source import wait_for
+from ctxlab.sources.worst_case import charged, worst_case
 
 DELEGATE = "delegate"
 BUDGET_LIMIT = "budget_limit"
@@ -113,23 +115,16 @@ class Tree:
     def _create_within_budget(self, **request: Any) -> Any:
         if self._interrupted.is_set():
             raise Halt("interrupted")
-        usd = worst_case(request)
         try:
-            reservation = self.budget.reserve(usd)
-        except BudgetExceeded:
-            raise Halt(BUDGET_LIMIT) from None
-        try:
-            reply = self._create(**request)
-            usd = charged(request, reply.to_dict())
-            return reply
-        except AnthropicError as error:
-            # A request that was turned down is free. One that broke off, or that a gateway
-            # gave up waiting for, may have been billed in full.
-            unsure = isinstance(error, APIConnectionError) or getattr(error, "status_code", 0) in (504, 524)
-            usd = usd if unsure else 0
+            reservation = wait_for(self.budget.reserve(worst_case(request), threading.get_ident()))
+            with reservation, reservation.covering_retries():
+                reply = self._create(**request)
+                reservation.usd = charged(request, reply.to_dict())
+                return reply
+        except BudgetExceeded as error:
+            if error.budget is self.budget:
+                raise Halt(BUDGET_LIMIT) from None
             raise
-        finally:
-            self.budget.settle(reservation, usd)
 
     def _each(self, answer: Callable[[Json], Json], calls: list[Json]) -> list[Json]:
         """A turn's subagents run side by side. Other tools run in order, as they may share files."""

@@ -1,46 +1,92 @@
 """Trials, and what sending them would cost."""
 
+import base64
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import anthropic
+import httpx2
 
 from ctxlab.accounting import models
 from ctxlab.accounting.cache import Cache
 from ctxlab.accounting.request import prompt_of
 from ctxlab.accounting.tokens import Uncountable
-from ctxlab.accounting.usage import multiplier, price
+from ctxlab.accounting.usage import multiplier, multiplier_of, price
 from ctxlab.experiments.scoring import Outcome
-from ctxlab.sources.budget import worst_case
-from ctxlab.sources.client import transport_of
-from ctxlab.sources.recorded import PROBE_HEADER, REPEAT_HEADER, Probed
+from ctxlab.sources import wire
+from ctxlab.sources.batches import Wanted, custom_id
+from ctxlab.sources.client import Client, adapter_of, live_destination
+from ctxlab.sources.live import Live
+from ctxlab.sources.recorded import REPEAT_HEADER, Recorded
 from ctxlab.sources.recordings import Query
+from ctxlab.sources.worst_case import worst_case
 
 _TIMEOUT = anthropic.Timeout(900, connect=10)
+_NOT_IN_THE_BODY = (
+    *("betas", "user_profile_id", "workspace_id"),
+    *("extra_headers", "extra_query", "extra_body", "timeout"),
+)
 
 
 @dataclass(frozen=True)
 class Trial:
-    request: dict[str, Any]  # Arguments for `messages.create`; with `betas`, for `beta.messages.create`.
-    score: Callable[[Any], Outcome]  # Given the SDK's message, and only if the model finished its turn.
-    labels: Mapping[str, Any] = field(default_factory=dict)  # Become columns of the result.
-    group: Hashable = None  # Trials that share a cached prefix. The first goes alone, to write it.
+    """One request of a sweep, and how to score its reply.
+
+        Trial(request, lambda message: "Paris" in message.content[-1].text, {"prompt": "short"})
+
+    request: the arguments of `messages.create`; with `betas`, of `beta.messages.create`.
+    score: given the SDK's message, it returns True or False, or an outcome such as "correct", "wrong" or
+        "abstained". Anything else is an error. A reply that was cut off or refused is not scored.
+    labels: what varies between trials. Each becomes a column of the sweep's table.
+    group: trials that share a cached prefix. They go in order, so the first writes it and the rest read it.
+    repeat: which sample of this request to use. Number them 0, 1, 2 to ask the same thing three times.
+    """
+
+    request: dict[str, Any]
+    score: Callable[[Any], Outcome | bool]
+    labels: Mapping[str, Any] = field(default_factory=dict)
+    group: Hashable = None
     repeat: int = 0
 
-    def send(self, client: anthropic.Anthropic, headers: Mapping[str, str] | None = None) -> Any:
+    def send(self, client: anthropic.Anthropic) -> Any:
         """The SDK's raw response."""
         messages: Any = client.beta.messages if "betas" in self.request else client.messages
-        headers = {
-            **self.request.get("extra_headers", {}),
-            REPEAT_HEADER: str(self.repeat),
-            **(headers or {}),
-        }
+        headers = {**(self.request.get("extra_headers") or {}), REPEAT_HEADER: str(self.repeat)}
         # An explicit time-out lets the SDK send a large max_tokens without streaming.
         timeout = _TIMEOUT if client.timeout == anthropic.DEFAULT_TIMEOUT else client.timeout
         request = {name: value for name, value in self.request.items() if name != "stream"}
         return messages.with_raw_response.create(**{"timeout": timeout, **request, "extra_headers": headers})
+
+    def query(self, client: Client) -> Query:
+        """What `send` would ask."""
+        body = {name: value for name, value in self.request.items() if name not in _NOT_IN_THE_BODY}
+        if missing := sorted({"model", "max_tokens", "messages"} - body.keys()):
+            raise ValueError(f"A trial's request needs {' and '.join(missing)}.")
+        headers = httpx2.Headers(_as_sent(client.default_headers))
+        betas = [*(self.request.get("betas") or ()), headers.get("anthropic-beta", "")]
+        betas.append(httpx2.Headers(_as_sent(self.request.get("extra_headers"))).get("anthropic-beta", ""))
+        return Query.of(
+            wire.MESSAGES, ",".join(betas), _as_sent(body | (self.request.get("extra_body") or {}))
+        )
+
+
+def _as_sent(value: Any) -> Any:
+    """The SDK's arguments as the plain JSON that it makes of them."""
+    match value:
+        case Mapping():
+            left_out = (anthropic.Omit, anthropic.NotGiven)
+            return {name: _as_sent(item) for name, item in value.items() if not isinstance(item, left_out)}
+        case list() | tuple():
+            return [_as_sent(item) for item in value]
+        case anthropic.BaseModel():
+            local = getattr(value, "__api_exclude__", None)
+            return value.model_dump(mode="json", by_alias=True, exclude_unset=True, exclude=local)
+        case Path():
+            return base64.b64encode(value.read_bytes()).decode()
+    return value.to_dict() if hasattr(value, "to_dict") else value
 
 
 @dataclass(frozen=True)
@@ -64,43 +110,64 @@ def _dollars(usd: float) -> str:
     return f"${math.ceil(usd * 100) / 100:,.2f}"
 
 
-def unrecorded(client: anthropic.Anthropic, trials: Iterable[Trial]) -> dict[int, Query]:
-    """The trials, by position, that this client cannot replay. Nothing is sent."""
-    if transport_of(client).source == "simulated":
+def source_of(client: Client) -> Live | Recorded:
+    source = adapter_of(client).source
+    if not isinstance(source, Live | Recorded):
         raise ValueError("A simulated reply is a placeholder, so it cannot be scored. Use recorded or live.")
-    missing = {}
-    for index, trial in enumerate(trials):
-        try:
-            trial.send(client, {PROBE_HEADER: "1"})
-        except Probed as probe:
-            if probe.call is None:
-                missing[index] = probe.query
-    return missing
+    return source
 
 
-def plan(client: anthropic.Anthropic, trials: Iterable[Trial], *, batch: bool = False) -> Plan:
-    """What a live sweep of these trials would send and cost, leaving out what is already recorded."""
+def unrecorded(client: Client, trials: Iterable[Trial]) -> dict[int, Query]:
+    """The trials, by position, that this client cannot replay. Nothing is sent."""
+    source = source_of(client)
+    destination = source.destination if isinstance(source, Recorded) else live_destination(client)
+    return _unrecorded_at(destination, client, trials)
+
+
+def _unrecorded_at(destination: str | None, client: Client, trials: Iterable[Trial]) -> dict[int, Query]:
+    source = source_of(client)
+    asked = ((index, trial.query(client), trial.repeat) for index, trial in enumerate(trials))
+    return {index: query for index, query, repeat in asked if not source.find(query, repeat, destination)}
+
+
+def to_buy(queries: Mapping[int, Query], trials: list[Trial]) -> Wanted:
+    """Identical trials are bought once."""
+    requests = ((query, trials[index].repeat) for index, query in queries.items())
+    return {custom_id(*request): request for request in requests}
+
+
+def plan(client: Client, trials: Iterable[Trial], *, batch: bool = False) -> Plan:
+    """What a live sweep of these trials would send and cost. It sends nothing, and needs no key.
+
+        print(plan(ctxlab.connect(), trials))
+
+    A plan is for a destination: the client's `base_url`, or else Anthropic's API. Trials that are recorded
+    from there are left out, and recordings from anywhere else, such as a rehearsal on loopback, do not count.
+
+    The result has `trials`, `requests` (those to send), `tokens`, `usd` and `largest_reservation_usd`, which
+    the budget needs to spare. The dollars assume that the cache behaves as documented and that every reply
+    uses all of `max_tokens`. With `batch`, they assume half price and no cache hits.
+    """
     trials = list(trials)
-    return estimate(len(trials), [query.body for query in unrecorded(client, trials).values()], batch=batch)
+    wanted = to_buy(_unrecorded_at(live_destination(client), client, trials), trials)
+    return estimate(len(trials), [query.body for query, _ in wanted.values()], batch=batch)
 
 
 def estimate(trials: int, requests: list[dict[str, Any]], *, batch: bool = False) -> Plan:
-    cache, tokens, usd = Cache(), 0, 0.0
+    cache, tokens, usd, largest = Cache(), 0, 0.0, 0.0
     for request in requests:
         model = models.model(request["model"])
+        discount = multiplier(model, batch=batch)
+        worst = worst_case(request) * discount
+        largest = max(largest, worst)
         try:
             prompt = prompt_of(request)
         except Uncountable:  # Such as a document behind a URL.
-            usd += worst_case(request)
+            usd += worst
             continue
         # A batch promises no cache hits.
         usage = (Cache() if batch else cache).serve(model, prompt, now=0)
         tokens += usage.prompt
-        options = multiplier(
-            fast=request.get("speed") == "fast", us_only=request.get("inference_geo") == "us"
-        )
+        options = multiplier_of(request, model) * discount
         usd += price(usage._replace(output=request["max_tokens"]), model) * options
-    discount = multiplier(batch=batch)
-    return Plan(
-        trials, len(requests), tokens, usd * discount, max(map(worst_case, requests), default=0) * discount
-    )
+    return Plan(trials, len(requests), tokens, usd, largest)

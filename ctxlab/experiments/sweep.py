@@ -7,16 +7,18 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import anthropic
+import numpy as np
 import pandas as pd
 from tqdm.auto import tqdm
 
 from ctxlab.accounting.usage import Usage, passes
-from ctxlab.experiments.plan import Trial, estimate, plan, unrecorded
-from ctxlab.experiments.scoring import text_of, unfinished
-from ctxlab.sources import batches, wire
-from ctxlab.sources.budget import charged
-from ctxlab.sources.client import transport_of
-from ctxlab.sources.live import NEVER_ARRIVED
+from ctxlab.experiments.plan import Trial, estimate, plan, source_of, to_buy, unrecorded
+from ctxlab.experiments.scoring import OUTCOMES, text_of, unfinished
+from ctxlab.sources import wire
+from ctxlab.sources.batches import Batches, custom_id
+from ctxlab.sources.budget import NEVER_ARRIVED
+from ctxlab.sources.live import Live
+from ctxlab.sources.worst_case import charged
 
 __all__ = ["Trial", "plan", "sweep"]
 
@@ -33,12 +35,24 @@ def sweep(
     batch: bool = False,
     batch_id: str | None = None,
 ) -> pd.DataFrame:
-    """Run the trials and return their labels with outcome, reply, tokens, usd, source and model.
+    """Run the trials, and return a table with one row for each, in their order.
 
-    A live sweep prints its plan first and sends only what is not recorded yet.
+        rows = sweep(ctxlab.connect("live", budget_usd=2), trials)
+        accuracy(rows, "prompt")
+
+    The columns are the trial's labels, then `outcome`, `reply`, `tokens` (the prompt's size), the five token
+    classes, `usd`, `error`, `source`, `model` and the SDK's `message`.
+
+    A live sweep prints its plan first, and sends only what is not recorded, so it is safe to stop and run
+    again. A call that fails has the outcome "error" and the server's words in `error`, and is left out of
+    accuracy. A spent budget, a missing recording, a bad key or a server that is down stops the sweep.
+
     concurrency: 4 for Claude by default, and 1 otherwise, since a local server remembers one prompt.
-    batch: go through the Message Batches API. batch_id: collect a batch that was submitted elsewhere.
+    batch: go through the Message Batches API, at half price, and wait for the results.
+    batch_id: first collect this batch, which was submitted elsewhere or whose confirmation was lost.
     """
+    if isinstance(client, anthropic.AsyncAnthropic):
+        raise ValueError("A sweep runs threads of its own. Give it a client from ctxlab.connect().")
     trials = list(trials)
     if not trials:
         raise ValueError("There are no trials to run.")
@@ -47,35 +61,35 @@ def sweep(
     for trial in trials:
         if taken := sorted(trial.labels.keys() & _COLUMNS):
             raise ValueError(f"The label {taken[0]!r} is the name of a result column. Choose another.")
-    if transport_of(client).source == "recorded":
-        return pd.DataFrame([_run(client, trial) for trial in trials])
-
-    names, wanted = _missing(client, trials)
-    if batches.resume(client, wanted, batch_id):
-        names, wanted = _missing(client, trials)
-    batch = batch or bool(batch_id)
-    if wanted:
-        print(estimate(len(trials), [query.body for query, _ in wanted.values()], batch=batch), flush=True)
-
-    rows: dict[int, dict[str, Any]] = {}
-    if batch:
-        failures = batches.submit(client, wanted)
-        rows = {
-            i: _failed(trials[i], "live", failures[name]) for i, name in names.items() if name in failures
-        }
-    elif wanted:
-        # Twins go once; the later one replays the answer below.
-        first = {name: index for index, name in reversed(names.items())}
-        concurrency = concurrency or (4 if trials[0].request["model"].startswith("claude") else 1)
-        rows = _send(client, {index: trials[index] for index in sorted(first.values())}, concurrency)
+    source = source_of(client)
+    rows = _buy(client, source, trials, concurrency, batch, batch_id) if isinstance(source, Live) else {}
     return pd.DataFrame([rows.get(index) or _run(client, trial) for index, trial in enumerate(trials)])
 
 
-def _missing(client: anthropic.Anthropic, trials: list[Trial]) -> tuple[dict[int, str], batches.Wanted]:
-    """A name for each unrecorded trial, which twins share, and the request that each name stands for."""
-    asked = {index: (query, trials[index].repeat) for index, query in unrecorded(client, trials).items()}
-    names = {index: batches.custom_id(*request) for index, request in asked.items()}
-    return names, {names[index]: request for index, request in asked.items()}
+def _buy(
+    client: anthropic.Anthropic,
+    live: Live,
+    trials: list[Trial],
+    concurrency: int | None,
+    batch: bool,
+    batch_id: str | None,
+) -> dict[int, dict[str, Any]]:
+    """Record what is missing. Returns rows by position; each other trial can now be replayed."""
+    batches, batch = Batches(client, live), batch or bool(batch_id)
+    missing = unrecorded(client, trials)
+    if batches.resume(to_buy(missing, trials), batch_id):
+        missing = unrecorded(client, trials)
+    if not (wanted := to_buy(missing, trials)):
+        return {}
+    print(estimate(len(trials), [query.body for query, _ in wanted.values()], batch=batch), flush=True)
+    if not batch:
+        concurrency = concurrency or (4 if "claude" in trials[0].request["model"] else 1)
+        return _send(client, {index: trials[index] for index in missing}, concurrency)
+    failures = batches.submit(wanted)
+    reasons = {
+        index: failures.get(custom_id(query, trials[index].repeat)) for index, query in missing.items()
+    }
+    return {index: _failed(trials[index], live.name, reason) for index, reason in reasons.items() if reason}
 
 
 def _send(
@@ -115,17 +129,16 @@ def _run(client: anthropic.Anthropic, trial: Trial) -> dict[str, Any]:
         status = getattr(error, "status_code", None)
         if status in _STOP_THE_SWEEP or isinstance(error.__cause__, NEVER_ARRIVED):
             raise
-        return _failed(trial, transport_of(client).source, error.message)
+        return _failed(trial, source_of(client).name, wire.error_message(error.body) or error.message)
     body = wire.json_object(response.http_response.content) or {}
     if not wire.is_answer(wire.MESSAGES, body):
-        return _failed(
-            trial, transport_of(client).source, f"not a message: {response.http_response.text[:200]}"
-        )
+        reason = wire.error_message(body) or f"not a message: {response.http_response.text[:200]}"
+        return _failed(trial, source_of(client).name, reason)
     message = response.parse()
     asked = trial.request["model"]
     answered = str(body.get("model") or asked)
     counts = [usage for _, usage in passes(body | {"model": asked})]
-    outcome = unfinished(message) or trial.score(message)
+    outcome = unfinished(message) or _score(trial, message)
     return {
         **trial.labels,
         "outcome": outcome,
@@ -139,6 +152,18 @@ def _run(client: anthropic.Anthropic, trial: Trial) -> dict[str, Any]:
         "model": asked if asked.removesuffix("-latest") in answered else answered,
         "message": message,
     }
+
+
+def _score(trial: Trial, message: Any) -> str:
+    score = trial.score(message)
+    if isinstance(score, bool | np.bool_):
+        return "correct" if score else "wrong"
+    if not isinstance(score, str) or score not in OUTCOMES:
+        raise ValueError(
+            f"A trial's score must be True, False or one of {', '.join(OUTCOMES)}, not {score!r}. "
+            "The replies so far are recorded, so scoring them again is free."
+        )
+    return score
 
 
 def _failed(trial: Trial, source: str, reason: str) -> dict[str, Any]:

@@ -1,155 +1,141 @@
-"""A spending limit that holds because every request reserves its worst case first."""
+"""A spending limit that holds because every attempt reserves its worst case first."""
 
-import json
 import math
 import threading
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Self
 
-from anthropic import AnthropicError
+import anthropic
+import httpx2
 
-from ctxlab.accounting import models, usage
-from ctxlab.accounting.usage import Usage
+from ctxlab.sources.source import Waiting, pauses
 
-# Ceilings on what the server adds to a prompt. They are generous, since only the reservation uses them.
-_TOOL_PROMPT = 1_000
-_BUILT_IN_TOOL = 3_000
-_IMAGE = 5_000
-_SUMMARY = 32_000
-_SERVER_PASSES = 10
-_CLIENT_TOOLS = ("custom", "memory", "bash", "text_editor", "computer")
-_LONGEST_WAIT = 900
+# Refusals that come before any work. After any other failure, such as a gateway's 502, the model behind it
+# may have finished and been billed.
+FREE_STATUSES = (400, 401, 402, 403, 404, 405, 409, 413, 415, 422, 429, 529)
+NEVER_ARRIVED = (
+    httpx2.ConnectError,
+    httpx2.ConnectTimeout,
+    httpx2.PoolTimeout,
+    httpx2.ProxyError,
+    httpx2.LocalProtocolError,
+    httpx2.UnsupportedProtocol,
+)
+_ENCLOSING: ContextVar["Reservation | None"] = ContextVar("enclosing reservation", default=None)
 
 
-class BudgetExceeded(AnthropicError):
+class BudgetExceeded(anthropic.AnthropicError):
     """The request was not sent, because it could have taken spending past the budget."""
 
+    def __init__(self, message: str, budget: "Budget | None" = None) -> None:
+        super().__init__(message)
+        self.budget = budget
 
-@dataclass(eq=False)
+
+def cost_nothing(failure: BaseException | None) -> bool:
+    """Whether a call that ended in this error is known to have been free."""
+    if isinstance(failure, anthropic.APIStatusError):
+        return failure.status_code in FREE_STATUSES
+    if isinstance(failure, anthropic.APIError):
+        return isinstance(failure.__cause__, NEVER_ARRIVED)
+    # What is left of `AnthropicError` is raised before anything is sent.
+    return isinstance(failure, (anthropic.AnthropicError, *NEVER_ARRIVED))
+
+
 class Reservation:
-    usd: float
-    thread: int
+    """Money set aside. Leaving its `with` charges `usd`: the worst case, until it is set to the cost."""
+
+    def __init__(self, budget: "Budget", usd: float, caller: int) -> None:
+        self.budget, self.caller = budget, caller
+        self.held_usd = self.usd = usd
+        self._attempts: list[Reservation] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, failure: BaseException | None, traceback: object) -> None:
+        if self._attempts:
+            self.usd = sum(attempt.usd for attempt in self._attempts)
+        elif cost_nothing(failure):
+            self.usd = 0.0
+        self.budget.settle(self)
+
+    @contextmanager
+    def covering_retries(self) -> Iterator[None]:
+        """Around a call to the SDK, which hides its retries: each live attempt counts against this too."""
+        token = _ENCLOSING.set(self)
+        try:
+            yield
+        finally:
+            _ENCLOSING.reset(token)
+
+    def cover(self, attempt: "Reservation") -> None:
+        self.budget.enlarge(self, attempt.usd + sum(earlier.usd for earlier in self._attempts))
+        self._attempts.append(attempt)
 
 
 class Budget:
     def __init__(self, limit_usd: float) -> None:
-        if (
-            isinstance(limit_usd, bool)
-            or not isinstance(limit_usd, int | float)
-            or not 0 <= limit_usd < math.inf
-        ):
+        is_number = isinstance(limit_usd, int | float) and not isinstance(limit_usd, bool)
+        if not is_number or not 0 <= limit_usd < math.inf:
             raise ValueError(f"budget_usd must be a number of dollars, zero or more, not {limit_usd!r}.")
         self.limit_usd = limit_usd
         self.spent_usd = 0.0
-        # Copied before a loop: the garbage collector can settle an abandoned stream in the middle of one.
+        # The garbage collector can settle an abandoned stream at any moment. So the lock is re-entrant,
+        # and the set is copied before a loop.
         self._held: set[Reservation] = set()
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
 
     @property
     def free_usd(self) -> float:
-        with self._changed:
-            return self.limit_usd - self.spent_usd - sum(held.usd for held in tuple(self._held))
+        with self._lock:
+            return max(self.limit_usd - self.spent_usd - sum(held.held_usd for held in tuple(self._held)), 0)
 
-    def reserve(self, usd: float) -> Reservation:
-        """Set `usd` aside, waiting if other threads' requests may yet hand enough back."""
-        me = threading.get_ident()
+    def reserve(self, usd: float, caller: int) -> Waiting[Reservation]:
+        """Set `usd` aside, waiting if the requests of other threads or tasks may yet hand enough back."""
+        waits = pauses()
+        while not (reservation := self.try_to_reserve(usd, caller)):
+            yield next(waits)
+        return reservation
 
-        def decided() -> bool:
-            may_return = sum(held.usd for held in tuple(self._held) if held.thread != me)
-            return not self.free_usd < usd <= self.free_usd + may_return
+    def is_worth_waiting_for(self, usd: float, caller: int) -> bool:
+        with self._lock:
+            own = sum(held.held_usd for held in tuple(self._held) if held.caller == caller)
+            return self.free_usd < usd <= self.limit_usd - self.spent_usd - own
 
-        with self._changed:
-            self._changed.wait_for(decided, _LONGEST_WAIT)
-            if usd > max(self.free_usd, 0):
-                raise BudgetExceeded(
-                    f"Not sent: this request could cost up to ${usd:.4f}, "
-                    f"and ${max(self.free_usd, 0):.4f} of the ${self.limit_usd:g} budget is left. "
-                    "What was paid for is recorded: "
-                    "run again with a larger budget_usd to pay for the rest only."
-                )
-            self._held.add(reservation := Reservation(usd, me))
+    def try_to_reserve(self, usd: float, caller: int) -> Reservation | None:
+        """None means "not yet". If waiting cannot help, it raises `BudgetExceeded`."""
+        with self._lock:
+            if self.is_worth_waiting_for(usd, caller):
+                return None
+            self._require(usd)
+            reservation = Reservation(self, usd, caller)
+            if enclosing := _ENCLOSING.get():
+                enclosing.cover(reservation)
+            self._held.add(reservation)
             return reservation
 
-    def settle(self, reservation: Reservation, usd: float) -> None:
-        with self._changed:
+    def enlarge(self, reservation: Reservation, usd: float) -> None:
+        with self._lock:
+            self._require(usd - reservation.held_usd)
+            reservation.held_usd = max(reservation.held_usd, usd)
+
+    def settle(self, reservation: Reservation) -> None:
+        with self._lock:
+            self.charge(reservation.usd)
             self._held.discard(reservation)
+
+    def charge(self, usd: float) -> None:
+        with self._lock:
             self.spent_usd += usd
-            self._changed.notify_all()
 
-    def refund(self, usd: float) -> None:
-        self.settle(Reservation(0, 0), -usd)
-
-
-def worst_case(request: Mapping[str, Any]) -> float:
-    """The most that a request can cost, in dollars.
-
-    No token is shorter than a byte, so the body's size bounds the prompt without trusting any tokenizer.
-    """
-    model = models.model(str(request.get("model")))
-    objects = list(_objects(request))
-    tools = request.get("tools") or []
-    built_in = [tool["type"] for tool in tools if tool.get("type", "custom") not in ("custom", None)]
-    served = [kind for kind in built_in if not kind.startswith(_CLIENT_TOOLS)]
-    if request.get("fallbacks") or any(kind.startswith("advisor") for kind in served):
-        raise BudgetExceeded(
-            "Not sent: fallbacks and advisors bill other models, so their cost has no known bound."
-        )
-
-    output = request.get("max_tokens", model.max_output)
-    if not isinstance(output, int) or output < 0:
-        raise ValueError(f"max_tokens must be a whole number, zero or more, not {output!r}.")
-    output = min(output, model.window)
-    passes = _SERVER_PASSES if served or request.get("mcp_servers") else 1
-    prompt = len(json.dumps(request, ensure_ascii=False).encode(errors="replace")) + (passes - 1) * output
-    prompt += _TOOL_PROMPT * bool(tools) + _BUILT_IN_TOOL * len(built_in)
-    for item in objects:
-        if item.get("type") == "image" and isinstance(item.get("source"), dict):
-            prompt += _IMAGE - len(item["source"].get("data", ""))
-    fetches = request.get("mcp_servers") or any(not kind.startswith("tool_search") for kind in served)
-    if fetches or request.get("thread") or any(map(_hides_tokens, objects)):
-        prompt = model.window
-    prompt = min(prompt, model.window)
-
-    lifetimes = {
-        item["cache_control"].get("ttl") for item in objects if isinstance(item.get("cache_control"), dict)
-    }
-    dearest = "cache_write_1h" if "1h" in lifetimes else "cache_write_5m" if lifetimes else "input"
-    usd = passes * usage.price(Usage(**{dearest: prompt}, output=output), model)
-    if any(str(item.get("type")).startswith("compact_") for item in objects):
-        usd += passes * usage.price(Usage(**{dearest: prompt}, output=max(output, _SUMMARY)), model)
-    searches = sum(
-        tool.get("max_uses") or 100 for tool in tools if str(tool.get("type")).startswith("web_search")
-    )
-    # A workspace can default to US-only inference without the request saying so.
-    options = usage.multiplier(
-        fast=request.get("speed") == "fast", us_only=request.get("inference_geo") != "global"
-    )
-    return float(usd * options + searches * usage.WEB_SEARCH_USD)
-
-
-def charged(request: Mapping[str, Any], response: Mapping[str, Any]) -> float:
-    """What a reply cost. A gateway may name the model its own way; the name asked for is priced then."""
-    try:
-        return usage.cost({**response, "model": response.get("model") or request["model"]})
-    except models.UnknownModel:
-        iterations = [{**entry, "model": None} for entry in response["usage"].get("iterations") or ()]
-        return usage.cost(
-            {"model": request["model"], "usage": response["usage"] | {"iterations": iterations}}
-        )
-
-
-def _hides_tokens(item: Mapping[str, Any]) -> bool:
-    """Whether a block can stand for more tokens than it has bytes."""
-    source = item.get("source")
-    opaque_document = isinstance(source, dict) and source.get("type") not in ("text", "content")
-    return item.get("type") == "document" and opaque_document
-
-
-def _objects(value: Any) -> Iterator[Mapping[str, Any]]:
-    if isinstance(value, Mapping):
-        yield value
-        value = list(value.values())
-    if isinstance(value, list):
-        for item in value:
-            yield from _objects(item)
+    def _require(self, usd: float) -> None:
+        if usd > self.free_usd:
+            raise BudgetExceeded(
+                f"Not sent: this request could cost up to ${usd:.4f}, "
+                f"and ${self.free_usd:.4f} of the ${self.limit_usd:g} budget is left. "
+                "What was paid for is recorded: run again with a larger budget_usd to pay for the rest only.",
+                self,
+            )

@@ -1,7 +1,8 @@
 """`connect`: the real SDK client, with its replies coming from the source you choose."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +10,20 @@ import anthropic
 import httpx2
 
 from ctxlab.paths import SHIPPED_RECORDINGS, data_folder
+from ctxlab.sources import credentials
+from ctxlab.sources.adapters import Adapter, AsyncAdapter
 from ctxlab.sources.budget import Budget
 from ctxlab.sources.live import Live
-from ctxlab.sources.recorded import REPEAT_HEADER, Recorded, Unsendable
-from ctxlab.sources.recordings import Recordings
+from ctxlab.sources.recorded import REPEAT_HEADER, Recorded
+from ctxlab.sources.recordings import Recordings, destination_of
+from ctxlab.sources.source import Source
 
 SOURCES = ("recorded", "live", "simulated")
-_NO_KEY = "no-key"
 _NOWHERE = "http://ctxlab.invalid"
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
+
+type Client = anthropic.Anthropic | anthropic.AsyncAnthropic
+type Replies = Sequence[str | Sequence[Any]] | Path | str
 
 
 def connect(
@@ -29,76 +35,165 @@ def connect(
     api_key: str | None = None,
     clock: Callable[[], float] | None = None,
     repeat: int | None = None,
+    replies: Replies | None = None,
 ) -> anthropic.Anthropic:
-    """Return an `anthropic.Anthropic` whose replies are recorded, live or simulated.
+    """Return a real `anthropic.Anthropic` whose replies are recorded, live or simulated.
 
-    recordings: the folder to replay from, or to record into. By default a replay reads the shipped
-        recordings and your own, and live calls go into your own.
-    budget_usd: the most that this client may spend. Required for "live".
+        client = ctxlab.connect("live", budget_usd=2)
+        client.messages.create(model="claude-haiku-5-5", max_tokens=50, messages=[...])
+
+    source: "recorded" replays earlier calls, with no key or connection, and raises `NotRecorded` for any
+        other. "live" replays what it can, and buys and records the rest. "simulated" counts, caches and
+        prices by Claude's documented rules, and says nothing about accuracy.
+    recordings: the folder to replay from, or to record into. By default live calls go into your own
+        folder, and a replay reads that and then the shipped recordings.
+    budget_usd: the most that this client may spend. Required for "live". A request that could pass it
+        raises `BudgetExceeded`, unsent. `spent(client)` gives the total so far.
     base_url, api_key: where live calls go. Without `base_url` the SDK's usual variables and profiles
-        apply; with it, nothing from the environment is sent.
-    clock: returns seconds, and lets the simulated cache age without waiting.
+        apply; with it, nothing from the environment is sent. In a replay, `base_url` picks the
+        recordings made from that server.
+    clock: for "simulated". It returns seconds, so a `Clock` lets the cache age without waiting.
     repeat: identical requests are numbered 0, 1, 2 and recorded as separate samples. Give a number
         to use it for all of them, so that running a cell again replays its answer.
+    replies: for "simulated", the replies to give in order: a list, each a string or a list of content
+        blocks, or a recordings folder.
     """
-    if source not in SOURCES:
-        raise ValueError(f"source must be one of {', '.join(SOURCES)}, not {source!r}.")
-    if repeat is not None and not str(repeat).isdecimal():
-        raise ValueError(f"repeat must be a whole number, zero or more, not {repeat!r}.")
-    own = data_folder() / "recordings"
-    transport: httpx2.BaseTransport
-    if source == "live":
-        if budget_usd is None:
-            raise ValueError('connect("live") needs budget_usd, the most it may spend (0 for a local model).')
-        url = None if base_url is None else _checked(base_url)
-        network = anthropic.DefaultHttpxClient(
-            trust_env=url is None or url.host not in _LOOPBACK, follow_redirects=False
-        )
-        transport = Live(Recordings(recordings or own), Budget(budget_usd), network)
-    elif source == "recorded":
-        if recordings and not Path(recordings).expanduser().exists():
-            raise FileNotFoundError(f"There is no recordings folder at {recordings}.")
-        transport = Recorded(
-            [Recordings(path) for path in ([recordings] if recordings else [SHIPPED_RECORDINGS, own])]
-        )
-    else:
+    chosen = _source(source, recordings, budget_usd, base_url, clock, replies)
+    adapter = Adapter(chosen, use_proxies=_may_use_proxies(base_url))
+    http = anthropic.DefaultHttpxClient(transport=adapter, trust_env=False)
+    return _client(anthropic.Anthropic, http, adapter, base_url, api_key, repeat)
+
+
+def connect_async(
+    source: str = "recorded",
+    *,
+    recordings: Path | str | None = None,
+    budget_usd: float | None = None,
+    base_url: str | None = None,
+    api_key: str | None = None,
+    clock: Callable[[], float] | None = None,
+    repeat: int | None = None,
+    replies: Replies | None = None,
+) -> anthropic.AsyncAnthropic:
+    """Return a real `anthropic.AsyncAnthropic`, with the arguments and the promises of `connect`.
+
+        client = ctxlab.connect_async("live", budget_usd=2)
+        answers = await asyncio.gather(*(client.messages.create(**request) for request in requests))
+
+    All tasks share the one budget, and wait for each other's reservations where that may help.
+    A call cancelled while it waits costs nothing. One cancelled after it was sent counts at its worst case,
+    since it may have been billed. Sync and async clients replay each other's recordings.
+    """
+    chosen = _source(source, recordings, budget_usd, base_url, clock, replies)
+    adapter = AsyncAdapter(chosen, use_proxies=_may_use_proxies(base_url))
+    http = anthropic.DefaultAsyncHttpxClient(transport=adapter, trust_env=False)
+    return _client(anthropic.AsyncAnthropic, http, adapter, base_url, api_key, repeat)
+
+
+def spent(client: Client) -> float:
+    """The dollars, at list prices, that a client from `connect` or `connect_async` has spent so far.
+
+    Replayed and simulated calls are free. A call that may have been billed without an answer, such as a
+    broken stream or a gateway's 502, counts at its worst case, and so does a batch until a sweep collects it.
+    Calls in flight are not counted yet. Copies made by `with_options` share the total.
+    """
+    source = adapter_of(client).source
+    return source.budget.spent_usd if isinstance(source, Live) else 0.0
+
+
+def adapter_of(client: Client) -> Adapter | AsyncAdapter:
+    """The transport of a client that `connect` or `connect_async` made. Its `source` gives the replies."""
+    for entry in getattr(client, "middleware", ()):
+        if isinstance(entry, _Label):
+            return entry.adapter
+    raise ValueError("This needs a client from ctxlab.connect(), which keeps a budget and records replies.")
+
+
+def live_destination(client: Client) -> str:
+    """Where this client's calls go; for a replay, where the same arguments would send them live."""
+    source = adapter_of(client).source
+    if not isinstance(source, Recorded):
+        return destination_of(str(client.base_url))
+    return source.destination or destination_of(
+        os.getenv("ANTHROPIC_BASE_URL") or "https://api.anthropic.com"
+    )
+
+
+class _Label(anthropic.Middleware):
+    """Does nothing to a request. It leads back to the adapter, from the client and from each copy of it."""
+
+    def __init__(self, adapter: Adapter | AsyncAdapter) -> None:
+        self.adapter = adapter
+
+    def handle(self, request: Any, call_next: Any) -> Any:
+        return call_next(request)
+
+    async def handle_async(self, request: Any, call_next: Any) -> Any:
+        return await call_next(request)
+
+
+def _source(
+    name: str,
+    recordings: Path | str | None,
+    budget_usd: float | None,
+    base_url: str | None,
+    clock: Callable[[], float] | None,
+    replies: Replies | None,
+) -> Source:
+    if name not in SOURCES:
+        raise ValueError(f"source must be one of {', '.join(SOURCES)}, not {name!r}.")
+    if name == "simulated":
         from ctxlab.sources.simulated import Simulated
 
-        transport = Simulated(clock=clock)
-
-    options: dict[str, Any] = {"api_key": api_key}
-    hooks = []
-    if source != "live" or base_url is not None:
-        key = api_key or _NO_KEY
-        address = base_url if source == "live" else _NOWHERE
-        options = {"api_key": key, "base_url": address, "webhook_key": "", "open_telemetry": False}
-        hooks = [_without_environment_headers(key)]
-    client = anthropic.Anthropic(
-        **options,
-        default_headers=None if repeat is None else {REPEAT_HEADER: str(repeat)},
-        http_client=anthropic.DefaultHttpxClient(
-            transport=transport, trust_env=False, event_hooks={"request": hooks}
-        ),
-    )
-    if not hooks:
-        client._client.event_hooks["request"].append(_only_to(client.base_url))
-    return client
+        if recordings:
+            raise ValueError(
+                "The simulator neither replays nor records, so it takes no recordings. "
+                'Use source "recorded" or "live", or pass the folder as replies to rehearse with it.'
+            )
+        return Simulated(clock=clock, replies=replies)
+    if replies is not None:
+        raise ValueError(f'replies are for the source "simulated", not {name!r}.')
+    folder = Recordings(recordings or data_folder() / "recordings")
+    if name == "live":
+        if budget_usd is None:
+            raise ValueError('connect("live") needs budget_usd, the most it may spend (0 for a local model).')
+        return Live(folder, Budget(budget_usd))
+    if recordings and not folder.folder.exists():
+        raise FileNotFoundError(f"There is no recordings folder at {recordings}.")
+    destination = None if base_url is None else destination_of(str(_checked(base_url)))
+    return Recorded(folder, None if recordings else _shipped(), destination)
 
 
-def transport_of(client: anthropic.Anthropic) -> Any:
-    """The source behind a client that `connect` made. Its `source` attribute names the kind."""
-    transport = client._client._transport  # The SDK has no public way back to its transport.
-    if getattr(transport, "source", None) not in SOURCES:
-        raise ValueError(
-            "This needs a client from ctxlab.connect(), which keeps a budget and records replies."
-        )
-    return transport
+@cache
+def _shipped() -> Recordings:
+    """Read once, however many clients a notebook makes."""
+    return Recordings(SHIPPED_RECORDINGS)
 
 
-def spent(client: anthropic.Anthropic) -> float:
-    """Dollars that this client has spent. A call that broke off counts at its worst case."""
-    transport = transport_of(client)
-    return transport.budget.spent_usd if isinstance(transport, Live) else 0.0
+def _client[Made: Client](
+    kind: Callable[..., Made],
+    http: httpx2.Client | httpx2.AsyncClient,
+    adapter: Adapter | AsyncAdapter,
+    base_url: str | None,
+    api_key: str | None,
+    repeat: int | None,
+) -> Made:
+    if repeat is not None and not str(repeat).isdecimal():
+        raise ValueError(f"repeat must be a whole number, zero or more, not {repeat!r}.")
+    headers = None if repeat is None else {REPEAT_HEADER: str(repeat)}
+    options = {"http_client": http, "default_headers": headers, "middleware": [_Label(adapter)]}
+    address = base_url if isinstance(adapter.source, Live) else _NOWHERE
+    if address is None:
+        client = kind(api_key=api_key, **options)
+        adapter.guard = credentials.only_to(client.base_url)
+        return client
+    key = api_key or "no-key"
+    adapter.guard = credentials.without_environment_headers(key)
+    return kind(api_key=key, base_url=address, webhook_key="", open_telemetry=False, **options)
+
+
+def _may_use_proxies(base_url: str | None) -> bool:
+    return base_url is None or _checked(base_url).host not in _LOOPBACK
 
 
 def _checked(base_url: str) -> httpx2.URL:
@@ -109,38 +204,3 @@ def _checked(base_url: str) -> httpx2.URL:
     if url.scheme not in ("http", "https") or not url.host:
         raise ValueError(f"base_url must look like http://127.0.0.1:8080, not {base_url!r}.")
     return url
-
-
-def _only_to(home: httpx2.URL) -> Callable[[httpx2.Request], None]:
-    """`with_options(base_url=...)` would take the environment's credentials to another address."""
-
-    def check(request: httpx2.Request) -> None:
-        elsewhere = (request.url.scheme, request.url.netloc) != (home.scheme, home.netloc)
-        if elsewhere and not request.url.path.endswith("/results"):  # The server names a batch's address.
-            raise Unsendable(
-                f"Not sent: this client holds credentials for {home.host}. "
-                "For another address, make a client with ctxlab.connect(..., base_url=...)."
-            )
-
-    return check
-
-
-def _without_environment_headers(key: str) -> Callable[[httpx2.Request], None]:
-    """No SDK argument turns ANTHROPIC_CUSTOM_HEADERS off, and every `with_options` reads it again."""
-    seen: set[tuple[str, str]] = set()
-
-    def look() -> None:
-        for line in os.environ.get("ANTHROPIC_CUSTOM_HEADERS", "").split("\n"):
-            name, _, value = line.partition(":")
-            seen.add((name.strip(), value.strip()))
-
-    def strip(request: httpx2.Request) -> None:
-        look()
-        for name, value in tuple(seen):
-            if name and request.headers.get(name) == value:
-                del request.headers[name]
-                if name.lower() == "authorization":
-                    request.headers[name] = f"Bearer {key}"
-
-    look()
-    return strip

@@ -1,209 +1,179 @@
-"""Sends requests to a real endpoint, within a budget, and records each answer as it finishes."""
+"""Decides what must be bought from a real endpoint, within a budget, and records each answer."""
 
 import json
+import re
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from collections.abc import Callable
+from contextlib import ExitStack
 from datetime import UTC, datetime
+from typing import Any, Self
 
 import httpx2
 
-from ctxlab.accounting.models import UnknownModel, model
+from ctxlab.accounting import models
 from ctxlab.accounting.usage import BATCH
 from ctxlab.sources import wire
-from ctxlab.sources.budget import Budget, BudgetExceeded, charged, worst_case
-from ctxlab.sources.recorded import (
-    PROBE_HEADER,
-    Probed,
-    Repeats,
-    Unsendable,
-    api_path,
-    is_answerable,
-    query_of,
-    reported_as_it_is,
-)
-from ctxlab.sources.recordings import Query, Recordings
+from ctxlab.sources.budget import FREE_STATUSES, Budget, BudgetExceeded, Reservation
+from ctxlab.sources.recorded import Repeats
+from ctxlab.sources.recordings import Call, Query, Recordings
+from ctxlab.sources.source import Ask, Reply, Waiting, no_threads, pauses
+from ctxlab.sources.worst_case import charged, worst_case
 
 BATCHES = "/v1/messages/batches"
 _FREE_TO_POST = ("/v1/files", "/v1/skills", f"{BATCHES}/")
 # Refusals of the request itself. They are kept so that a replay fails the same way; a live run asks again.
 _REJECTED = (400, 413)
-# A gateway that gave up waiting. The model behind it may have finished, and been billed.
-_GAVE_UP = (504, 524)
-NEVER_ARRIVED = (
-    httpx2.ConnectError,
-    httpx2.ConnectTimeout,
-    httpx2.PoolTimeout,
-    httpx2.ProxyError,
-    httpx2.LocalProtocolError,
-    httpx2.UnsupportedProtocol,
-)
-_REPLY_BYTES, _REPLY_BYTES_PER_TOKEN = 16_384, 24
+_THREAD_LOST = (404, 409)  # The SDK answers these with a new thread, and so must a replay.
+_SECRET_HEADER = re.compile("auth|key|token|secret|cookie")
 
 
-class Live(httpx2.BaseTransport):
-    source = "live"
-
-    def __init__(self, recordings: Recordings, budget: Budget, network: httpx2.Client) -> None:
-        self.recordings = recordings
-        self.budget = budget
-        self._network = network
-        self._repeats = Repeats()
-
-    def close(self) -> None:
-        self._network.close()
-
-    @reported_as_it_is()
-    def handle_request(self, request: httpx2.Request) -> httpx2.Response:
-        if not is_answerable(request):
-            return self._other(request)
-        query, stream = query_of(request)
-        repeat = self._repeats.take(request, query)
-        with self._repeats.given_back_on_error(query, repeat):
-            call = self.recordings.find(query.key, repeat, request.url.host)
-        if call and call.status != 200:
-            call = None
-        if PROBE_HEADER in request.headers:
-            raise Probed(query, call)
-        if call:
-            return wire.reply(call.response, "recorded", stream=stream)
-        return self._pay_for(request, query, repeat, stream)
-
-    def _pay_for(self, request: httpx2.Request, query: Query, repeat: int, stream: bool) -> httpx2.Response:
-        answered = False
-        usd = 0.0
-
-        def keep(status: int, body: wire.Json) -> None:
-            nonlocal answered, usd
-            answered = status == 200 and wire.is_answer(query.path, body)
-            if not answered and (status not in _REJECTED or not body or _quotes_the_key(request, body)):
-                return
-            if answered and query.path == wire.MESSAGES:
-                usd = charged(query.body, body)
-            try:
-                self.recordings.add(query, repeat, request.url.host, sent, status, body)
-            except OSError as error:
-                warnings.warn(
-                    f"A reply could not be saved in {self.recordings.folder}: {error}", stacklevel=2
-                )
-
-        def free_the_number_if_unanswered() -> None:
-            if not answered:
-                self._repeats.give_back(query, repeat)
-
-        with ExitStack() as afterwards:
-            afterwards.callback(free_the_number_if_unanswered)
-            reservation = self.budget.reserve(worst_case(query.body) if query.path == wire.MESSAGES else 0)
-            afterwards.callback(lambda: self.budget.settle(reservation, usd))
-            room = _REPLY_BYTES + _REPLY_BYTES_PER_TOKEN * min(query.body.get("max_tokens", 0), 128_000)
-            try:
-                afterwards.enter_context(self.recordings.room_for(query, room))
-            except OSError as error:
-                raise Unsendable(f"Not sent: cannot write to {self.recordings.folder}: {error}") from error
-
-            # From here until its usage is known, a request counts at its worst case: it may have been billed.
-            sent, usd = datetime.now(UTC), reservation.usd
-            try:
-                response = self._send(_with_plain_text(request))
-            except NEVER_ARRIVED:
-                usd = 0.0
-                raise
-            afterwards.callback(response.close)
-            if response.status_code == 200 and stream:
-                return _forward(response, _Tap(response, lambda m: keep(200, m), afterwards.pop_all()))
-            if not response.is_success and response.status_code not in _GAVE_UP:
-                usd = 0.0
-            content = response.read()
-            keep(response.status_code, wire.json_object(content) or {})
-            return _forward(response, httpx2.ByteStream(content))
-
-    def _other(self, request: httpx2.Request) -> httpx2.Response:
-        path = api_path(request)
-        if request.method != "POST" or path.startswith(_FREE_TO_POST):
-            return self._send(request)
-        if path != BATCHES:
-            raise BudgetExceeded(f"Not sent: ctxlab cannot bound what {path} would cost.")
-        # A batch is billed later, so it counts at its worst case until its results are collected.
-        usd = BATCH * sum(worst_case(entry["params"]) for entry in json.loads(request.read())["requests"])
-        self.budget.settle(self.budget.reserve(usd), usd)
-        try:
-            response = self._send(request)
-        except NEVER_ARRIVED:
-            self.budget.refund(usd)
-            raise
-        if not response.is_success and response.status_code not in _GAVE_UP:
-            self.budget.refund(usd)
-        return response
-
-    def _send(self, request: httpx2.Request) -> httpx2.Response:
-        for name in [name for name in request.headers if name.startswith("ctxlab-")]:
-            del request.headers[name]
-        return self._network.send(request, stream=True)
-
-
-class _Tap(httpx2.SyncByteStream):
-    """Passes a stream on as it arrives, and keeps the message once it is whole."""
+class Purchase:
+    """A request with its money set aside. An adapter sends it, hands over what arrives, and closes it."""
 
     def __init__(
-        self, response: httpx2.Response, keep: Callable[[wire.Json], None], afterwards: ExitStack
+        self,
+        ask: Ask,
+        reservation: Reservation,
+        held: ExitStack,
+        keep: Callable[[int, wire.Json], None] | None = None,
     ) -> None:
-        self._response, self._keep, self._afterwards = response, keep, afterwards
+        self._reservation, self._held, self._keep = reservation, held, keep
+        self._events: list[wire.Json] = []
+        self.streams = ask.stream
+        self.request = httpx2.Request(
+            ask.http.method,
+            ask.http.url,
+            headers=[
+                (name, text) for name, text in ask.http.headers.items() if not name.startswith("ctxlab-")
+            ],
+            stream=ask.http.stream,
+            extensions=ask.http.extensions,
+        )
 
-    def __iter__(self) -> Iterator[bytes]:
-        events: list[wire.Json] = []
-        with self._afterwards:
-            for line in self._lines():
-                events += (new := wire.decode_events(line))
-                # Kept before it is passed on: the reader may never ask for more.
-                if new and new[0]["type"] == "message_stop" and (message := wire.assemble(events)):
-                    self._keep(message)
-                yield line
-            if not {"message_stop", "error"} & {event["type"] for event in events}:
-                raise httpx2.RemoteProtocolError("The stream ended before the message did.")
+    def receive(self, status: int, content: bytes) -> None:
+        if status in FREE_STATUSES:
+            self._reservation.usd = 0.0
+        if self._keep:
+            self._keep(status, wire.json_object(content) or {})
 
-    def _lines(self) -> Iterator[bytes]:
-        # `iter_lines` would also split at the Unicode line separators that a model can write.
-        rest = b""
-        for chunk in self._response.iter_bytes():
-            *lines, rest = (rest + chunk).split(b"\n")
-            yield from (line + b"\n" for line in lines)
-        yield rest
+    def receive_event(self, data: str) -> None:
+        event = wire.json_object(data) or {}
+        if "type" not in event:
+            return
+        self._events.append(event)
+        if event["type"] == "message_stop":  # Finished here and now: the reader may never ask for more.
+            if self._keep and (message := wire.assemble(self._events)):
+                self._keep(200, message)
+            self.close()
+
+    def require_an_ending(self) -> None:
+        if not {"message_stop", "error"} & {event["type"] for event in self._events}:
+            raise httpx2.RemoteProtocolError("The stream ended before the message did.")
 
     def close(self) -> None:
-        self._afterwards.close()
+        self._keep = None
+        self._held.close()
 
     __del__ = close  # A stream that is dropped unread must not hold its reservation for ever.
 
+    def __enter__(self) -> Self:
+        return self
 
-def _quotes_the_key(request: httpx2.Request, body: wire.Json) -> bool:
-    """Some gateways repeat a bad key in their error, and recordings get shared."""
-    keys = (request.headers.get(name, "").removeprefix("Bearer ") for name in ("authorization", "x-api-key"))
-    return any(key and key in json.dumps(body) for key in keys)
-
-
-def _with_plain_text(request: httpx2.Request) -> httpx2.Request:
-    """For a free model, which is a local one, a message of nothing but text blocks goes as one string.
-
-    Some builds of llama-server join the blocks like this. Others silently drop them, unless the chat
-    template expects a list.
-    """
-    body = json.loads(request.content)
-    with suppress(UnknownModel):  # Counting needs no price.
-        if not (facts := model(str(body.get("model")))).input and not facts.output:
-            for message in body.get("messages", ()):
-                blocks = message.get("content")
-                if isinstance(blocks, list) and all(block.get("type") == "text" for block in blocks):
-                    message["content"] = "\n".join(block["text"] for block in blocks)
-            headers = {name: value for name, value in request.headers.items() if name != "content-length"}
-            return httpx2.Request(
-                "POST", request.url, headers=headers, json=body, extensions=request.extensions
-            )
-    return request
+    def __exit__(self, *failure: Any) -> None:
+        self._held.__exit__(*failure)
 
 
-def _forward(response: httpx2.Response, decoded: httpx2.SyncByteStream) -> httpx2.Response:
-    about_encoding = ("content-encoding", "content-length", "transfer-encoding")
-    headers = {name: value for name, value in response.headers.items() if name not in about_encoding}
-    return httpx2.Response(
-        response.status_code, headers=headers | {wire.SOURCE_HEADER: "live"}, stream=decoded
-    )
+class Live:
+    name = "live"
+
+    def __init__(self, recordings: Recordings, budget: Budget) -> None:
+        self.recordings, self.budget = recordings, budget
+        self.uncollected: dict[str, float] = {}  # What each request in a sweep's batch is charged meanwhile.
+        self._repeats = Repeats()
+
+    def find(self, query: Query, repeat: int, destination: str | None) -> Call | None:
+        """A recorded success. What was rejected is asked again, since that costs nothing."""
+        call = self.recordings.find(query.key, repeat, destination)
+        return call if call and call.status == 200 else None
+
+    def answer(self, ask: Ask) -> Waiting[Reply | Purchase]:
+        with ExitStack() as held:
+            if not ask.is_query:
+                reservation = yield from self.budget.reserve(_other_worst_case(ask), ask.caller)
+                return Purchase(ask, held.enter_context(reservation), held.pop_all())
+
+            repeat = self._repeats.take(ask)
+            unanswered = held.enter_context(ExitStack())
+            unanswered.callback(self._repeats.give_back, ask, repeat)
+            turn: Call | Reservation | None = self.find(ask.query, repeat, ask.destination)
+            if turn is None:
+                if ask.body.get("thread") and not models.model(str(ask.body.get("model"))).is_claude:
+                    # A local server would ignore the field, and answer each turn without those before it.
+                    return no_threads(self.name, "Only Claude keeps server-side threads.")
+                turn = yield from self._wait_for_turn(ask, repeat, held)
+            if isinstance(turn, Call):
+                unanswered.pop_all()
+                return Reply(turn.response, "recorded")
+            reservation, sent = turn, datetime.now(UTC)
+
+            def keep(status: int, body: wire.Json) -> None:
+                if status == 200 and wire.is_answer(ask.path, body):
+                    self._record(ask, repeat, sent, status, body)
+                    unanswered.pop_all()
+                    reservation.usd = charged(ask.body, body) if ask.path == wire.MESSAGES else 0.0
+                elif _is_a_rejection_to_keep(ask, status, body):
+                    self._record(ask, repeat, sent, status, body)
+
+            return Purchase(ask, reservation, held.pop_all(), keep)
+
+    def _wait_for_turn(self, ask: Ask, repeat: int, held: ExitStack) -> Waiting[Call | Reservation]:
+        """Wait until the money is there and nobody else is buying the same reply, or they have bought it.
+
+        The claim and the money are taken together or not at all, so two calls never wait for each other.
+        """
+        usd = worst_case(self.recordings.unthreaded(ask.query.body)) if ask.path == wire.MESSAGES else 0.0
+        name, waits = f"{ask.destination} {ask.query.key} {repeat}", pauses()
+        while True:
+            with ExitStack() as attempt:
+                worth_trying = not self.budget.is_worth_waiting_for(usd, ask.caller)
+                if worth_trying and attempt.enter_context(self.recordings.claim(name, ask.caller)):
+                    if call := self.find(ask.query, repeat, ask.destination):
+                        return call
+                    self.recordings.require_room(len(ask.http.content))
+                    if reservation := self.budget.try_to_reserve(usd, ask.caller):
+                        held.enter_context(attempt.pop_all())
+                        return held.enter_context(reservation)
+            yield next(waits)
+
+    def _record(self, ask: Ask, repeat: int, sent: datetime, status: int, body: wire.Json) -> None:
+        try:
+            self.recordings.add(ask.query, repeat, ask.destination, sent, status, body, _tokens(ask))
+        except OSError as error:
+            warnings.warn(f"A reply could not be saved in {self.recordings.folder}: {error}", stacklevel=2)
+
+
+def _other_worst_case(ask: Ask) -> float:
+    if ask.http.method != "POST" or ask.path.startswith(_FREE_TO_POST):
+        return 0.0
+    if ask.path != BATCHES:
+        raise BudgetExceeded(f"Not sent: ctxlab cannot bound what {ask.path} would cost.")
+    # A batch is billed later, so it stays at its worst case until a sweep collects its results.
+    return BATCH * sum(worst_case(entry["params"]) for entry in ask.body["requests"])
+
+
+def _tokens(ask: Ask) -> list[str]:
+    """The credentials in the request's body."""
+    servers = ask.body.get("mcp_servers") or ()
+    return [server["authorization_token"] for server in servers if server.get("authorization_token")]
+
+
+def _is_a_rejection_to_keep(ask: Ask, status: int, body: wire.Json) -> bool:
+    """Gateways quote requests in their errors, shortened or escaped, and recordings get shared."""
+    statuses = _REJECTED + _THREAD_LOST if ask.body.get("thread") else _REJECTED
+    if status not in statuses or not body or _tokens(ask):
+        return False
+    private = [text.split(" ")[-1] for name, text in ask.http.headers.items() if _SECRET_HEADER.search(name)]
+    private += [str(value) for value in (ask.body.get("metadata") or {}).values()]
+    private += [ask.http.url.password, ask.http.url.path.removesuffix(ask.path)]
+    said = json.dumps(body, ensure_ascii=False)
+    return not any(text and text in said for text in private)

@@ -34,11 +34,6 @@ class Packer:
             return link
         return self._number(part, lines)
 
-    def forget(self, count: int) -> None:
-        """Take back the newest parts, which could not be written."""
-        for _ in range(count):
-            self._numbers.popitem()
-
     def _number(self, part: dict[str, Any], lines: list[str]) -> int:
         line = compact(part)
         digest = hashlib.sha256(line.encode()).digest()

@@ -1,63 +1,20 @@
-"""Answers requests from recordings. It has no way to open a connection."""
+"""Answers queries from recordings. It has no way to open a connection."""
 
-import json
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import count
 
-import httpx2
 from anthropic import AnthropicError
 
 from ctxlab.sources import wire
 from ctxlab.sources.recordings import Call, Query, Recordings
+from ctxlab.sources.source import Ask, Reply, Waiting, no_threads
 
 REPEAT_HEADER = "ctxlab-repeat"
-PROBE_HEADER = "ctxlab-probe"
-# These change how an answer travels or is filed, not what it says.
-_NOT_IN_THE_KEY = ("stream", "metadata")
 
 
 class NotRecorded(AnthropicError):
     """No recording answers this request. Deriving from `AnthropicError` stops the SDK from retrying."""
-
-
-class Unsendable(AnthropicError, ValueError):
-    """Carries a problem with a price or a recording past the SDK, which would call it a connection error."""
-
-
-class Probed(AnthropicError):
-    """Hands back a request as the SDK built it, unsent, along with its recorded answer if there is one."""
-
-    def __init__(self, query: Query, call: Call | None) -> None:
-        self.query, self.call = query, call
-
-
-@contextmanager
-def reported_as_it_is() -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, OSError) as error:
-        raise Unsendable(str(error)) from error
-
-
-def query_of(request: httpx2.Request) -> tuple[Query, bool]:
-    """What is being asked, with no credential in it, and whether the answer should stream."""
-    sent = json.loads(request.read())
-    body = {name: value for name, value in sent.items() if name not in _NOT_IN_THE_KEY}
-    for server in body.get("mcp_servers") or ():
-        server.pop("authorization_token", None)
-    return Query(api_path(request), tuple(wire.betas_of(request)), body), bool(sent.get("stream"))
-
-
-def api_path(request: httpx2.Request) -> str:
-    """The path without a gateway's prefix."""
-    return "/v1/" + request.url.path.rpartition("/v1/")[2]
-
-
-def is_answerable(request: httpx2.Request) -> bool:
-    return request.method == "POST" and api_path(request) in (wire.MESSAGES, wire.COUNT_TOKENS)
 
 
 class Repeats:
@@ -65,65 +22,68 @@ class Repeats:
 
     def __init__(self) -> None:
         self._taken: dict[str, set[int]] = defaultdict(set)
+        # Re-entrant, since the garbage collector can close an abandoned stream while the lock is held.
         self._lock = threading.RLock()
 
-    def take(self, request: httpx2.Request, query: Query) -> int:
-        if query.path == wire.COUNT_TOKENS:
+    def take(self, ask: Ask) -> int:
+        if ask.path == wire.COUNT_TOKENS:
             return 0
-        if REPEAT_HEADER in request.headers:
-            return int(request.headers[REPEAT_HEADER])
+        if REPEAT_HEADER in ask.http.headers:
+            return int(ask.http.headers[REPEAT_HEADER])
         with self._lock:
-            number = next(number for number in count() if number not in self._taken[query.key])
-            self._taken[query.key].add(number)
+            number = next(number for number in count() if number not in self._taken[ask.query.key])
+            self._taken[ask.query.key].add(number)
             return number
 
-    def give_back(self, query: Query, number: int) -> None:
+    def give_back(self, ask: Ask, number: int) -> None:
         """A failed attempt uses no number, so its retry is filed where a replay will look."""
-        with self._lock:
-            self._taken[query.key].discard(number)
-
-    @contextmanager
-    def given_back_on_error(self, query: Query, number: int) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            self.give_back(query, number)
-            raise
+        if REPEAT_HEADER not in ask.http.headers:
+            with self._lock:
+                self._taken[ask.query.key].discard(number)
 
 
-class Recorded(httpx2.BaseTransport):
-    source = "recorded"
+class Recorded:
+    """Replays `recordings`, only those from `destination` if one is given, and then the `shipped` ones."""
 
-    def __init__(self, folders: list[Recordings]) -> None:
-        self._folders = folders
+    name = "recorded"
+
+    def __init__(
+        self, recordings: Recordings, shipped: Recordings | None = None, destination: str | None = None
+    ) -> None:
+        self.recordings, self.destination = recordings, destination
+        self._shipped = shipped
         self._repeats = Repeats()
 
-    @reported_as_it_is()
-    def handle_request(self, request: httpx2.Request) -> httpx2.Response:
-        if not is_answerable(request):
-            raise NotRecorded(
-                f'Recordings hold messages and token counts only. {request.url.path} needs "live".'
-            )
-        query, stream = query_of(request)
-        repeat = self._repeats.take(request, query)
-        with self._repeats.given_back_on_error(query, repeat):
-            call = next(filter(None, (folder.find(query.key, repeat) for folder in self._folders)), None)
-        if PROBE_HEADER in request.headers:
-            raise Probed(query, call)
-        if call is None or call.status != 200:
-            self._repeats.give_back(query, repeat)
-        if call is None:
-            raise NotRecorded(self._how_to_record(query, repeat))
-        return wire.reply(call.response, self.source, stream=stream, status=call.status)
+    def find(self, query: Query, repeat: int, destination: str | None) -> Call | None:
+        own = self.recordings.find(query.key, repeat, destination)
+        return own or (self._shipped.find(query.key, repeat) if self._shipped else None)
+
+    def answer(self, ask: Ask) -> Waiting[Reply]:
+        yield from ()  # A replay waits for nothing.
+        if not ask.is_query:
+            raise NotRecorded(f'Recordings hold messages and token counts only. {ask.path} needs "live".')
+        repeat, call = self._repeats.take(ask), None
+        try:
+            call = self.find(ask.query, repeat, self.destination)
+        finally:
+            if call is None or call.status != 200:
+                self._repeats.give_back(ask, repeat)
+        if call:
+            return Reply(call.response, self.name, call.status)
+        if ask.body.get("thread"):  # The same conversation may have been recorded without one.
+            return no_threads(self.name, "This request is not recorded with a server-side thread.")
+        raise NotRecorded(self._how_to_record(ask.query, repeat))
 
     def _how_to_record(self, query: Query, repeat: int) -> str:
-        chosen = f", recordings={str(self._folders[0].folder)!r}" if len(self._folders) == 1 else ""
+        chosen = "" if self._shipped else f", recordings={str(self.recordings.folder)!r}"
         what = (
             f"This request to {query.body.get('model')} is not recorded: any change makes it a new request."
         )
-        if repeat and any(recordings.find(query.key, 0) for recordings in self._folders):
+        if repeat and self.find(query, 0, self.destination):
             what = (
                 f"This request is recorded, but not repeat {repeat} of it. "
                 "To replay the first answer every time, pass repeat=0 to connect()."
             )
+        elif other := self.find(query, repeat, None):
+            what = f"This request is recorded from {other.destination}, but not from {self.destination}."
         return f'{what} To record it, send it through ctxlab.connect("live", budget_usd=...{chosen}).'

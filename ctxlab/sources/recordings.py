@@ -1,33 +1,38 @@
-"""A folder of recorded calls. docs/recordings.md describes the format.
+"""A folder of recorded calls. Each client appends to a file of its own, and nothing is rewritten."""
 
-Each client appends to a file of its own, so kernels can share a folder with no lock. Nothing is rewritten.
-"""
-
+import errno
 import hashlib
 import json
 import os
+import shutil
 import threading
-import uuid
-import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any
-
-import msgspec
+from typing import Any, Self
+from urllib.parse import urlsplit
 
 from ctxlab.sources import parts
+from ctxlab.sources.recording_file import (
+    FORMAT_VERSION,
+    Call,
+    CallLine,
+    DamagedRecording,
+    OnDamage,
+    RecordingFile,
+    Writer,
+)
 
-FORMAT = "ctxlab-recording"
-FORMAT_VERSION = 1
-SUFFIX = ".jsonl"
+__all__ = ["FORMAT_VERSION", "Call", "DamagedRecording", "Query", "RecordingFile", "Recordings"]
 
-
-class DamagedRecording(ValueError):
-    """A recording file cannot be read. The message names the file and the line."""
+# These change how an answer travels or is filed, not what it says.
+_NOT_IN_THE_KEY = ("stream", "metadata")
+_SPARE_BYTES = 4_000_000  # More than the longest reply.
+_SHORTEST_SECRET = 8  # Anything shorter is a placeholder, and could be an ordinary word in a reply.
+_claimed_by: dict[Path, int] = {}  # The thread or task behind each claim that this process holds.
 
 
 @dataclass(frozen=True)
@@ -38,118 +43,54 @@ class Query:
     betas: tuple[str, ...]
     body: dict[str, Any]
 
+    @classmethod
+    def of(cls, path: str, beta_header: str, sent: Mapping[str, Any]) -> Self:
+        """The query in a request as it is sent, with no credential in it."""
+        body = {name: value for name, value in sent.items() if name not in _NOT_IN_THE_KEY}
+        if body.get("mcp_servers"):
+            body["mcp_servers"] = [
+                {name: value for name, value in server.items() if name != "authorization_token"}
+                for server in body["mcp_servers"]
+            ]
+        return cls(path, tuple(sorted({beta.strip() for beta in beta_header.split(",")} - {""})), body)
+
     @cached_property
     def key(self) -> str:
         # Only the top level is sorted: the order of keys inside a tool or its input is part of the prompt.
-        text = parts.compact([self.path, self.betas, sorted(self.body.items())])
-        return hashlib.sha256(text.encode()).hexdigest()[:32]
+        return _digest(parts.compact([self.path, self.betas, sorted(self.body.items())]))
 
 
-class _CallLine(msgspec.Struct):
-    key: str
-    repeat: int
-    path: str
-    betas: tuple[str, ...]
-    host: str
-    time: datetime
-    request: int
-    status: int
-    response: dict[str, Any]
+def destination_of(base_url: str) -> str:
+    """The host, any port, and a digest of any path, since a gateway's path can hold a secret."""
+    url = urlsplit(base_url)
+    server, path = url.netloc.rpartition("@")[2].lower(), url.path.rstrip("/")
+    return f"{server}/{_digest(path)[:12]}" if path else server
 
 
-@dataclass(frozen=True)
-class Call:
-    """One recorded exchange. `time` is when it was sent."""
-
-    key: str
-    repeat: int
-    path: str
-    betas: tuple[str, ...]
-    host: str
-    time: datetime
-    status: int
-    response: dict[str, Any]
-    file: Path
-    _parts: list[dict[str, Any]] = field(repr=False, compare=False)
-    _request: int = field(repr=False, compare=False)
-
-    @property
-    def request(self) -> dict[str, Any]:
-        """Rebuilt when asked for, since a replay needs only the key."""
-        body: dict[str, Any] = parts.unpack(self._parts, self._request)
-        return body
+def went_to(destination: str, stored_destination: str, stored_host: str) -> bool:
+    """What the first release stored names only a host, and so stands for every port and path on it."""
+    return stored_destination == destination if stored_destination else stored_host == host_of(destination)
 
 
-class RecordingFile:
-    """Reads one file, and on later reads only what has been added."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._offset = self._line = 0
-        self._has_header = False
-        self._parts: list[dict[str, Any]] = []
-
-    def new_calls(self) -> Iterator[Call]:
-        with self.path.open("rb") as file:
-            file.seek(self._offset)
-            # Spaces that end the file are room that a writer has set aside and will fill.
-            while (line := file.readline()).strip(b" "):
-                if line.startswith(b" ") and self._has_changed(line):
-                    return
-                try:
-                    call = self._parse(line.decode("utf-8-sig"))
-                except ValueError as error:
-                    if self._has_changed(line):
-                        return
-                    place = f"{self.path}, line {self._line + 1}"
-                    if self._has_header and not line.endswith(b"\n"):
-                        warnings.warn(f"{place} is unfinished and was left out.", stacklevel=2)
-                        return
-                    raise DamagedRecording(f"{place}: {error}. Restore the file or move it away.") from None
-                self._offset += len(line.rstrip(b" "))
-                self._line += 1
-                if call:
-                    yield call
-        if not self._has_header:
-            raise DamagedRecording(f"{self.path} is empty. Restore the file or move it away.")
-
-    def _has_changed(self, line: bytes) -> bool:
-        """Whether another kernel was filling its room while the line was being read."""
-        with self.path.open("rb") as file:
-            file.seek(self._offset)
-            return file.read(len(line)) != line
-
-    def _parse(self, line: str) -> Call | None:
-        if not line.strip():
-            return None
-        match json.loads(line):
-            case {"format": name, "version": version} if name == FORMAT and not self._has_header:
-                if version != FORMAT_VERSION:
-                    raise ValueError(f"format version {version!r} needs a newer ctxlab")
-                self._has_header = True
-            case _ if not self._has_header:
-                raise ValueError("not a ctxlab recording")
-            case {"call": fields}:
-                call = msgspec.structs.asdict(msgspec.convert(fields, _CallLine))
-                number = call.pop("request")
-                parts.check({"object": {"request": number}}, len(self._parts))
-                return Call(**call, file=self.path, _parts=self._parts, _request=number)
-            case part:
-                parts.check(part, len(self._parts))
-                self._parts.append(part)
-        return None
+def host_of(destination: str) -> str:
+    return urlsplit(f"//{destination}").hostname or ""
 
 
 class Recordings:
-    """The calls in a folder and its subfolders, or in one file."""
+    """The calls in a folder and its subfolders, or in one file. A file may be gzipped.
 
-    def __init__(self, folder: Path | str) -> None:
+    A damaged line raises `DamagedRecording`. With `on_damage(file, line_number, reason)` it is reported
+    there instead, and the calls after it are still read, though perhaps without `has_request`.
+    """
+
+    def __init__(self, folder: Path | str, on_damage: OnDamage | None = None) -> None:
         self.folder = Path(folder).expanduser().absolute()
-        # Re-entrant, since the garbage collector can close an abandoned stream while the lock is held.
-        self._lock = threading.RLock()
+        self._on_damage = on_damage
+        self._lock = threading.Lock()
         self._files: dict[Path, RecordingFile] = {}
         self._by_key: dict[tuple[str, int], list[Call]] = {}
-        self._writer = _Writer(self.folder)
+        self._by_id: dict[str, Call] = {}
+        self._writer = Writer(self.folder)
 
     def calls(self) -> list[Call]:
         """Every call, oldest first."""
@@ -157,115 +98,117 @@ class Recordings:
             self._refresh()
             return sorted((call for calls in self._by_key.values() for call in calls), key=lambda c: c.time)
 
-    def find(self, key: str, repeat: int, host: str | None = None) -> Call | None:
-        """The recorded answer, from `host` if one is given. A success beats an error; the newest wins."""
+    def find(self, key: str, repeat: int, destination: str | None = None) -> Call | None:
+        """The recorded answer, from `destination` if given. A success beats an error; the newest wins."""
         with self._lock:
-            if not any(call.status == 200 for call in self._matching(key, repeat, host)):
+            call = self._best(key, repeat, destination)
+            if call is None or call.status != 200:
                 self._refresh()
-            return max(
-                self._matching(key, repeat, host), key=lambda c: (c.status == 200, c.time), default=None
-            )
+            return self._best(key, repeat, destination)
 
-    @contextmanager
-    def room_for(self, query: Query, reply_bytes: int) -> Iterator[None]:
-        """Write the request and claim disk space for its reply, so that a full disk shows before paying."""
-        with self._lock:
-            self._writer.claim(query, reply_bytes)
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._writer.release(reply_bytes)
+    def unthreaded(self, request: dict[str, Any]) -> dict[str, Any]:
+        """A turn on a server-side thread, with what the server holds put back as far as it is recorded."""
+        seen = set()
+        while (previous := (request.get("thread") or {}).get("previous_message_id")) not in seen:
+            if (call := self._by_id.get(previous)) is None:
+                break
+            seen.add(previous)
+            earlier, reply = call.request, {"role": "assistant", "content": call.response["content"]}
+            messages = [*earlier["messages"], reply, *request["messages"]]
+            request = earlier | request | {"messages": messages, "thread": earlier.get("thread")}
+        return request
 
     def add(
-        self, query: Query, repeat: int, host: str, sent: datetime, status: int, response: dict[str, Any]
+        self,
+        query: Query,
+        repeat: int,
+        destination: str,
+        sent: datetime,
+        status: int,
+        response: dict[str, Any],
+        secrets: Sequence[str] = (),
     ) -> None:
-        call = _CallLine(query.key, repeat, query.path, query.betas, host, sent, -1, status, response)
+        """Store a call, leaving out the `secrets` wherever they occur in it."""
+        request, response = _without(secrets, query.body), _without(secrets, response)
+        host = host_of(destination)
+        call = CallLine(
+            query.key, repeat, query.path, query.betas, host, sent, -1, status, response, destination
+        )
         with self._lock:
-            self._read(self._writer.append(query, call))
+            try:
+                path = self._writer.append(request, call)
+            except OSError:  # The reply is paid for, and a new file may take it where this one would not.
+                path = self._writer.append(request, call)
+            self._read(path)
 
-    def _matching(self, key: str, repeat: int, host: str | None) -> list[Call]:
-        return [call for call in self._by_key.get((key, repeat), ()) if host in (None, call.host)]
+    def require_room(self, request_bytes: int) -> None:
+        """Raise `OSError` if the disk could not take a call, so that this shows before paying."""
+        if shutil.disk_usage(self.folder).free < request_bytes + _SPARE_BYTES:
+            raise OSError(errno.ENOSPC, "The disk is nearly full", str(self.folder))
+
+    @contextmanager
+    def claim(self, name: str, caller: int) -> Iterator[bool]:
+        """Whether `caller` now holds `name` against every other thread, task and process. It never waits."""
+        import filelock  # Slow to load, and reading does not need it.
+
+        path = self.folder / f".{_digest(name)}.lock"
+        if _claimed_by.get(path) == caller:
+            yield True
+            return
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = filelock.FileLock(path, thread_local=False)
+        with suppress(filelock.Timeout):
+            lock.acquire(blocking=False)
+        if not lock.is_locked:
+            yield False
+            return
+        try:
+            _claimed_by[path] = caller
+            yield True
+        finally:
+            _claimed_by.pop(path, None)
+            with suppress(OSError):  # filelock notices that a file it has just locked was deleted.
+                path.unlink()
+            lock.release()
+
+    def _best(self, key: str, repeat: int, destination: str | None) -> Call | None:
+        calls = self._by_key.get((key, repeat), [])
+        if destination:
+            calls = [call for call in calls if went_to(destination, call.destination, call.host)]
+        return max(calls, key=lambda call: (call.status == 200, call.time), default=None)
 
     def _refresh(self) -> None:
         if self.folder.is_file():
             return self._read(self.folder)
-        for path in sorted(self.folder.rglob(f"*{SUFFIX}")):
-            # Hidden files are other programs' copies, such as those in .ipynb_checkpoints.
-            if path.is_file() and not any(name[0] == "." for name in path.relative_to(self.folder).parts):
-                self._read(path)
+        for folder, subfolders, names in os.walk(self.folder):
+            # Hidden files are locks, drafts and other programs' copies, such as .ipynb_checkpoints.
+            subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+            for name in sorted(names):
+                if name.endswith((".jsonl", ".jsonl.gz")) and not name.startswith("."):
+                    self._read(Path(folder, name))
 
     def _read(self, path: Path) -> None:
+        if path not in self._files:
+            self._files[path] = RecordingFile(path, self._on_damage)
         try:
-            for call in self._files.setdefault(path, RecordingFile(path)).new_calls():
+            for call in self._files[path].new_calls():
                 self._by_key.setdefault((call.key, call.repeat), []).append(call)
+                if call.status == 200 and "id" in call.response:
+                    self._by_id[str(call.response["id"])] = call
+        except FileNotFoundError:  # Just deleted, or a link to nothing.
+            pass
         except BaseException:
             # A file that was damaged, or half read at an interrupt, must next be read from its start.
             self._files, self._by_key = {}, {}
             raise
 
 
-class _Writer:
-    """Appends to this client's file. Claimed room is a run of spaces at its end."""
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._path: Path | None = None
-        self._packer = parts.Packer()
-        self._end = self._claimed = 0
 
-    def claim(self, query: Query, size: int) -> None:
-        self.append(query, room=self._claimed + size)
-        self._claimed += size
-
-    def release(self, size: int) -> None:
-        self._claimed -= size
-        if not self._claimed and (path := self._intact()):
-            with suppress(OSError):  # Spaces left behind do no harm.
-                os.truncate(path, self._end)
-
-    def append(self, query: Query, call: _CallLine | None = None, room: int = 0) -> Path:
-        """Write what is new of the request, then the call, and leave `room` bytes after them."""
-        path = self._intact() or self._new_file()
-        # An interrupt could leave the packer and the file disagreeing. The next call then starts a new file.
-        self._path = None
-        lines: list[str] = []
-        number = self._packer.pack(query.body, lines)
-        new_parts = len(lines)
-        if call:
-            lines.append(parts.compact({"call": msgspec.to_builtins(call) | {"request": number}}))
-        data = "".join(line + "\n" for line in lines).encode()
-        try:
-            with path.open("ab") as file:
-                file.write(b" " * (self._end + len(data) + room - file.tell()))
-        except OSError:
-            # The disk is full. Nothing was overwritten, so replies in flight still have their room.
-            self._packer.forget(new_parts)
-            self._path = path
-            raise
-        with path.open("r+b") as file:
-            file.seek(self._end)
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        self._end += len(data)
-        self._path = path
-        return path
-
-    def _intact(self) -> Path | None:
-        """This client's file, unless someone has deleted it or put a shorter one in its place."""
-        with suppress(OSError):
-            if self._path and self._path.stat().st_size >= self._end:
-                return self._path
-        return None
-
-    def _new_file(self) -> Path:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        path = self._folder / f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:8]}{SUFFIX}"
-        header = (parts.compact({"format": FORMAT, "version": FORMAT_VERSION}) + "\n").encode()
-        # Renamed into place, so that no reader meets a file without its header.
-        draft = path.with_suffix(".part")
-        draft.write_bytes(header)
-        draft.rename(path)
-        self._packer, self._end = parts.Packer(), len(header)
-        return path
+def _without(secrets: Sequence[str], value: dict[str, Any]) -> dict[str, Any]:
+    for secret in secrets:
+        if len(secret) >= _SHORTEST_SECRET:
+            value = json.loads(json.dumps(value).replace(json.dumps(secret)[1:-1], "[removed]"))
+    return value

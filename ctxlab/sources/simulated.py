@@ -1,6 +1,5 @@
-"""A transport that answers the SDK by Claude's documented rules. docs/simulator.md lists them."""
+"""A source that answers by Claude's documented rules. docs/simulator.md lists them."""
 
-import json
 import threading
 import time
 from collections.abc import Callable
@@ -22,7 +21,9 @@ from ctxlab.accounting.serve import after_edits, bill_input
 from ctxlab.accounting.tokens import Uncountable
 from ctxlab.accounting.usage import Usage
 from ctxlab.sources import wire
+from ctxlab.sources.adapters import Adapter
 from ctxlab.sources.simulated_reply import Shape, reply_to
+from ctxlab.sources.source import Ask, Reply, Waiting, no_threads
 
 SHAPE_HEADER = "ctxlab-reply"
 # A cold request takes this long in real time, so that requests sent together overlap as they would live.
@@ -51,12 +52,14 @@ def reply_with(**shape: Any) -> dict[str, str]:
     return {SHAPE_HEADER: msgspec.json.encode(Shape(**shape)).decode()}
 
 
-class Simulated(httpx2.BaseTransport):
+class Simulated:
     """One workspace, with its own cache."""
 
-    source = "simulated"
+    name = "simulated"
 
-    def __init__(self, clock: Callable[[], float] | None = None) -> None:
+    def __init__(self, clock: Callable[[], float] | None = None, replies: Any = None) -> None:
+        if replies is not None:
+            raise NotImplementedError("Rehearsal with given replies is not built yet.")
         self._clock = clock or time.monotonic
         self._cache = Cache()
         self._lock = threading.Lock()
@@ -64,34 +67,37 @@ class Simulated(httpx2.BaseTransport):
         self._diagnosed: dict[str, Served] = {}
 
     def handle_request(self, request: httpx2.Request) -> httpx2.Response:
-        path = request.url.path
-        if request.method != "POST" or path not in (wire.MESSAGES, wire.COUNT_TOKENS):
-            raise CannotSimulate(f"Only creating a message and counting tokens are simulated, not {path}.")
+        return Adapter(self).handle_request(request)
+
+    def answer(self, ask: Ask) -> Waiting[Reply]:
+        if not ask.is_query:
+            raise CannotSimulate(
+                f"Only creating a message and counting tokens are simulated, not {ask.path}."
+            )
+        if ask.body.get("thread"):
+            return no_threads(self.name, "Server-side threads are not simulated.")
+        counting = ask.path == wire.COUNT_TOKENS
         try:
-            if len(request.read()) > rules.MAX_BODY_BYTES:
+            if len(ask.http.content) > rules.MAX_BODY_BYTES:
                 raise rules.Refusal("The request is larger than 32 MB.", 413)
-            body = json.loads(request.content)
-            if body.get("thread"):
-                return wire.reply(_no_threads(), self.source, status=400)
-            parsed = rules.check(body, wire.betas_of(request), counting=path == wire.COUNT_TOKENS)
+            parsed = rules.check(ask.body, list(ask.query.betas), counting=counting)
             require_no_server_passes(parsed)
-            shape = msgspec.json.decode(request.headers.get(SHAPE_HEADER, "{}"), type=Shape)
-            answer = _count(parsed) if path == wire.COUNT_TOKENS else self._create(parsed, shape)
+            shape = msgspec.json.decode(ask.http.headers.get(SHAPE_HEADER, "{}"), type=Shape)
+            return Reply(_count(parsed) if counting else (yield from self._create(parsed, shape)), self.name)
         except Uncountable as error:
             raise CannotSimulate(str(error)) from None
         except ValueError as error:
             status = error.status if isinstance(error, rules.Refusal) else 400
-            return wire.reply(wire.error_body(status, str(error)), self.source, status=status)
-        return wire.reply(answer, self.source, stream=bool(body.get("stream")))
+            return Reply(wire.error_body(status, str(error)), self.name, status)
 
-    def _create(self, request: Request, shape: Shape) -> Json:
+    def _create(self, request: Request, shape: Shape) -> Waiting[Json]:
         now = self._clock()
         with self._lock:
             draft = self._cache.draft()
             message = self._message(request, shape, draft, now)
         usage = Usage.from_api(message["usage"])
         if usage.prompt > usage.input and not usage.cache_read:
-            time.sleep(COLD_START_SECONDS)
+            yield COLD_START_SECONDS
         with self._lock:
             self._cache.publish(draft)
         return message
@@ -151,13 +157,6 @@ class Simulated(httpx2.BaseTransport):
         level = "model" if change.what in ("model", "speed") else change.level
         missed = previous.prompt.tokens - change.offset
         return {"cache_miss_reason": {"type": f"{level}_changed", "cache_missed_input_tokens": missed}}
-
-
-def _no_threads() -> Json:
-    """On this error code the SDK's tool runner goes on without a thread, and sends the whole history."""
-    body = wire.error_body(400, "Server-side threads are not simulated. Send the whole history instead.")
-    body["error"]["details"] = {"error_code": "thread_unsupported_request", "unsupported": ["simulation"]}
-    return body
 
 
 def _count(request: Request) -> Json:

@@ -28,18 +28,18 @@ class Shape:
         at_least(0, thinking_tokens=self.thinking_tokens or 0, first_token_after=self.first_token_after)
 
 
-class Reply(NamedTuple):
+class Generated(NamedTuple):
     content: list[Json]
     outputs: list[int]  # Output tokens, one count for each pass.
     stop_reason: str
     thinking_tokens: int = 0
 
 
-def reply_to(request: Request, prompt_tokens: int, shape: Shape, serial: int) -> Reply:
+def reply_to(request: Request, prompt_tokens: int, shape: Shape, serial: int) -> Generated:
     """A summary if one is due, a tool search if one is possible, then the answer."""
     allowance = request.setting("max_tokens")
     if not allowance:
-        return Reply([], [0], "max_tokens")
+        return Generated([], [0], "max_tokens")
     content: list[Json] = []
     outputs = []
     if (compact := Policy.from_request(request.body).compact) and prompt_tokens > compact.trigger:
@@ -47,7 +47,7 @@ def reply_to(request: Request, prompt_tokens: int, shape: Shape, serial: int) ->
         summary = {"type": "compaction", "content": _filler("summary", outputs[0], request)}
         content.append(summary | ({"signature": f"simulated-{serial}"} if compact.on_demand else {}))
         if compact.pause:
-            return Reply(content, outputs, "compaction")
+            return Generated(content, outputs, "compaction")
 
     search, found = _search(request, shape.search, serial)
     if search and (asking := _tokens(search[0], request)) < allowance:
@@ -72,7 +72,7 @@ def reply_to(request: Request, prompt_tokens: int, shape: Shape, serial: int) ->
         stop = "tool_use" if answer and answer["type"] == "tool_use" else "end_turn"
     if written:
         content.append(answer or {"type": "text", "text": _filler("reply", written, request)})
-    return Reply(content, [*outputs, thought + written], stop, thought)
+    return Generated(content, [*outputs, thought + written], stop, thought)
 
 
 def _filler(name: str, tokens: int, request: Request) -> str:

@@ -27,11 +27,7 @@ _IN_DELTA = ("stop_reason", "stop_sequence", "stop_details", "container")
 _BESIDE_DELTA = ("context_management",)
 
 
-def betas_of(request: httpx2.Request) -> list[str]:
-    return sorted({beta.strip() for beta in request.headers.get("anthropic-beta", "").split(",")} - {""})
-
-
-def reply(
+def response(
     body: Mapping[str, Any], source: str, *, stream: bool = False, status: int = 200
 ) -> httpx2.Response:
     """An HTTP response that carries `body`, as an event stream if the request asked for one."""
@@ -47,14 +43,29 @@ def error_body(status: int, message: str) -> Json:
 
 
 def encode_event(event: Json) -> bytes:
-    return f"event: {event['type']}\ndata: {json.dumps(event)}\n\n".encode()
+    return frame(event["type"], json.dumps(event))
 
 
-def json_object(content: bytes) -> Json | None:
+def frame(name: str, data: str) -> bytes:
+    """One server-sent event. "message" is what the protocol calls an event that has no name."""
+    heading = "" if name == "message" else f"event: {name}\n"
+    lines = "".join(f"data: {line}\n" for line in data.split("\n"))
+    return f"{heading}{lines}\n".encode()
+
+
+def json_object(content: bytes | str) -> Json | None:
     """None for anything else, such as a proxy's page or the `[DONE]` that some gateways end a stream with."""
     with suppress(ValueError):
         if isinstance(value := json.loads(content), dict):
             return value
+    return None
+
+
+def error_message(body: Any) -> str | None:
+    """What the server said went wrong, if `body` is an error in Anthropic's shape or a gateway's."""
+    match body:
+        case {"error": {"message": str(message)}} | {"error": str(message)} | {"message": str(message)}:
+            return message
     return None
 
 
@@ -67,11 +78,6 @@ def is_answer(path: str, body: Mapping[str, Any]) -> bool:
         isinstance(usage.get(name), int) for name in ("input_tokens", "output_tokens")
     )
     return counted and isinstance(body.get("content"), list)
-
-
-def decode_events(stream: bytes) -> list[Json]:
-    data = (json_object(line[5:]) for line in stream.splitlines() if line.startswith(b"data:"))
-    return [event for event in data if event and "type" in event]
 
 
 def events_of(message: Mapping[str, Any]) -> Iterator[Json]:

@@ -1,0 +1,125 @@
+"""A source as an HTTP transport, sync or async. They do the waiting and the sending, and decide nothing."""
+
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AsyncExitStack, ExitStack, closing
+from functools import cached_property
+
+import anthropic
+import anyio
+import httpx2
+
+from ctxlab.sources import wire
+from ctxlab.sources.live import Purchase
+from ctxlab.sources.source import Ask, Reply, Source, Unsendable, Waiting, wait_for, wait_for_async
+
+
+class _Common:
+    def __init__(self, source: Source, *, use_proxies: bool = False) -> None:
+        self.source = source
+        self.guard: Callable[[httpx2.Request], None] | None = None  # Sees each request before the source.
+        self._use_proxies = use_proxies
+
+    def _answer(self, ask: Ask) -> Waiting[httpx2.Response | Purchase]:
+        if self.guard:
+            self.guard(ask.http)
+        try:
+            stream = ask.stream
+        except (ValueError, RecursionError) as error:
+            return wire.response(wire.error_body(400, str(error)), self.source.name, status=400)
+        try:
+            answer = yield from self.source.answer(ask)
+        except anthropic.AnthropicError:
+            raise
+        except ValueError as error:
+            raise Unsendable(str(error)) from error
+        except OSError as error:
+            raise Unsendable(f"Not sent: cannot read or write the recordings: {error}") from error
+        if isinstance(answer, Reply):
+            return wire.response(answer.body, answer.source, stream=stream, status=answer.status)
+        return answer
+
+
+class Adapter(_Common, httpx2.BaseTransport):
+    @cached_property
+    def _network(self) -> httpx2.Client:
+        return anthropic.DefaultHttpxClient(trust_env=self._use_proxies, follow_redirects=False)
+
+    def handle_request(self, request: httpx2.Request) -> httpx2.Response:
+        purchase = wait_for(self._answer(Ask(request, threading.get_ident())))
+        if isinstance(purchase, httpx2.Response):
+            return purchase
+        with ExitStack() as afterwards:
+            afterwards.enter_context(purchase)
+            response = afterwards.enter_context(closing(self._network.send(purchase.request, stream=True)))
+            if purchase.streams and response.status_code == 200:
+                afterwards.pop_all()
+                return _forward(response, _Relay(response, purchase))
+            purchase.receive(response.status_code, response.read())
+            return _forward(response, httpx2.ByteStream(response.content))
+
+    def close(self) -> None:
+        if "_network" in vars(self):
+            self._network.close()
+
+
+class AsyncAdapter(_Common, httpx2.AsyncBaseTransport):
+    @cached_property
+    def _network(self) -> httpx2.AsyncClient:
+        return anthropic.DefaultAsyncHttpxClient(trust_env=self._use_proxies, follow_redirects=False)
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        purchase = await wait_for_async(self._answer(Ask(request, anyio.get_current_task().id)))
+        if isinstance(purchase, httpx2.Response):
+            return purchase
+        async with AsyncExitStack() as afterwards:
+            afterwards.enter_context(purchase)
+            response = await self._network.send(purchase.request, stream=True)
+            afterwards.push_async_callback(response.aclose)
+            if purchase.streams and response.status_code == 200:
+                afterwards.pop_all()
+                return _forward(response, _Relay(response, purchase))
+            purchase.receive(response.status_code, await response.aread())
+            return _forward(response, httpx2.ByteStream(response.content))
+
+    async def aclose(self) -> None:
+        if "_network" in vars(self):
+            await self._network.aclose()
+
+
+class _Relay(httpx2.SyncByteStream, httpx2.AsyncByteStream):
+    """Passes each event on as it arrives, once the purchase has seen it."""
+
+    def __init__(self, response: httpx2.Response, purchase: Purchase) -> None:
+        self._events = httpx2.EventSource(response, max_event_size=None)
+        self._purchase = purchase
+
+    def __iter__(self) -> Iterator[bytes]:
+        with self._purchase:
+            for event in self._events:
+                self._purchase.receive_event(event.data)
+                yield wire.frame(event.event, event.data)
+            self._purchase.require_an_ending()
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        with self._purchase:
+            async for event in self._events:
+                self._purchase.receive_event(event.data)
+                yield wire.frame(event.event, event.data)
+            self._purchase.require_an_ending()
+
+    def close(self) -> None:
+        self._purchase.close()
+        self._events.response.close()
+
+    async def aclose(self) -> None:
+        self._purchase.close()
+        await self._events.response.aclose()
+
+
+def _forward(response: httpx2.Response, decoded: httpx2.SyncByteStream) -> httpx2.Response:
+    about_encoding = ("content-encoding", "content-length", "transfer-encoding")
+    headers = {name: value for name, value in response.headers.items() if name not in about_encoding}
+    return httpx2.Response(
+        response.status_code, headers=headers | {wire.SOURCE_HEADER: "live"}, stream=decoded
+    )
