@@ -7,13 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import anthropic
-import numpy as np
 import pandas as pd
 from tqdm.auto import tqdm
 
 from ctxlab.accounting.usage import Usage, passes
 from ctxlab.experiments.plan import Trial, estimate, plan, source_of, to_buy, unrecorded
-from ctxlab.experiments.scoring import OUTCOMES, text_of, unfinished
+from ctxlab.experiments.scoring import as_outcome, text_of, unfinished
 from ctxlab.sources import wire
 from ctxlab.sources.batches import Batches, custom_id
 from ctxlab.sources.budget import NEVER_ARRIVED
@@ -138,7 +137,7 @@ def _run(client: anthropic.Anthropic, trial: Trial) -> dict[str, Any]:
     asked = trial.request["model"]
     answered = str(body.get("model") or asked)
     counts = [usage for _, usage in passes(body | {"model": asked})]
-    outcome = unfinished(message) or _score(trial, message)
+    outcome = unfinished(message) or as_outcome(trial.score(message))
     return {
         **trial.labels,
         "outcome": outcome,
@@ -152,18 +151,6 @@ def _run(client: anthropic.Anthropic, trial: Trial) -> dict[str, Any]:
         "model": asked if asked.removesuffix("-latest") in answered else answered,
         "message": message,
     }
-
-
-def _score(trial: Trial, message: Any) -> str:
-    score = trial.score(message)
-    if isinstance(score, bool | np.bool_):
-        return "correct" if score else "wrong"
-    if not isinstance(score, str) or score not in OUTCOMES:
-        raise ValueError(
-            f"A trial's score must be True, False or one of {', '.join(OUTCOMES)}, not {score!r}. "
-            "The replies so far are recorded, so scoring them again is free."
-        )
-    return score
 
 
 def _failed(trial: Trial, source: str, reason: str) -> dict[str, Any]:

@@ -109,7 +109,7 @@ class Recordings:
     def unthreaded(self, request: dict[str, Any]) -> dict[str, Any]:
         """A turn on a server-side thread, with what the server holds put back as far as it is recorded."""
         seen = set()
-        while (previous := (request.get("thread") or {}).get("previous_message_id")) not in seen:
+        while (previous := (request.get("thread") or {}).get("previous_message_id", "")) not in seen:
             if (call := self._by_id.get(previous)) is None:
                 break
             seen.add(previous)
