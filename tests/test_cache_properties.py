@@ -1,5 +1,6 @@
 """The cache and the marker search against slow, obvious versions of the same rules."""
 
+import sys
 from dataclasses import replace
 from itertools import accumulate, combinations, groupby
 
@@ -13,6 +14,7 @@ from ctxlab.accounting.diagnose import best_markers
 from ctxlab.accounting.models import model
 from ctxlab.accounting.prompt import Block, Prompt
 from ctxlab.accounting.request import prompt_of
+from ctxlab.accounting.tokens import text_tokens
 from ctxlab.accounting.usage import Usage, price
 
 MODEL = "claude-opus-5"
@@ -136,3 +138,25 @@ def test_models_do_not_share_entries():
     cache, prompt = Cache(), Prompt([Block("text", "same", 600, "5m")])
     twin = replace(model(MODEL), id="twin")
     assert [cache.serve(facts, prompt, 0).cache_read for facts in (model(MODEL), twin, twin)] == [0, 0, 600]
+
+
+@pytest.mark.parametrize("drafted", [False, True])
+def test_expired_entries_go_and_live_ones_stay(drafted):
+    cache, facts, most = Cache(), model("claude-sonnet-5-6"), 0
+    lasting = Prompt([Block("system", "lasting", 1_000, "1h")])
+    cache.serve(facts, lasting, 0)
+    for second in range(3_500):
+        view = cache.draft() if drafted else cache
+        view.serve(facts, Prompt([Block("text", second, 1_000, "5m")]), second)
+        if drafted:
+            cache.publish(view)
+        most = max(most, len(cache._entries))
+    assert most < 1_100
+    assert cache.serve(facts, lasting, 3_500).cache_read == 1_000
+
+
+def test_counting_keeps_no_text():
+    text = "Nobody else counts these words. " * 20
+    holders = sys.getrefcount(text)
+    assert text_tokens(text, "claude-sonnet-5-6") == text_tokens(text, "claude-sonnet-5-6") > 100
+    assert sys.getrefcount(text) == holders

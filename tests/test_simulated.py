@@ -14,6 +14,7 @@ from PIL import Image
 import ctxlab
 from ctxlab.accounting import policies, tokens
 from ctxlab.accounting.diagnose import best_markers, why_miss
+from ctxlab.accounting.request import prompt_of
 from ctxlab.accounting.usage import Usage
 from ctxlab.agent.tool_search import server_search
 from ctxlab.sources import simulated
@@ -317,6 +318,9 @@ def test_both_overflows(client):
 LOOP = [user("Go"), assistant(call(1)), user(result(1))]
 BUDGET = {"model": "claude-haiku-4-5", "max_tokens": 2_000}
 SUMMARY = {"type": "compaction", "content": "So far.", "signature": "s"}
+UNSIGNED = {"type": "compaction", "content": "So far."}
+NINE, USES = {"type": "input_tokens", "value": 9}, {"type": "tool_uses", "value": 60_000}
+OPTIONAL = {"type": "object", "properties": {f"p{n}": {"type": "string"} for n in range(13)}}
 SUMMARIZE = {"compaction": {"type": "summarize"}, "betas": ON_DEMAND}
 
 
@@ -336,7 +340,22 @@ def editing(*edits, betas=EDITING):
         (ask(system=[image()]), "text blocks only"),
         (ask(user(call(1)), assistant(result(1)), user("Hi")), "belongs to the assistant"),
         (ask(*LOOP[:2], user("Here:", result(1))), "must come before"),
-        (ask(*LOOP, *LOOP[1:]), "'toolu_1' is used twice"),
+        (ask(user("Go"), assistant(call(1), call(1)), user(result(1), result(1))), "'toolu_1' is used twice"),
+        *[
+            (
+                ask(tools=[tool("a", input_schema={"type": "object", key: [{}]})]),
+                f"{key} cannot be at the top",
+            )
+            for key in ("anyOf", "oneOf", "allOf")
+        ],
+        (ask(tools=[tool(name, strict=True, input_schema=OPTIONAL) for name in "ab"]), "24 optional"),
+        (ask(*LOOP[:2], user(result(1, "") | {"is_error": True})), "needs content"),
+        (ask(user("Hi"), assistant("It is "), **BUDGET), "white space"),
+        (ask(**editing({"type": policies.CLEAR_THINKING}), thinking={"type": "disabled"}), "needs thinking"),
+        (ask(**editing({"type": policies.CLEAR_THINKING}), **BUDGET), "needs thinking"),
+        (ask(**editing({"type": policies.CLEAR_TOOL_USES, "keep": {"value": 1}})), "type of `keep`"),
+        (ask(**editing({"type": policies.COMPACT, "trigger": USES}, betas=COMPACTING)), "type of `trigger`"),
+        (ask(assistant(UNSIGNED), user("Hi"), betas=COMPACTING), "needs the edit compact_20260112"),
         (ask(tools=[tool("a")], tool_choice={"type": "required"}), "tool_choice.type"),
         (ask(tools=[tool("a")], tool_choice={"type": "tool"}), "tool_choice.name is missing"),
         (ask(tools=[tool(f"t{n}", strict=True) for n in range(21)]), "strict"),
@@ -390,7 +409,7 @@ def editing(*edits, betas=EDITING):
         (ask(**editing({"type": policies.CLEAR_TOOL_USES}, betas=[])), "needs the beta"),
         (ask(**editing({"type": policies.CLEAR_TOOL_USES}, {"type": policies.CLEAR_THINKING})), "come first"),
         (ask(**editing({"type": "tidy"})), "Unknown context edit"),
-        (ask(**editing({"type": policies.COMPACT, "trigger": {"value": 9}}, betas=COMPACTING)), "50000"),
+        (ask(**editing({"type": policies.COMPACT, "trigger": NINE}, betas=COMPACTING)), "50000"),
         (ask(**SUMMARIZE, model="claude-haiku-4-5"), "does not support"),
         (ask(**SUMMARIZE, stop_sequences=["x"]), "excludes"),
         (ask(user("Hi"), assistant(SUMMARY), user("Hi"), betas=ON_DEMAND), "must come first"),
@@ -401,9 +420,40 @@ def test_refusals(client, request_, cause):
         client.beta.messages.create(**request_)
 
 
+@pytest.mark.parametrize(
+    "request_",
+    [
+        ask(*LOOP, *LOOP[1:]),
+        ask(tools=[tool("a", input_schema={"type": "object", "properties": {"anyOf": {"anyOf": [{}]}}})]),
+        ask(**editing({"type": policies.CLEAR_THINKING})),
+        ask(model="us.anthropic.claude-haiku-4-5-20251001-v1:0"),
+        ask(model="anthropic/claude-sonnet-4.6"),
+    ],
+)
+def test_near_misses_are_accepted(client, request_):
+    assert client.beta.messages.create(**request_).stop_reason == "end_turn"
+
+
+def test_a_reused_id_names_the_result_of_its_own_turn():
+    request = ask(*LOOP, assistant(call(1, "write")), user(result(1)))
+    assert [b.tool for b in prompt_of(request).blocks if b.kind == "tool_result"] == ["read", "write"]
+
+
+def test_a_summary_can_be_carried_without_starting_another(client):
+    carrying = policies.Policy(compact=policies.Compact(50_000)).carrying_summary().parameters()
+    reply = client.beta.messages.create(**ask(assistant(UNSIGNED), user(words(60_000)), **carrying))
+    assert [block.type for block in reply.content] == ["text"]
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_other_statuses(client):
-    for model in "claude-sonnet-4-5", "no-such-model", "claude-sonnet-5-20260101", "claude-opus-5-latest":
+    for model in (
+        "claude-sonnet-4-5",
+        "no-such-model",
+        "claude-sonnet-5-20260101",
+        "claude-opus-5-latest",
+        "claude-sonnet-4.6",
+    ):
         with pytest.raises(anthropic.NotFoundError):
             client.messages.create(**ask(model=model))
     assert client.messages.create(**ask(model="claude-haiku-4-5-20251001")).stop_reason == "end_turn"
@@ -427,6 +477,44 @@ def test_what_cannot_be_counted_is_an_error(client, request_):
         client.messages.create(**request_)
     with pytest.raises(tokens.Uncountable):
         ctxlab.count_tokens(request_)
+
+
+PDF = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": "JVBERi0="}}
+PHOTO = {"type": "image", "source": {"type": "url", "url": "https://example.com/a.png"}}
+FOUND = {"type": "web_search_tool_result", "tool_use_id": "srvtoolu_1", "content": []}
+
+
+@pytest.mark.parametrize(
+    ("request_", "name"),
+    [
+        (ask(user(PDF, "Sum up.")), "application/pdf"),
+        (ask(user(PDF | {"title": "Report"}, "Sum up.")), "Report"),
+        (ask(*LOOP[:2], user(result(1, [text("Look."), PHOTO]))), "https://example.com/a.png"),
+        (ask(user(PHOTO)), "image"),
+        (ask(user("Hi"), assistant(FOUND), user("More"), tools=[WEB]), "web_search_tool_result"),
+        (ask(tools=[{"type": "code_execution_20260120", "name": "code_execution"}]), "code_execution"),
+        (ask(mcp_servers=[{"type": "url", "name": "a", "url": "https://example.com"}]), "mcp_servers"),
+    ],
+)
+def test_a_stated_size_stands_in_for_what_cannot_be_counted(request_, name):
+    rest = ctxlab.count_tokens(request_, sizes=0)
+    assert (
+        ctxlab.count_tokens(request_, {name: 700, "*": 1}) == ctxlab.count_tokens(request_, 700) == rest + 700
+    )
+    assert sum(bool(block.uncounted) for block in prompt_of(request_, sizes=0).blocks) == 1
+    with pytest.raises(tokens.Uncountable, match="State its size"):
+        ctxlab.count_tokens(request_, {"something else": 700})
+    with pytest.raises(ValueError, match="whole number"):
+        ctxlab.count_tokens(request_, {name: "many"})
+
+
+def test_a_changed_pdf_is_named_as_the_cause_of_a_miss():
+    other = PDF | {"source": PDF["source"] | {"data": "JVBERi0x"}}
+    first, second = (ask(user(pdf, text("Sum up.", FIVE))) for pdf in (PDF, other))
+    assert why_miss(first, first, sizes=9_000).lost_tokens == 0
+    miss = why_miss(first, second, sizes=9_000)
+    assert (miss.where, round(miss.lost_tokens, -2)) == ("messages.0.content.0", 9_000)
+    assert best_markers([first, first], sizes=9_000).markers
 
 
 @pytest.mark.parametrize(
@@ -615,6 +703,18 @@ def test_a_growing_conversation_tokenises_each_block_once(send, monkeypatch):
     for turns in range(1, 8):
         send(ask(*[user(f"Only once, {n}") for n in range(turns)], cache_control=FIVE))
     assert [value for value in seen if value.startswith("Only once")] == [f"Only once, {n}" for n in range(7)]
+
+
+def test_what_is_remembered_of_a_request_follows_its_changes():
+    found = {"type": "tool_reference", "tool_name": "b"}
+    request = ask(*LOOP[:1], assistant(call(1, a="x")), user(result(1, [found])), tools=[tool("a")])
+    request["tools"].append(tool("b", defer_loading=True))
+    untouched, size = deepcopy(request), ctxlab.count_tokens(request)
+    best_markers([request]).requests[0]["messages"][1]["content"][0]["input"]["a"] = "changed by the caller"
+    request["messages"][1]["content"][0]["input"]["a"] += " text" * 100
+    request["tools"][1]["description"] += " text" * 50
+    assert ctxlab.count_tokens(request) == size + 150
+    assert best_markers([untouched]).requests[0]["messages"][1] == untouched["messages"][1]
 
 
 def test_long_text_counts_the_same_in_pieces(monkeypatch):

@@ -29,6 +29,21 @@ def test_shipped_server_sizes_are_those_of_the_real_catalogues(shared, model):
     assert sizes(load_catalogue(shared / "tools"), model).to_dict() == real_sizes(model).to_dict()
 
 
+def test_a_tool_of_unknown_size_is_left_out_with_a_warning():
+    custom = all_tools(load_catalogue())[:1]
+    served = {"type": "code_execution_20250825", "name": "code_execution"}
+    with pytest.warns(UserWarning, match="Left out of every total.*code_execution"):
+        assert sizes({"mine": [*custom, served]}, CLAUDE).equals(sizes({"mine": custom}, CLAUDE))
+
+
+def test_savings_are_in_dollars_and_tokens_with_their_shares_beside_them():
+    bill = compare(100, 400, CLAUDE, "off", Task(steps=1, searches=0))
+    tokens = 40_000 - search_overhead(CLAUDE)
+    assert (bill["tokens_saved"], bill["usd_saved"]) == pytest.approx((tokens, tokens * 2e-6))
+    assert bill["tokens_saved_share"] == pytest.approx(tokens / 40_000)
+    assert bill["usd_saved_share"] == pytest.approx(tokens * 2e-6 / bill["loaded_usd"])
+
+
 def test_search_overhead_is_what_a_request_grows_by():
     tools = all_tools(load_catalogue())
     request = {"model": CLAUDE, "messages": [{"role": "user", "content": "Hello"}], "tools": tools[:1]}

@@ -1,5 +1,6 @@
 """The prompt cache: which tokens of a request are read, written, or neither."""
 
+import math
 from collections import ChainMap
 from collections.abc import MutableMapping, Sequence
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from ctxlab.accounting.usage import Usage
 
 LOOKBACK = 20
 SECONDS: dict[TTL, int] = {"5m": 300, "1h": 3_600}
+_SMALL = 1_024  # Entries. A cache of this size is not worth sweeping.
 
 
 class _Entry(NamedTuple):
@@ -24,15 +26,27 @@ class Cache:
     def __init__(self) -> None:
         self._entries: MutableMapping[tuple[str, int], _Entry] = {}
         self._unpublished: dict[tuple[str, int], _Entry] = {}
+        self._now = 0.0
+        self._sweep_above: float = _SMALL
 
     def draft(self) -> "Cache":
         """A view for a request in flight: it reads this cache, and its writes wait for `publish`."""
         view = Cache()
         view._entries = ChainMap(view._unpublished, self._entries)
+        view._sweep_above = math.inf
         return view
 
     def publish(self, draft: "Cache") -> None:
         self._entries.update(draft._unpublished)
+        self._now = draft._now
+        self._sweep()
+
+    def _sweep(self) -> None:
+        """Drop expired entries each time the cache has doubled, which costs a request nothing on average."""
+        if self._sweep_above < math.inf and len(self._entries) > self._sweep_above:
+            for key in [key for key, entry in self._entries.items() if entry.expires <= self._now]:
+                del self._entries[key]
+            self._sweep_above = max(2 * len(self._entries), _SMALL)
 
     def serve(
         self,
@@ -47,6 +61,8 @@ class Cache:
         `markers` are (block index, TTL) in order; by default, those on the prompt's blocks.
         What is written can be read once the response has begun, `first_token_after` seconds later.
         """
+        self._now = now
+        self._sweep()
         hit, live_markers = -1, []
         for index, ttl in prompt.markers if markers is None else markers:
             if prompt.ends[index] >= model.min_cacheable:

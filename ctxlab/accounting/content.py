@@ -3,6 +3,8 @@
 from collections.abc import Hashable, Mapping
 from typing import Any
 
+import msgspec
+
 from ctxlab.accounting.prompt import Block
 
 type Json = dict[str, Any]
@@ -24,6 +26,14 @@ def as_dict(value: Any) -> Any:
         return value
     # Streams and `parse` add a field of the SDK's own to text blocks, which the API would refuse.
     return {name: field for name, field in value.to_dict(mode="json").items() if name != "parsed_output"}
+
+
+def as_json(value: Any) -> bytes:
+    """For telling whether two values are the same to the model: key order counts."""
+    try:
+        return msgspec.json.encode(value)
+    except (TypeError, UnicodeEncodeError) as error:
+        raise ValueError(f"The request cannot be sent as JSON: {error}.") from None
 
 
 def to_block(data: Mapping[str, Any], identity: Hashable, tokens: int, calls: dict[str, str]) -> Block:

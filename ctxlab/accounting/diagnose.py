@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from itertools import combinations, pairwise
 from typing import Any, NamedTuple, Self
 
 from ctxlab.accounting.cache import LOOKBACK, SECONDS, Cache
 from ctxlab.accounting.models import Model
-from ctxlab.accounting.parts import Json, Part, parse
+from ctxlab.accounting.parts import Json, Part, Sizes, parse
 from ctxlab.accounting.policies import at_least
 from ctxlab.accounting.prompt import TTL, Prompt
 from ctxlab.accounting.rules import MAX_MARKERS
@@ -24,8 +25,8 @@ class Served(NamedTuple):
     prompt: Prompt
 
     @classmethod
-    def of(cls, request: Mapping[str, Any]) -> Self:
-        parsed = parse(request)
+    def of(cls, request: Mapping[str, Any], sizes: Sizes = None) -> Self:
+        parsed = parse(request, sizes)
         return cls(parsed.model, after_edits(parsed)[0])
 
 
@@ -68,10 +69,23 @@ class Miss:
         return self.cause + (lost if self.level else "")
 
 
-def why_miss(first: Mapping[str, Any], second: Mapping[str, Any], gap_seconds: float = 0.0) -> Miss:
-    """Send `first` to a cold cache and `second` after it, and explain what `second` could not read."""
+def why_miss(
+    first: Mapping[str, Any], second: Mapping[str, Any], gap_seconds: float = 0.0, sizes: Sizes = None
+) -> Miss:
+    """Explain what the second of two requests could not read from the cache. No model is called.
+
+        print(ctxlab.why_miss(first, second, gap_seconds=90))
+
+    Both are dicts as given to `messages.create`. The first goes to a cold cache, and the second follows
+    `gap_seconds` later. The result has the `cause` in a sentence (a change, expiry, the minimum length, a
+    missing marker or the lookback), `where` the first block differs, the first `level` lost, the
+    `lost_tokens`, and the `usd` paid beyond reading them. If it finds nothing lost and Claude missed, no rule
+    explains the miss.
+
+    `sizes` states what cannot be counted offline, as for `count_tokens`.
+    """
     at_least(0, gap_seconds=gap_seconds)
-    before, after, cache = Served.of(first), Served.of(second), Cache()
+    before, after, cache = Served.of(first, sizes), Served.of(second, sizes), Cache()
     cache.serve(*before, 0.0)
     usage = cache.serve(*after, gap_seconds)
     change, markers = first_difference(before, after), before.prompt.markers
@@ -125,15 +139,25 @@ class Placement:
     requests: list[Json] = field(repr=False)  # Copies of the requests, with these markers and no others.
 
 
-def best_markers(requests: Sequence[Mapping[str, Any]], times: Sequence[float] | None = None) -> Placement:
-    """The cheapest rule for marking every request alike, by trying each set of places with each TTL.
+def best_markers(
+    requests: Sequence[Mapping[str, Any]], times: Sequence[float] | None = None, sizes: Sizes = None
+) -> Placement:
+    """Find the cheapest places for cache markers in a series of requests. No model is called.
 
-    `times` are the seconds at which the requests start; by default they follow each other at once.
+        best = ctxlab.best_markers(requests, times=[0, 60, 700])
+        best.markers, best.usd, best.as_sent_usd, best.uncached_usd
+
+    `times` are the seconds at which the requests start; by default they follow each other at once. It tries
+    every set of up to four places, with each legal mix of lifetimes, marking every request alike. The places
+    are those where the requests part ways, the last block, and the end of the previous request. Dollars are
+    for input alone, and `best.requests` are copies of yours, marked that way.
+
+    `sizes` states what cannot be counted offline, as for `count_tokens`.
     """
     times = [0.0] * len(requests) if times is None else list(times)
     if not requests or len(times) != len(requests) or not all(a <= b for a, b in pairwise(times)):
         raise ValueError("Give at least one request, and one time for each, in order.")
-    served = [Served.of(request) for request in requests]
+    served = [Served.of(request, sizes) for request in requests]
     places, rates = _places(served), [multiplier_of(request, request["model"]) for request in requests]
 
     def markers(rule: Sequence[tuple[str, TTL]], number: int) -> list[tuple[int, TTL]]:
@@ -173,7 +197,7 @@ def _places(served: list[Served]) -> dict[str, list[int]]:
         [
             i
             for i, block in enumerate(prompt.blocks)
-            if block.kind not in ("hidden", "thinking") and block.tokens
+            if block.kind not in ("hidden", "thinking") and block.tokens and block.where[-1].isdigit()
         ]
         for _, prompt in served
     ]
@@ -207,7 +231,7 @@ def _places(served: list[Served]) -> dict[str, list[int]]:
 def _remarked(request: Mapping[str, Any], markers: Mapping[str, TTL]) -> Json:
     def block(part: Part) -> Json:
         ttl = markers.get(part.where)
-        return part.data | ({"cache_control": {"type": "ephemeral", "ttl": ttl}} if ttl else {})
+        return deepcopy(part.data) | ({"cache_control": {"type": "ephemeral", "ttl": ttl}} if ttl else {})
 
     parsed = parse(request)
     copy = {key: value for key, value in request.items() if key != "cache_control"}

@@ -1,16 +1,24 @@
 """A Messages request taken apart: its shape checked, and its many spellings reduced to one."""
 
-from collections.abc import Iterator, Mapping
+import json
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import cached_property, lru_cache
+from typing import Any
 
 from ctxlab.accounting import models
 from ctxlab.accounting.content import THINKING as THINKING
 from ctxlab.accounting.content import Json as Json
-from ctxlab.accounting.content import as_dict
+from ctxlab.accounting.content import as_dict, as_json
 from ctxlab.accounting.models import Model
 from ctxlab.accounting.prompt import TTL
 
+# Tokens to assume for what cannot be counted offline: one number for each such thing, or a number by name.
+type Sizes = int | Mapping[str, int] | None
+
+ANY_OTHER = "*"
+_KEPT_MESSAGES, _KEPT_MESSAGE_BYTES = 2_048, 16_384  # At most 32 MB of JSON.
 _REQUIRED: dict[str, dict[str, type]] = {
     "text": {"text": str},
     "image": {"source": dict},
@@ -46,20 +54,28 @@ _OPTIONAL_IN_EDIT = {
 }
 
 
-class Part(NamedTuple):
-    """A tool definition or a content block, without its cache marker."""
+@dataclass(frozen=True)
+class Part:
+    """A tool definition or a content block, without its cache marker. Requests share parts: change none."""
 
     where: str  # As the API's errors put it: "messages.2.content.0".
+    type: str  # "custom" for a tool that names none.
     data: Json
     marker: TTL | None = None
     role: str = ""
     message: int = -1
 
-    @property
-    def type(self) -> str:
-        return str(self.data.get("type", "custom"))
+    @cached_property
+    def key(self) -> int:
+        """Equal for equal data. A hash, so that whoever keeps a prompt does not keep its text."""
+        return hash(as_json(self.data))
 
-    @property
+    @cached_property
+    def references(self) -> list[str]:
+        """Names of the tools whose definitions this block brings into the conversation."""
+        return references(self.data)
+
+    @cached_property
     def markable(self) -> bool:
         return not (self.type in THINKING or self.data.get("text") == "" or self.data.get("defer_loading"))
 
@@ -72,6 +88,7 @@ class Request:
     messages: list[Part]
     automatic: TTL | None  # The top-level cache marker.
     body: Mapping[str, Any]
+    sizes: Mapping[str, int]
 
     def setting(self, *path: str) -> Any:
         """A nested field such as ("thinking", "type"), or None."""
@@ -85,15 +102,27 @@ class Request:
     def forces_tool(self) -> bool:
         return self.setting("tool_choice", "type") in ("any", "tool")
 
-    def content(self) -> Iterator[Json]:
-        """Every block of the messages, those inside tool results included."""
-        for part in self.messages:
-            yield part.data
-            if part.type == "tool_result":
-                yield from part.data["content"]
+    @cached_property
+    def content(self) -> list[Json]:
+        """Every block of the messages, and those inside tool results."""
+        inner = [
+            block for part in self.messages if part.type == "tool_result" for block in part.data["content"]
+        ]
+        return [part.data for part in self.messages] + inner
 
 
-def parse(request: Mapping[str, Any]) -> Request:
+def references(block: Json) -> list[str]:
+    match block.get("type"):
+        case "tool_result":
+            return [inner["tool_name"] for inner in block["content"] if inner["type"] == "tool_reference"]
+        case "tool_search_tool_result":
+            return [found["tool_name"] for found in block["content"].get("tool_references") or []]
+        case "tool_addition":
+            return [str(block["tool"].get("name"))]
+    return []
+
+
+def parse(request: Mapping[str, Any], sizes: Sizes = None) -> Request:
     """Raises ValueError, naming the field, if `request` is not what `messages.create` takes."""
     body = _as_sent(_field(request, Mapping, "the request"))
     for path, kind in _OPTIONAL.items():
@@ -110,10 +139,7 @@ def parse(request: Mapping[str, Any]) -> Request:
     tools = _field(body.get("tools") or [], list | tuple, "tools")
     messages = []
     for index, message in enumerate(_field(body.get("messages"), list | tuple, "messages")):
-        role = _field(message, Mapping, f"messages.{index}").get("role")
-        if role not in ("user", "assistant", "system"):
-            raise ValueError(f"messages.{index}.role: expected user, assistant or system, not {role!r}.")
-        messages += content_parts(message.get("content"), f"messages.{index}.content", role, index)
+        messages += _message_parts(message, index)
     return Request(
         models.model(_field(body.get("model"), str, "model")),
         [_tool(tool, f"tools.{index}") for index, tool in enumerate(tools)],
@@ -121,7 +147,38 @@ def parse(request: Mapping[str, Any]) -> Request:
         messages,
         _marker(body.get("cache_control"), "cache_control"),
         body,
+        _by_name(sizes),
     )
+
+
+def _message_parts(message: Any, index: int) -> list[Part]:
+    """A conversation sends every message again with each turn, so the work on one is kept."""
+    encoded = None
+    with suppress(ValueError):  # It holds the SDK's objects.
+        encoded = as_json(message)
+    if encoded is None or len(encoded) > _KEPT_MESSAGE_BYTES:
+        return _take_apart(message, index)
+    return _kept_message_parts(encoded, index)
+
+
+@lru_cache(maxsize=_KEPT_MESSAGES)
+def _kept_message_parts(encoded: bytes, index: int) -> list[Part]:
+    return _take_apart(json.loads(encoded), index)
+
+
+def _take_apart(message: Any, index: int) -> list[Part]:
+    role = _field(message, Mapping, f"messages.{index}").get("role")
+    if role not in ("user", "assistant", "system"):
+        raise ValueError(f"messages.{index}.role: expected user, assistant or system, not {role!r}.")
+    return content_parts(message.get("content"), f"messages.{index}.content", role, index)
+
+
+def _by_name(sizes: Sizes) -> Mapping[str, int]:
+    named = sizes if isinstance(sizes, Mapping) else {} if sizes is None else {ANY_OTHER: sizes}
+    for name, tokens in named.items():
+        if not isinstance(tokens, int) or tokens < 0:
+            raise ValueError(f"sizes: {name!r} needs a whole number of tokens, zero or more, not {tokens!r}.")
+    return named
 
 
 def _as_sent(arguments: Mapping[str, Any]) -> Json:
@@ -146,12 +203,13 @@ def content_parts(content: Any, where: str, role: str = "", message: int = -1) -
             for found in content_parts(data["content"].get("tool_references", []), f"{here}.tool_references"):
                 _field(found.data.get("tool_name"), str, f"{found.where}.tool_name")
         _field(data.get("signature"), str | None, f"{here}.signature")
-        parts.append(Part(here, data, marker, role, message))
+        parts.append(Part(here, data["type"], data, marker, role, message))
     return parts
 
 
 def _tool(tool: Any, where: str) -> Part:
-    part = Part(where, *_unmarked(tool, where))
+    data, marker = _unmarked(tool, where)
+    part = Part(where, str(data.get("type", "custom")), data, marker)
     if "toolset" not in part.type:
         _field(part.data.get("name"), str, f"{where}.name")
     if part.type == "custom":
@@ -166,6 +224,8 @@ def _unmarked(block: Any, where: str) -> tuple[Json, TTL | None]:
 
 def _canonical(value: Any) -> Any:
     """Key order, nulls and false mean nothing to the API, except in the JSON that the model is shown."""
+    if isinstance(value, str):
+        return value
     if isinstance(value, list | tuple):
         return [_canonical(item) for item in value]
     if not isinstance(value, Mapping):

@@ -113,9 +113,9 @@ class ClearToolResults:
     @classmethod
     def from_api(cls, edit: Mapping[str, Any]) -> Self:
         return cls(
-            _value(edit, "trigger", cls.trigger),
-            _value(edit, "keep", cls.keep),
-            _value(edit, "clear_at_least", 0),
+            _value(edit, "trigger", cls.trigger, "input_tokens", "tool_uses"),
+            _value(edit, "keep", cls.keep, "tool_uses"),
+            _value(edit, "clear_at_least", 0, "input_tokens"),
             edit.get("exclude_tools") or (),
             edit.get("clear_tool_inputs") or False,
             (edit.get("trigger") or {}).get("type", cls.trigger_unit),
@@ -265,9 +265,9 @@ class Policy:
                 parts["clear"] = ClearToolResults.from_api(edit)
             elif edit.get("type") == CLEAR_THINKING:
                 if edit.get("keep") not in (None, "all", {"type": "all"}):
-                    parts["clear_thinking"] = ClearThinking(_value(edit, "keep", 1))
+                    parts["clear_thinking"] = ClearThinking(_value(edit, "keep", 1, "thinking_turns"))
             elif edit.get("type") == COMPACT:
-                trigger = _value(edit, "trigger", Compact.trigger)
+                trigger = _value(edit, "trigger", Compact.trigger, "input_tokens")
                 at_least(MIN_COMPACTION_TRIGGER, trigger=trigger)
                 pause = bool(edit.get("pause_after_compaction"))
                 parts["compact"] = Compact(trigger, edit.get("instructions"), pause)
@@ -278,10 +278,12 @@ class Policy:
         return cls(**parts)
 
 
-def _value(edit: Mapping[str, Any], name: str, default: int) -> Any:
+def _value(edit: Mapping[str, Any], name: str, default: int, *units: str) -> Any:
     setting = edit.get(name)
     if setting is None:
         return default
     if not isinstance(setting, Mapping) or "value" not in setting:
         raise ValueError(f"`{name}` must be an object with a `type` and a `value`, not {setting!r}.")
+    if setting.get("type") not in units:
+        raise ValueError(f"The type of `{name}` is {' or '.join(units)}, not {setting.get('type')!r}.")
     return setting["value"]

@@ -22,6 +22,7 @@ class Block(NamedTuple):
     marker: TTL | None = None
     tool: str = ""  # The tool's name, on a definition, a call or a result.
     where: str = ""  # Its place in a request, such as "messages.2.content.0".
+    uncounted: str = ""  # What in it could not be counted offline, and stands at the size that was stated.
 
 
 class Prompt:

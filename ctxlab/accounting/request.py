@@ -7,18 +7,19 @@ invalidation table follows from where each setting sits: a change loses everythi
 """
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ctxlab.accounting.content import THINKING, Json, to_block
-from ctxlab.accounting.parts import Part, Request, content_parts, parse
+from ctxlab.accounting.content import THINKING, Json, as_json, to_block
+from ctxlab.accounting.parts import ANY_OTHER, Part, Request, Sizes, content_parts, parse, references
 from ctxlab.accounting.prompt import Block, Prompt
 from ctxlab.accounting.tokens import (
     FRAMING,
     Uncountable,
     image_size,
     image_tokens,
+    memo,
     sealed_tokens,
     text_tokens,
     tool_family,
@@ -50,29 +51,59 @@ _THINKING = 8
 _TOOL_CHANGE = 38
 
 
-def count_tokens(request: Mapping[str, Any]) -> int:
-    """Input tokens of the dict given to `messages.create`, counted offline and before any clearing."""
-    parsed = parse(request)
+def count_tokens(request: Mapping[str, Any], sizes: Sizes = None) -> int:
+    """The input tokens of a request, counted offline, with no key. Takes the dict given to `messages.create`.
+
+        ctxlab.count_tokens({"model": "claude-sonnet-5-6", "messages": [{"role": "user", "content": "Hi"}]})
+
+    It counts text, tools, images, thinking and what the API adds around them, before any clearing. The count
+    is an estimate: docs/simulator.md says how close it comes.
+
+    A PDF, a URL, a file id, most server tools and their results raise `Uncountable`, unless you state their
+    size. `sizes` is one number of tokens for each such thing, or a dict by URL, file id, title, media type,
+    block type or tool name, with "*" for the rest: `sizes={"application/pdf": 12_000, "*": 1_500}`.
+    """
+    parsed = parse(request, sizes)
     require_no_server_passes(parsed)
     return sum(block.tokens for block in blocks_of(parsed))
 
 
-def prompt_of(request: Mapping[str, Any]) -> Prompt:
-    return Prompt(blocks_of(parse(request)))
+def prompt_of(request: Mapping[str, Any], sizes: Sizes = None) -> Prompt:
+    """With `sizes=0`, what cannot be counted takes no room, and its block's `uncounted` says what it is."""
+    return Prompt(blocks_of(parse(request, sizes)))
 
 
 def require_no_server_passes(request: Request) -> None:
+    """A caller who states sizes accepts a count of the first pass alone."""
+    if request.sizes or request.setting("tool_choice", "type") == "none":
+        return
     for tool in request.tools:
-        if tool_family(tool.data) in WEB_TOOLS and request.setting("tool_choice", "type") != "none":
+        if tool_family(tool.data) in WEB_TOOLS:
             raise Uncountable(
                 f"{tool.where}: {tool.type} is a server tool, whose passes cannot be counted offline. "
-                "Remove it, or set tool_choice to none to count its definition alone."
+                "State a size for its results, such as sizes={'*': 5_000}, to count a request that runs none."
             )
 
 
+def _stated(request: Request, what: str, names: list[Any], uncounted: list[str]) -> int:
+    """The size that the caller gave under the first of `names`. `what` is added to `uncounted`."""
+    names = [name for name in names if isinstance(name, str)]
+    for name in (*names, ANY_OTHER):
+        if name in request.sizes:
+            uncounted.append(what)
+            return request.sizes[name]
+    raise Uncountable(f"{what} cannot be counted offline. State its size: sizes={{{names[0]!r}: TOKENS}}.")
+
+
+def _definition_tokens(definition: Json, request: Request, uncounted: list[str]) -> int:
+    try:
+        return tool_tokens(definition, request.model)
+    except Uncountable:
+        names = [definition.get("name"), definition["type"]]
+        return _stated(request, f"the {definition['type']} tool", names, uncounted)
+
+
 def blocks_of(request: Request) -> list[Block]:
-    if request.setting("mcp_servers") or request.setting("container"):
-        raise Uncountable("What MCP servers and containers add to a prompt cannot be counted offline.")
     if request.setting("thread", "type") == "continue":
         raise Uncountable("The server holds this thread's history, so it cannot be counted offline.")
     parts = visible(request)
@@ -125,10 +156,18 @@ def _head(request: Request) -> Iterator[Block]:
     yield Block("hidden", (("tools", bool(request.tools)),), framing.start + preamble, where="tools")
     for tool in request.tools:
         if tool not in web and not tool.data.get("defer_loading"):
-            tokens = tool_tokens(tool.data, model)
-            yield Block("tools", json.dumps(tool.data), tokens, tool.marker, tool.data["name"], tool.where)
+            tokens, uncounted = _measured(tool, request, _definition_tokens)
+            name = tool.data.get("name", tool.type)
+            yield Block("tools", tool.key, tokens, tool.marker, name, tool.where, uncounted)
+    for name in ("mcp_servers", "container"):
+        if setting := request.setting(name):
+            what = f"what `{name}` adds"
+            tokens = _stated(request, what, [name], [])
+            yield Block("tools", hash(as_json(setting)), tokens, None, name, f"tools.{name}", what)
 
-    cited = any(isinstance(c := b.get("citations"), dict) and c.get("enabled") for b in request.content())
+    cited = any(
+        b["citations"].get("enabled") for b in request.content if isinstance(b.get("citations"), dict)
+    )
     budgeted = request.setting("thinking", "type") == "enabled"
     settings = {
         "web search or web fetch": [tool.data for tool in web],
@@ -144,7 +183,7 @@ def _head(request: Request) -> Iterator[Block]:
     yield Block("hidden", _identity(settings), tokens, marker, where="system")
     for part in request.system:
         tokens = content_tokens(part.data, request)
-        yield Block("system", json.dumps(part.data), tokens, part.marker, where=part.where)
+        yield Block("system", part.key, tokens, part.marker, where=part.where)
 
     deferral = framing.deferral * any(
         tool.data.get("defer_loading") or tool_family(tool.data) in SEARCH_TOOLS for tool in request.tools
@@ -155,7 +194,7 @@ def _head(request: Request) -> Iterator[Block]:
             request.setting("tool_choice", "name"),
         ],
         "disable_parallel_tool_use": bool(request.setting("tool_choice", "disable_parallel_tool_use")),
-        "images": any(block["type"] == "image" for block in request.content()),
+        "images": any(block["type"] == "image" for block in request.content),
         "thinking": [thinking_type(request), request.setting("thinking", "budget_tokens")],
         "effort": request.setting("output_config", "effort") or model.default_effort,
         "output format": request.output_format,
@@ -195,13 +234,9 @@ def message_blocks(request: Request, parts: list[Part]) -> Iterator[Block]:
     calls_in_reply = 0
     previous_speaker = previous_type = ""
     for part in parts:
-        try:
-            tokens = content_tokens(part.data, request)
-        except ValueError as error:
-            raise type(error)(f"{part.where}: {error}") from None
+        tokens, uncounted = _measured(part, request, content_tokens)
         speaker = "user" if part.type in _SHOWN_AS_USER else part.role
-        # A hash, since whoever keeps the prompts of a conversation would keep its text once for each turn.
-        identity = hash((speaker, json.dumps([part.data, *_referenced(part.data, request)])))
+        identity = (speaker, part.key, *[tool.key for tool in _definitions(part.references, request)])
         block = to_block(part.data, identity, tokens, calls)
         if speaker != previous_speaker:
             tokens += FRAMING[request.model.tokenizer].turn
@@ -211,41 +246,55 @@ def message_blocks(request: Request, parts: list[Part]) -> Iterator[Block]:
         if part.type == "tool_result" and calls_in_reply > 1:  # Each result is labelled.
             tokens += text_tokens(block.tool, request.model) + _PARALLEL_EACH
             tokens += _PARALLEL_FIRST * (previous_type != "tool_result")
-        yield Block(_KINDS.get(block.kind, block.kind), identity, tokens, part.marker, block.tool, part.where)
+        kind = _KINDS.get(block.kind, block.kind)
+        yield Block(kind, identity, tokens, part.marker, block.tool, part.where, uncounted)
         previous_speaker, previous_type = speaker, part.type
 
 
-def references(block: Json) -> list[str]:
-    """Names of the tools whose definitions this block brings into the conversation."""
-    match block["type"]:
-        case "tool_result":
-            return [inner["tool_name"] for inner in block["content"] if inner["type"] == "tool_reference"]
-        case "tool_search_tool_result":
-            return [found["tool_name"] for found in block["content"].get("tool_references") or []]
-        case "tool_addition":
-            return [str(block["tool"].get("name"))]
-    return []
+def _definitions(names: list[str], request: Request) -> list[Part]:
+    return [tool for tool in request.tools if tool.data.get("name") in names] if names else []
 
 
-def _referenced(block: Json, request: Request) -> list[Json]:
-    names = set(references(block))
-    return [tool.data for tool in request.tools if tool.data.get("name") in names] if names else []
+def _measured(
+    part: Part, request: Request, measure: Callable[[Json, Request, list[str]], int]
+) -> tuple[int, str]:
+    """A part's tokens, and what in it stands at a stated size."""
+    remembered = memo(part.key, request.model.tokenizer, measure)
+    if remembered:
+        return remembered[0], ""
+    uncounted: list[str] = []
+    try:
+        tokens = measure(part.data, request, uncounted)
+    except ValueError as error:
+        raise type(error)(f"{part.where}: {error}") from None
+    # Otherwise the size depends on the rest of the request.
+    if not uncounted and not part.references:
+        remembered.append(tokens)
+    return tokens, " and ".join(uncounted)
 
 
-def content_tokens(block: Json, request: Request) -> int:
+def content_tokens(block: Json, request: Request, uncounted: list[str] | None = None) -> int:
+    """What stands at a stated size is added to `uncounted`."""
     model, framing = request.model, FRAMING[request.model.tokenizer]
-    loaded = sum(tool_tokens(definition, model) for definition in _referenced(block, request))
+    uncounted = [] if uncounted is None else uncounted
+    loaded = sum(
+        _definition_tokens(tool.data, request, uncounted) for tool in _definitions(references(block), request)
+    )
     match block:
         case {"type": "text", "text": text}:
             return text_tokens(text, model)
-        case {"type": "tool_use" | "server_tool_use", "name": name, "input": arguments}:
+        case {
+            "type": "tool_use" | "server_tool_use" | "mcp_tool_use",
+            "name": str(name),
+            "input": {**arguments},
+        }:
             values = (
                 v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for v in arguments.values()
             )
             words = sum(text_tokens(text, model) for text in (name, *arguments, *values))
             return framing.call + framing.argument * len(arguments) + words
         case {"type": "tool_result", "content": content}:
-            inner = sum(content_tokens(part, request) for part in content)
+            inner = sum(content_tokens(part, request, uncounted) for part in content)
             return framing.result + inner + loaded + _ERROR * ("is_error" in block)
         case {"type": "tool_search_tool_result"}:
             return framing.result + loaded + _REFERENCE * len(references(block))
@@ -266,9 +315,12 @@ def content_tokens(block: Json, request: Request) -> int:
             | {"type": "search_result", "content": body}
         ):
             fields = [block[key] for key in ("title", "context", "source") if isinstance(block.get(key), str)]
-            inner = sum(content_tokens(part.data, request) for part in content_parts(body, "content"))
+            inner = sum(
+                content_tokens(part.data, request, uncounted) for part in content_parts(body, "content")
+            )
             return _DOCUMENT + inner + sum(_DOCUMENT_FIELD + text_tokens(text, model) for text in fields)
         case {"type": "image" | "document" as kind, "source": source}:
             origin = source.get("media_type") or source.get("type")
-            raise Uncountable(f"this {kind} ({origin}) cannot be counted offline; the API has to open it.")
-    raise Uncountable(f"a {block['type']} block cannot be counted offline.")
+            names = [source.get("url"), source.get("file_id"), block.get("title"), source.get("media_type")]
+            return _stated(request, f"this {kind} ({origin})", [*names, kind], uncounted)
+    return _stated(request, f"a {block['type']} block", [block["type"]], uncounted)

@@ -1,18 +1,20 @@
 """The requests that the API refuses. Each rule yields a sentence for every fault that it finds."""
 
 import hashlib
-import json
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from itertools import pairwise
 from typing import Any
 
+import msgspec
+
 from ctxlab.accounting import policies
+from ctxlab.accounting.content import as_json
 from ctxlab.accounting.models import Model, UnknownModel
-from ctxlab.accounting.parts import THINKING, Part, Request, parse
-from ctxlab.accounting.request import SEARCH_TOOLS, WEB_TOOLS, references, thinking_type
-from ctxlab.accounting.shapes import shape_faults
+from ctxlab.accounting.parts import THINKING, Part, Request, Sizes, parse
+from ctxlab.accounting.request import SEARCH_TOOLS, WEB_TOOLS, thinking_type
+from ctxlab.accounting.shapes import definition_faults, optional_parameters, shape_faults
 from ctxlab.accounting.tokens import tool_family
 
 MAX_BODY_BYTES = 32_000_000
@@ -20,6 +22,7 @@ MAX_MARKERS = 4
 MAX_MESSAGES = 100_000
 MAX_DEFERRED = 10_000
 MAX_STRICT = 20
+MAX_STRICT_OPTIONAL = 24
 MIN_THINKING_BUDGET = 1_024
 SAMPLING = ("temperature", "top_p", "top_k")
 SIGNED_HERE = "simulated:"
@@ -35,13 +38,15 @@ class Refusal(ValueError):
         self.status = status
 
 
-def check(body: Mapping[str, Any], betas: Collection[str] = (), *, counting: bool = False) -> Request:
+def check(
+    body: Mapping[str, Any], betas: Collection[str] = (), *, counting: bool = False, sizes: Sizes = None
+) -> Request:
     """Raise the Refusal that the API would, short of the window, which takes a count: see `check_window`.
 
     `counting` is for the token-counting endpoint.
     """
     try:
-        request = parse(body)
+        request = parse(body, sizes)
         if request.model.status == "retired":
             raise UnknownModel(f"model: {body['model']} has been retired.")
         if _BARE_ID.fullmatch(body["model"]) and body["model"] not in (
@@ -74,6 +79,8 @@ def faults(request: Request, betas: Collection[str], *, counting: bool = False) 
 
 
 def _counting(request: Request) -> Iterator[str]:
+    if "max_tokens" in request.body:
+        yield "max_tokens: the token-counting endpoint does not take it."
     for tool in request.tools:
         if tool_family(tool.data) in (*SEARCH_TOOLS, *WEB_TOOLS, "code_execution", "advisor"):
             yield f"{tool.where}: the token-counting endpoint does not take server tools."
@@ -143,7 +150,7 @@ def drops_stale_thinking(request: Request) -> bool:
 
 def stale_thinking(request: Request) -> list[Part]:
     """Thinking blocks whose prefix has changed. Only the simulator's own signatures can be checked."""
-    signed = [p for p in request.messages if str(p.data.get("signature")).startswith(SIGNED_HERE)]
+    signed = [p for p in request.messages if p.data.get("signature", "").startswith(SIGNED_HERE)]
     if not signed or not request.model.checks_prefix:
         return []
     expected = signatures(request)
@@ -151,16 +158,17 @@ def stale_thinking(request: Request) -> list[Part]:
 
 
 def signatures(request: Request) -> dict[str, str]:
-    """What a thinking block would be signed with at each place in the messages, and at "reply"."""
-    loaded = sorted(json.dumps(tool.data) for tool in request.tools if not tool.data.get("defer_loading"))
-    head = hashlib.sha256(json.dumps([loaded, [part.data for part in request.system]]).encode())
+    """What each thinking block should be signed with, by its place, and one in the "reply"."""
+    loaded = sorted(as_json(tool.data) for tool in request.tools if not tool.data.get("defer_loading"))
+    head = hashlib.sha256(as_json([loaded, [part.data for part in request.system]]))
     digest, found = head.copy(), {}
     for part in request.messages:
-        found[part.where] = SIGNED_HERE + digest.hexdigest()
         if part.type == "compaction" and part.data.get("content"):
             digest = head.copy()
-        if part.type not in THINKING:
-            digest.update(json.dumps(part.data, sort_keys=True).encode())
+        if part.type in THINKING:
+            found[part.where] = SIGNED_HERE + digest.hexdigest()
+        else:
+            digest.update(msgspec.json.encode(part.data, order="sorted"))
     return found | {"reply": SIGNED_HERE + digest.hexdigest()}
 
 
@@ -168,20 +176,22 @@ def _tools(request: Request) -> Iterator[str]:
     names = Counter(str(tool.data["name"]) for tool in request.tools if "name" in tool.data)
     yield from (f"tools: the name {name!r} is used twice." for name, uses in names.items() if uses > 1)
     for tool in request.tools:
-        if tool.type == "custom" and not re.fullmatch(r"[a-zA-Z0-9_-]{1,128}", tool.data["name"]):
-            yield f"{tool.where}.name: use 1 to 128 letters, digits, underscores and hyphens."
-        if tool.type == "custom" and tool.data["input_schema"].get("type") != "object":
-            yield f"{tool.where}.input_schema.type: it must be 'object'."
+        if tool.type == "custom":
+            yield from (f"{tool.where}.{fault}" for fault in definition_faults(tool.data))
     deferred = sum("defer_loading" in tool.data for tool in request.tools)
     if deferred > MAX_DEFERRED or 0 < deferred == len(request.tools):
         yield f"tools: at least one tool must stay loaded, and at most {MAX_DEFERRED} can be deferred."
-    if sum("strict" in tool.data for tool in request.tools) > MAX_STRICT:
+    strict = [tool.data.get("input_schema", {}) for tool in request.tools if "strict" in tool.data]
+    if len(strict) > MAX_STRICT:
         yield f"tools: at most {MAX_STRICT} can be strict."
+    if sum(map(optional_parameters, strict)) > MAX_STRICT_OPTIONAL:
+        yield f"tools: the strict ones can have at most {MAX_STRICT_OPTIONAL} optional parameters in all."
     if request.forces_tool and not (names and request.setting("tool_choice", "name") in (None, *names)):
         yield "tool_choice: it forces a tool that is not in `tools`."
     for part in request.messages:
-        for name in set(references(part.data)) - names.keys():
-            yield f"{part.where}: it refers to the tool {name!r}, which is not in `tools`."
+        for name in part.references:
+            if name not in names:
+                yield f"{part.where}: it refers to the tool {name!r}, which is not in `tools`."
 
 
 def _messages(request: Request, betas: Collection[str]) -> Iterator[str]:
@@ -200,12 +210,13 @@ def _messages(request: Request, betas: Collection[str]) -> Iterator[str]:
         if part.type in ("tool_addition", "tool_removal") and _TOOL_CHANGES_BETA not in betas:
             yield f"{part.where}: {part.type} needs the beta {_TOOL_CHANGES_BETA}."
     last = request.messages[-1]
-    if (last.role, last.type) == ("assistant", "text") and not (
-        model.prefill or request.setting("compaction")
-    ):
-        yield f"messages: {model.id} does not take a prefill; end with a user message."
+    if (last.role, last.type) == ("assistant", "text") and not request.setting("compaction"):
+        if not model.prefill:
+            yield f"messages: {model.id} does not take a prefill; end with a user message."
+        if last.data["text"][-1:].isspace():
+            yield f"{last.where}: a prefill cannot end with white space."
     most_images = 100 if model.window <= 200_000 else 600
-    if sum(block["type"] == "image" for block in request.content()) > most_images:
+    if sum(block["type"] == "image" for block in request.content) > most_images:
         yield f"messages: {model.id} takes at most {most_images} images."
 
 
@@ -240,6 +251,10 @@ def _context_management(request: Request, betas: Collection[str]) -> Iterator[st
     )
     if policies.CLEAR_THINKING in edits[1:]:
         yield f"context_management.edits: {policies.CLEAR_THINKING} must come first."
+    if policies.CLEAR_THINKING in edits and thinking_type(request) not in request.model.thinking_on:
+        yield f"context_management.edits: {policies.CLEAR_THINKING} needs thinking to be on."
+    if len(summaries) > len(signed) and policies.COMPACT not in edits:
+        yield f"{summaries[-1].where}: a compaction block needs the edit {policies.COMPACT} in the request."
     if policy.compact and not request.model.compaction:
         yield f"{request.model.id} does not support compaction."
     if signed and (summaries != request.messages[:1] or policies.COMPACT in edits):

@@ -50,21 +50,29 @@ def continued(request: Request, content: Sequence[Json]) -> Request:
     added = content_parts(content, f"messages.{number}.content", "assistant", number)
     marked = request.automatic or any(p.marker for p in (*request.tools, *request.system, *request.messages))
     if marked and added[-1].type != "compaction":  # The server puts a marker of its own on a search result.
-        added[-1] = added[-1]._replace(marker="5m")
+        added[-1] = replace(added[-1], marker="5m")
         request = replace(request, automatic=None)
     return replace(request, messages=[*request.messages, *added])
 
 
 def bill_input(
-    cache: Cache, request: Request, content: Sequence[Json], now: float, first_token_after: float = 0.0
+    cache: Cache,
+    request: Request,
+    content: Sequence[Json],
+    now: float,
+    first_token_after: float = 0.0,
+    first: Prompt | None = None,
 ) -> list[Usage]:
-    """The input of each pass behind a reply: a summary or a search result in `content` ends one."""
+    """The input of each pass behind a reply: a summary or a search result in `content` ends one.
+
+    `first` is the prompt from `after_edits(request)`, if the caller has it already.
+    """
     kinds = [block["type"] for block in content]
     ends = [i + 1 for i, kind in enumerate(kinds) if kind in ("compaction", "tool_search_tool_result")]
     starts = [0, *(ends[:-1] if kinds[-1:] == ["compaction"] else ends)]
     passes = []
     for start in starts:
-        prompt, _ = after_edits(continued(request, content[:start]))
+        prompt = first if first and not start else after_edits(continued(request, content[:start]))[0]
         # A later pass starts after the response has begun, so it can read what the first one wrote.
         begun, wait = (first_token_after, 0.0) if start else (0.0, first_token_after)
         usage = cache.serve(request.model, prompt, now + begun, first_token_after=wait)

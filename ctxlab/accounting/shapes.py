@@ -1,10 +1,11 @@
-"""Messages that no model takes: a stray field, a block in the wrong place, a call without its result."""
+"""What no model takes: a stray field, a block in the wrong place, a call without its result."""
 
-from collections import Counter
-from collections.abc import Iterator
-from itertools import groupby, pairwise
+import re
+from collections.abc import Iterator, Mapping
+from itertools import groupby
+from typing import Any
 
-from ctxlab.accounting.parts import THINKING, Request
+from ctxlab.accounting.parts import THINKING, Part, Request
 
 # The fields of the SDK's types, for the blocks that people write by hand. `cache_control` is read earlier.
 _MESSAGE_FIELDS = {"role", "content", "output_config", "clear_at"}
@@ -23,14 +24,39 @@ def shape_faults(request: Request) -> Iterator[str]:
     yield from _tool_pairs(request)
 
 
+def definition_faults(definition: Mapping[str, Any]) -> Iterator[str]:
+    """What the API refuses in one custom tool. Each fault starts with the field that it is in."""
+    schema = definition["input_schema"]
+    if not re.fullmatch(r"[a-zA-Z0-9_-]{1,128}", definition["name"]):
+        yield "name: use 1 to 128 letters, digits, underscores and hyphens."
+    if schema.get("type") != "object":
+        yield "input_schema.type: it must be 'object'."
+    for keyword in ("anyOf", "oneOf", "allOf"):
+        if keyword in schema:
+            yield f"input_schema: {keyword} cannot be at the top level; put it under a property."
+
+
+def optional_parameters(schema: Any) -> int:
+    """How many properties a schema does not require, at any depth."""
+    if isinstance(schema, list):
+        return sum(map(optional_parameters, schema))
+    if not isinstance(schema, Mapping):
+        return 0
+    properties, required = schema.get("properties"), schema.get("required")
+    if not isinstance(properties, Mapping):
+        return optional_parameters(list(schema.values()))
+    optional = [name for name in properties if not isinstance(required, list) or name not in required]
+    return len(optional) + optional_parameters(list(properties.values()))
+
+
 def _fields(request: Request) -> Iterator[str]:
     messages = request.body["messages"]
     for index, message in enumerate(messages):
-        for name in sorted(message.keys() - _MESSAGE_FIELDS):
-            yield f"messages.{index}.{name}: a message has no such field."
+        if stray := message.keys() - _MESSAGE_FIELDS:
+            yield f"messages.{index}.{min(stray)}: a message has no such field."
     for part in (*request.system, *request.messages):
-        for name in sorted(part.data.keys() - _FIELDS.get(part.type, part.data.keys())):
-            yield f"{part.where}.{name}: a {part.type} block has no such field."
+        if part.type in _FIELDS and (stray := part.data.keys() - _FIELDS[part.type]):
+            yield f"{part.where}.{min(stray)}: a {part.type} block has no such field."
         if part.type == "compaction" and "signature" in part.data and part.message >= 0:
             written = messages[part.message]["content"][int(part.where.rpartition(".")[2])]
             if isinstance(written, dict) and None in written.values():
@@ -48,19 +74,24 @@ def _places(request: Request) -> Iterator[str]:
             yield f"{part.where}: a text block cannot be blank."
         if (part.type, part.role) == ("text", "user") and part.data.get("citations"):
             yield f"{part.where}: user text cannot carry citations."
+        if part.type == "tool_result" and part.data.get("is_error") and not part.data["content"]:
+            yield f"{part.where}: a result that is an error needs content."
 
 
 def _tool_pairs(request: Request) -> Iterator[str]:
-    ids = Counter(part.data["id"] for part in request.messages if part.type == "tool_use")
-    yield from (f"messages: the tool_use id {name!r} is used twice." for name, n in ids.items() if n > 1)
-    turns = [list(parts) for _, parts in groupby(request.messages, lambda part: part.role)]
-    for before, after in pairwise([[], *turns, []]):
-        calls = {part.data["id"]: part for part in before if part.type == "tool_use"}
-        for part in after:
-            if part.type == "tool_result" and not calls.pop(part.data["tool_use_id"], None):
+    calls: dict[str, Part] = {}  # Those still to be answered. So an id may come again in a later turn.
+    for role, turn in groupby(request.messages, lambda part: part.role):
+        past_the_results = False
+        for part in turn:
+            if part.type == "tool_use" and calls.setdefault(part.data["id"], part) is not part:
+                yield f"{part.where}: the tool_use id {part.data['id']!r} is used twice."
+            if part.type != "tool_result":
+                past_the_results = True
+            elif not calls.pop(part.data["tool_use_id"], None):
                 yield f"{part.where}: this tool_result has no tool_use of its own in the previous message."
-        for call in calls.values():
-            yield f"{call.where}: this tool_use has no tool_result in the next message."
-        for first, second in pairwise(after):
-            if second.type == "tool_result" != first.type:
-                yield f"{second.where}: tool results must come before the message's other blocks."
+            elif past_the_results:
+                yield f"{part.where}: tool results must come before the message's other blocks."
+        if calls and role != "assistant":
+            break
+    for call in calls.values():
+        yield f"{call.where}: this tool_use has no tool_result in the next message."

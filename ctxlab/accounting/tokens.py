@@ -9,7 +9,7 @@ import io
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -66,6 +66,8 @@ _BETWEEN_WORDS = re.compile(r"(?<=[a-z]) (?=[a-z])")
 def text_tokens(text: str, model: Model | str) -> int:
     """Tokens in `text` alone. A model that is not Claude is approximated with Claude's old tokenizer."""
     tokenizer = models.model(model).tokenizer
+    if 0 < len(text) <= _CHUNK:
+        return _count(text, tokenizer)
     return sum(_count(chunk, tokenizer) for chunk in _chunks(text))
 
 
@@ -81,12 +83,20 @@ def _chunks(text: str) -> Iterator[str]:
         yield text[start:]
 
 
-@lru_cache(maxsize=65_536)
 def _count(text: str, tokenizer: str) -> int:
-    import ctok  # Slow to load, and pricing a log does not need it.
+    remembered = memo(hash(text), len(text), tokenizer)
+    if not remembered:
+        import ctok  # Slow to load, and pricing a log does not need it.
 
-    framing = FRAMING[tokenizer]
-    return int(ctok.token_count(text, tokenizer)) - framing.start - 2 * framing.turn
+        framing = FRAMING[tokenizer]
+        remembered.append(int(ctok.token_count(text, tokenizer)) - framing.start - 2 * framing.turn)
+    return remembered[0]
+
+
+@lru_cache(maxsize=65_536)
+def memo(*fingerprint: Hashable) -> list[int]:
+    """A place to keep a count. It holds no text, so the memo stays under 25 MB whatever is counted."""
+    return []
 
 
 def sealed_tokens(signature: str) -> int:

@@ -1,6 +1,7 @@
 """What tool definitions cost, in tokens and over a whole task, loaded up front or found by search."""
 
 import json
+import warnings
 from bisect import bisect_left
 from dataclasses import dataclass
 from typing import Literal
@@ -9,7 +10,7 @@ import pandas as pd
 
 from ctxlab.accounting import models
 from ctxlab.accounting.session import described, run_session, total_usd
-from ctxlab.accounting.tokens import FRAMING, tool_tokens
+from ctxlab.accounting.tokens import FRAMING, Uncountable, tool_tokens
 from ctxlab.agent.catalogue import EXAMPLE, Catalogue
 from ctxlab.agent.tool_search import RESULTS, server_search
 
@@ -42,10 +43,15 @@ TASK = Task()
 
 def sizes(catalogue: Catalogue, model: str) -> pd.DataFrame:
     """Each server's tools, and the tokens of their definitions as counted offline."""
-    rows = {
-        server: (len(tools), sum(tool_tokens(tool, model) for tool in tools))
-        for server, tools in catalogue.items()
-    }
+    rows = {}
+    for server, tools in catalogue.items():
+        counts = []
+        for tool in tools:
+            try:
+                counts.append(tool_tokens(tool, model))
+            except Uncountable as error:
+                warnings.warn(f"Left out of every total: a tool of {server}. {error}", stacklevel=2)
+        rows[server] = (len(counts), sum(counts))
     return pd.DataFrame(list(rows.values()), index=list(rows), columns=["tools", "tokens"])
 
 
