@@ -208,6 +208,14 @@ class Digest:
         return shown
 
 
+def shorten(log: str) -> str:
+    """What the hook would show of this log, for use in an agent of your own."""
+    digest = Digest()
+    for start in range(0, len(log), 1 << 16):
+        digest.feed(log[start : start + (1 << 16)])
+    return digest.report()
+
+
 def output_of_tests(descriptor: int) -> Iterator[bytes]:
     """Ends when the test command does, even if a server that it left running keeps the pipe open."""
     checked, running = time.monotonic(), True

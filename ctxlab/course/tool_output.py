@@ -1,5 +1,6 @@
 """Lesson 06: tool output."""
 
+import json
 import os
 import random
 import re
@@ -15,12 +16,29 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ctxlab.accounting.session import Caching, Row, described, run_session, total_usd
-from ctxlab.accounting.tokens import text_tokens
-from ctxlab.agent.result_store import ResultStore
+from ctxlab.accounting.tokens import text_tokens, tool_tokens
+from ctxlab.agent import hook
+from ctxlab.agent.output_filter import shorten
+from ctxlab.agent.result_store import SEARCH_TOOL, ResultStore
 from ctxlab.course.exercise import Exercise
 from ctxlab.views import style
+from ctxlab.views.results import Shown, code, say, table
+from ctxlab.views.text import dollars
 
 PYTEST = f"{shlex.quote(sys.executable)} -m pytest -v --no-header"
+MAX_LOG_BYTES = 100_000_000
+SAMPLE_CHARACTERS = 100_000
+
+type Sessions = Mapping[str, Sequence[Row]]  # The same session by policy: raw, capped or filtered.
+
+TO_PASTE = {
+    "your own": (
+        "from ctxlab.agent.output_filter import shorten\n\n"
+        "# `done` is subprocess.run(command, stdout=PIPE, stderr=STDOUT, text=True)\n"
+        'tool_result = f"{shorten(done.stdout)}\\nExit status {done.returncode}"'
+    ),
+    "Claude Code": "ctxlab hook --settings  # Merge what it prints into .claude/settings.local.json",
+}
 
 # Model-written: a line to plant, a query in the line's own words, and one that avoids them.
 NEEDLES = (
@@ -60,9 +78,42 @@ def run_suite(source: str, command: str) -> tuple[str, int]:
     return re.sub(r"=+ (.*) in \d+\.\d+s.* =+", r"===== \1 =====", output), done.returncode
 
 
+def without_paths(answer: Mapping[str, object]) -> Shown:
+    """The hook's JSON, less the folders that differ from one machine to the next."""
+    text = json.dumps(answer, indent=2)
+    return code(text.replace(json.dumps(hook.FILTER)[1:-1], "python -I -S output_filter.py"))
+
+
+def sizes(outputs: Mapping[str, str], model: str) -> pd.DataFrame:
+    """Lines and tokens of each text. Counting is slow, so a long one is scaled up from its beginning."""
+
+    def tokens(text: str) -> int:
+        return round(text_tokens(text[:SAMPLE_CHARACTERS], model) * max(len(text) / SAMPLE_CHARACTERS, 1))
+
+    rows = {name: (len(text.splitlines()), tokens(text)) for name, text in outputs.items()}
+    return pd.DataFrame.from_dict(rows, orient="index", columns=["lines", "tokens"])
+
+
+def sizes_of_file(path: str | Path, model: str) -> pd.DataFrame:
+    """`sizes` of a saved log, raw and filtered."""
+    path = Path(path).expanduser()
+    if path.stat().st_size > MAX_LOG_BYTES:
+        raise ValueError(f"{path} is larger than the limit of {MAX_LOG_BYTES // 1_000_000} MB.")
+    log = path.read_text(encoding="utf-8-sig", errors="replace")
+    if "\0" in log[:10]:
+        raise ValueError(f"{path} is not UTF-8 text.")
+    return sizes({"raw": log, "filtered": shorten(log)}, model)
+
+
+def outcomes(runs: Mapping[tuple[str, str], tuple[str, int]]) -> pd.DataFrame:
+    """The status and last line of each (filter, suite)."""
+    rows = [(*key, status, output.strip().rpartition("\n")[2]) for key, (output, status) in runs.items()]
+    return pd.DataFrame(rows, columns=["filter", "suite", "exit status", "last line"]).set_index("filter")
+
+
 def service_log(lines: int, seed: int) -> tuple[str, list[str]]:
     """A log of routine lines with the needles planted among them, and those planted lines in order."""
-    rng = random.Random(seed)
+    rng, lines = random.Random(seed), max(lines, len(NEEDLES))
     messages = rng.choices(ROUTINE, k=lines)
     places = rng.sample(range(lines), len(NEEDLES))
     for place, (needle, _, _) in zip(places, NEEDLES, strict=True):
@@ -77,6 +128,7 @@ def search_trials(model: str, lines: int = 2_000, logs: int = 3) -> pd.DataFrame
     rows = []
     for seed in range(logs):
         log, planted = service_log(lines, seed)
+        whole = text_tokens(log, model)
         with ResultStore() as store:
             preview = store.add(log)
             for line, (needle, own_words, other_words) in zip(planted, NEEDLES, strict=True):
@@ -87,14 +139,65 @@ def search_trials(model: str, lines: int = 2_000, logs: int = 3) -> pd.DataFrame
                 }
                 seen = {kind: f"{preview}\n{store.search(1, query)}" for kind, query in queries.items()}
                 for kind, text in {"no search": preview, **seen}.items():
-                    rows.append((kind, needle, line in text, text_tokens(text, model)))
-    return pd.DataFrame(rows, columns=["search by", "needle", "found", "tokens"])
+                    rows.append((kind, needle, line in text, text_tokens(text, model), whole))
+    return pd.DataFrame(rows, columns=["search by", "needle", "found", "tokens", "whole"])
+
+
+def search_summary(searches: pd.DataFrame, model: str) -> pd.DataFrame:
+    """By kind of query. The saving against the whole log allows for the search tool's definition."""
+    summary = searches.groupby("search by", sort=False).agg(
+        searches=("found", "size"), found=("found", "sum"), tokens=("tokens", "mean")
+    )
+    sent = summary["tokens"] + tool_tokens(SEARCH_TOOL, model)
+    return summary.assign(saved=1 - sent / searches["whole"].mean())
+
+
+def bills(sessions: Sessions) -> pd.DataFrame:
+    """Each session's tokens and dollars."""
+    rows = {
+        name: (
+            sum(row.usage.prompt for row in rows),
+            max((row.context for row in rows), default=0),
+            total_usd(rows),
+        )
+        for name, rows in sessions.items()
+    }
+    return pd.DataFrame.from_dict(
+        rows, orient="index", columns=["input tokens", "largest request", "dollars"]
+    )
+
+
+def saving(sessions: Sessions, against: str) -> float:
+    return total_usd(sessions[against]) - total_usd(sessions["filtered"])
+
+
+def overflows(sessions: Sessions) -> list[Shown]:
+    """A warning for each session that the API would not have let finish."""
+    template = "**From step {step} the {name} session no longer fits the window**, so it could not finish."
+    steps = {name: next((row.turn for row in rows if not row.fits), None) for name, rows in sessions.items()}
+    return [say(template, step=step, name=name) for name, step in steps.items() if step]
+
+
+def advice(sessions: Sessions, agent: str) -> tuple[Shown, ...]:
+    """What a filter is worth to this agent, the bills behind that, and how to add one."""
+    today = "capped" if agent == "Claude Code" else "raw"
+    usd, saved = total_usd(sessions[today]), saving(sessions, today)
+    template = "With {today} logs this session costs **{usd:$}** on {model} (simulated). "
+    if saved > 0:
+        template += "A filter brings that to {filtered:$}, **saving {saved:$}**, or {share:.0%}."
+    else:
+        template += "**A filter saves nothing here.**"
+    model, share = sessions[today][0].model, saved / usd if usd else 0
+    sentence = say(
+        template, today=today, usd=usd, model=model, filtered=usd - saved, saved=saved, share=share
+    )
+    return sentence, *overflows(sessions), table(bills(sessions), {"dollars": "$"}), code(TO_PASTE[agent])
 
 
 _LOOKS = {"raw": 0, "filtered": 1, "capped": 2}
 
 
-def session_figure(sessions: Mapping[str, Sequence[Row]], note: str) -> Figure:
+def session_figure(sessions: Sessions, note: str) -> Figure:
     """Each request's prompt, and the bill so far, for the raw, capped and filtered sessions."""
     made, (left, right) = style.figure(2, size=(8.5, 3.6))
     ends = {}
@@ -112,13 +215,13 @@ def session_figure(sessions: Mapping[str, Sequence[Row]], note: str) -> Figure:
     style.in_dollars(right.yaxis)
     style.label_lines(right, ends)
     raw, filtered = total_usd(sessions["raw"]), total_usd(sessions["filtered"])
-    title = f"Every later request pays for a log again: ${raw:,.3f} raw, ${filtered:,.3f} filtered"
-    return style.finish(made, title, f"Simulated: {sessions['raw'][0].model}, {note}")
+    title = f"Every later request pays for a log again: {dollars(raw)} raw, {dollars(filtered)} filtered"
+    return style.finish(made, title, f"Simulated: {sessions['raw'][0].model}, {note}, replies included")
 
 
 def _cost_of_one_log(ttl: Caching, gap: float = 30) -> float:
     def bill(size: int) -> float:
-        turns = described(40, "claude-sonnet-5-6", result={10: size}, gap=gap, resend_output=False)
+        turns = described(40, "claude-sonnet-5-6", result={10: size}, gap=gap)
         return total_usd(run_session(turns, ttl=ttl))
 
     return bill(30_000) - bill(0)
@@ -138,7 +241,7 @@ early_log = Exercise(
 cold_cache = Exercise(
     expected=lambda: _cost_of_one_log("5m", gap=360),
     hint="Price the session with the log and without it, using gap=360, and subtract.",
-    working="The cache expires between steps, so all 30 later requests write the log, at 1.25× input.",
+    working="The cache expires, so each of the 30 later requests writes the 30,000 tokens, at $2.50 a million.",
     misses=lambda: {
         _cost_of_one_log("5m"): "That is a warm cache. Six minutes is longer than an entry lives.",
         _cost_of_one_log(None): "That is with caching off. A miss with caching on pays the write price.",
