@@ -241,7 +241,7 @@ early_log = Exercise(
 cold_cache = Exercise(
     expected=lambda: _cost_of_one_log("5m", gap=360),
     hint="Price the session with the log and without it, using gap=360, and subtract.",
-    working="The cache expires, so each of the 30 later requests writes the 30,000 tokens, at $2.50 a million.",
+    working="The cache expires, so all 30 later requests write the 30,000 tokens, at $2.50 a million.",
     misses=lambda: {
         _cost_of_one_log("5m"): "That is a warm cache. Six minutes is longer than an entry lives.",
         _cost_of_one_log(None): "That is with caching off. A miss with caching on pays the write price.",
