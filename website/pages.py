@@ -38,7 +38,7 @@ def write_sources(root: Path, sources: Path) -> None:
         return [f"docs/{name}" for name in names if name in present]
 
     menu = {
-        "Lessons": [f"{path.stem[:2]} {_title(path)} <notebooks/{path.stem}>" for path in lessons],
+        "Lessons": [f"{_title(path)} <notebooks/{path.stem}>" for path in lessons],
         "Guides": docs(GUIDES),
         "Exam questions": [_add_questions(topic, sources) for topic in topics()],
         "Reference": docs(REFERENCE + unplaced),
@@ -101,7 +101,9 @@ def _add_questions(topic: str, sources: Path) -> str:
 
 
 def _title(lesson: Path) -> str:
-    return str(nbformat.read(lesson, 4).cells[0].source.splitlines()[0].removeprefix("# "))
+    """Such as "02 Context rot". Its own heading is a whole question, too long for a menu."""
+    number, _, words = lesson.stem.partition("_")
+    return f"{number} {words.replace('_', ' ').capitalize()}"
 
 
 def _raw(html: str) -> str:

@@ -181,9 +181,13 @@ def execute(lesson: Path, target: Path, parameters: dict[str, Any], timeout: int
 
 def _papermill(notebook: Any, draft: Path, parameters: dict[str, Any], timeout: int) -> str:
     import papermill
+    from traitlets.config import Config
 
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
     live = parameters.get("source") == "live"
+    # Over TCP, each kernel would print a warning about eavesdropping. A socket file needs a short path.
+    use_files = os.name == "posix" and len(bytes(draft)) < 100
+    sockets = {"transport": "ipc", "ip": str(draft.with_name("kernel"))} if use_files else {}
     try:
         papermill.execute_notebook(
             notebook,
@@ -191,6 +195,7 @@ def _papermill(notebook: Any, draft: Path, parameters: dict[str, Any], timeout: 
             parameters,
             kernel_name=KERNEL,
             language="python",
+            config=Config(KernelManager=sockets),
             execution_timeout=timeout,
             progress_bar=False,
             request_save_on_cell_execute=False,
