@@ -5,9 +5,13 @@ import statistics
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
 from functools import reduce
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from ctxlab import __version__
+from ctxlab.accounting import models
 from ctxlab.accounting.cache import Cache
 from ctxlab.accounting.parts import parse
 from ctxlab.accounting.request import require_no_server_passes
@@ -18,6 +22,7 @@ from ctxlab.sources.recordings import Recordings
 
 MEDIAN_ERROR, P95_ERROR, CACHE_SHARE = 0.005, 0.05, 0.95  # What the simulator is held to.
 _LISTED = 20
+PROBE_MODEL = "claude-haiku-5-5"  # The cheapest that has every feature.
 
 
 class Comparison(NamedTuple):
@@ -60,20 +65,66 @@ def size_errors(comparisons: Sequence[Comparison]) -> tuple[float, float]:
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="ctxlab verify",
-        description="Compare the simulator with live recordings of Claude. Makes no calls.",
-        epilog="Exit status: 0 if the rules hold, 1 if they do not, 2 if there is nothing to compare.",
+        description="Compare the simulator with your recordings of Claude. Makes no calls without --live.",
+        epilog="Exit status: 0 if the rules hold, 1 if they do not, 2 if that could not be settled.",
     )
-    parser.add_argument("path", nargs="?", default=data_folder() / "recordings", help="default: your own")
-    path = parser.parse_args(argv).path
-    caches: defaultdict[str, Cache] = defaultdict(Cache)
-    compared: list[tuple[str, Comparison]] = []
-    skipped: Counter[str] = Counter()
+    parser.add_argument("path", nargs="?", help="a recordings folder; default: your own")
+    live = parser.add_argument_group("test the simulator's assumptions with paid calls, in about ten minutes")
+    live.add_argument("--live", action="store_true", help="make those calls, and record them")
+    live.add_argument("--budget-usd", type=float, help="the most to spend; required, and 1 is enough")
+    live.add_argument("--model", help=f"default: {PROBE_MODEL}")
+    live.add_argument("--base-url", help="another server, which is sent no key")
+    live.add_argument("--hour", action="store_true", help="also wait for a 1-hour entry to expire")
+    live.add_argument("--only", action="append", metavar="PROBE", help="run this one; may be repeated")
+    options = parser.parse_args(argv)
+    if options.live != (options.budget_usd is not None):
+        parser.error("--live and --budget-usd go together, as in: ctxlab verify --live --budget-usd 1")
+    if not options.live and (options.model or options.base_url or options.hour or options.only):
+        parser.error("--model, --base-url, --hour and --only need --live")
     try:
-        calls = Recordings(path).calls()
+        return _probe(options) if options.live else _check(options.path or data_folder() / "recordings")
     except (OSError, ValueError) as error:
         print(f"ctxlab verify: {error}", file=sys.stderr)
         return 2
-    for call in calls:
+
+
+def _probe(options: argparse.Namespace) -> int:
+    from ctxlab.experiments import probes, probing  # These load the SDK.
+    from ctxlab.sources.client import connect, spent
+
+    known = {probe.name: probe for probe in (*probes.PROBES, *probes.HOUR_LONG)}
+    if unknown := set(options.only or ()) - known.keys():
+        raise ValueError(f"there is no probe {min(unknown)!r}. The probes are {', '.join(known)}.")
+    chosen = [*probes.PROBES, *(probes.HOUR_LONG if options.hour else ())]
+    chosen = [known[name] for name in dict.fromkeys(options.only or ())] or chosen
+    model = options.model or PROBE_MODEL
+    if models.model(model).status not in ("current", "served"):
+        raise ValueError(f"the probes are for a Claude model that is still served, not {model}.")
+    client = connect(
+        "live", budget_usd=options.budget_usd, base_url=options.base_url, recordings=options.path
+    )
+    if not (client.api_key or client.auth_token or client.credentials):
+        raise ValueError("--live needs a key: set ANTHROPIC_API_KEY.")
+
+    server = "Anthropic's API" if client.base_url.host == "api.anthropic.com" else "another server"
+    print(f"ctxlab {__version__}, {datetime.now(UTC):%Y-%m-%d}, {model} on {server}\n")
+    print("| Probe | Assumption | Simulated | Observed | Verdict |\n|---|---|---|---|---|")
+    verdicts: Counter[str] = Counter()
+    for finding in probing.settle(client, model, chosen, probing.WallClock()):
+        why = " ".join(finding.why.replace("|", "/").split())[:200]
+        cells = [*finding[:4], f"{finding.verdict}: {why}" if why else finding.verdict]
+        print("|", " | ".join("" if cell is None else str(cell) for cell in cells), "|", flush=True)
+        verdicts[finding.verdict] += 1
+    summary = ", ".join(f"{verdict}: {count}" for verdict, count in verdicts.most_common())
+    print(f"\n{summary.capitalize()}. Spent ${spent(client):.3f}.")
+    return 1 if verdicts["differs"] else 2 if verdicts["not settled"] or not verdicts["holds"] else 0
+
+
+def _check(path: Path | str) -> int:
+    caches: defaultdict[str, Cache] = defaultdict(Cache)
+    compared: list[tuple[str, Comparison]] = []
+    skipped: Counter[str] = Counter()
+    for call in Recordings(path).calls():
         try:
             if call.status != 200:
                 raise ValueError("the call failed")
@@ -86,8 +137,7 @@ def main(argv: list[str]) -> int:
     for reason, count in skipped.most_common():
         print(f"Skipped {count:,}: {reason}")
     if not compared:
-        print(f"ctxlab verify: there are no recorded calls to Claude to compare in {path}.", file=sys.stderr)
-        return 2
+        raise ValueError(f"there are no recorded calls to Claude to compare in {path}.")
     return 0 if _report(compared) else 1
 
 
