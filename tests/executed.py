@@ -7,6 +7,7 @@ import pickle
 import re
 import subprocess
 import sys
+import traceback
 from functools import cached_property
 from pathlib import Path
 
@@ -18,13 +19,14 @@ LAST_CELL = """
 import sys as _sys
 _sys.path.append({tests!r})
 from executed import after_the_lesson as _after
-_after(globals(), {folder!r})
+_after(globals(), {folder!r}, {try_controls})
 """
 
 
-def execute(path, folder):
+def execute(path, folder, try_controls=True):
     notebook = nbformat.read(path, 4)
-    notebook.cells.append(nbformat.v4.new_code_cell(LAST_CELL.format(tests=str(TESTS), folder=str(folder))))
+    last_cell = LAST_CELL.format(tests=str(TESTS), folder=str(folder), try_controls=try_controls)
+    notebook.cells.append(nbformat.v4.new_code_cell(last_cell))
     for name in ("work", "home", "variables"):
         (folder / name).mkdir(parents=True)
     nbformat.write(notebook, folder / path.name)
@@ -42,23 +44,29 @@ class Lesson:
     """An executed lesson. Its variables and functions are attributes. Clients and widgets become None."""
 
     def __init__(self, path, folder):
-        self.path, self.folder = path, folder
+        self.saved_file, self.run_folder = path, folder
         problem = (folder / "problem").read_text(encoding="utf-8")
         assert not problem, problem
-        self.page = folder / "work" / "ctxlab-out" / f"{path.stem}.html"
+        self.html_file = folder / "work" / "ctxlab-out" / f"{path.stem}.html"
 
     def __getattr__(self, name):
-        file = self.folder / "variables" / name.encode().hex()
+        file = self.run_folder / "variables" / name.encode().hex()
         if not file.exists():
-            raise AttributeError(f"{self.path.stem} has no variable {name} that can be pickled")
+            raise AttributeError(f"{self.saved_file.stem} has no variable {name} that can be pickled")
         setattr(self, name, pickle.loads(file.read_bytes()))
         return getattr(self, name)
 
     @cached_property
     def notebook(self):
-        notebook = nbformat.read(self.page.with_suffix(".ipynb"), 4)
+        notebook = nbformat.read(self.html_file.with_suffix(".ipynb"), 4)
         notebook.cells.pop()
         return notebook
+
+    def changed_cells(self):
+        """The comparison that strict nbval makes: (source, saved outputs, new outputs) where they differ."""
+        pairs = zip(nbformat.read(self.saved_file, 4).cells, self.notebook.cells, strict=True)
+        cells = [(saved.source, comparable(saved), comparable(new)) for saved, new in pairs]
+        return [(source, saved, new) for source, saved, new in cells if saved != new]
 
     @cached_property
     def prose(self):
@@ -95,11 +103,11 @@ def comparable(cell):
 # The rest runs in the lesson's own kernel, after its last cell.
 
 
-def after_the_lesson(variables, folder):
+def after_the_lesson(variables, folder, try_controls):
     for name, value in list(variables.items()):
         if not name.startswith("_") and name not in ("In", "Out", "exit", "quit", "get_ipython", "open"):
             _keep(value, Path(folder, "variables", name.encode().hex()))  # Some file systems ignore case.
-    for explorer in explorers():
+    for explorer in explorers() if try_controls else ():
         try_the_ends(explorer)
 
 
@@ -145,8 +153,6 @@ def extremes(explorer):
 
 def try_the_ends(explorer):
     """A headless run never moves a control. At every end there must be a result, or our own refusal."""
-    import traceback
-
     from ctxlab.views.controls import _bundle
     from ctxlab.views.results import parts_of
 

@@ -1,17 +1,19 @@
 """What can be checked of the lessons as they are saved. tests/claims/ executes them."""
 
-import os
 import pkgutil
 import re
 import shutil
 import subprocess
 import sys
 from importlib import import_module
+from pathlib import Path
 
 import nbformat
 import pytest
+from executed import Lesson, execute
 
 from ctxlab import course as exercises
+from ctxlab.cli import main
 from ctxlab.commands.notebooks import shipped
 from ctxlab.course.exercise import Exercise
 from ctxlab.paths import PACKAGE
@@ -58,29 +60,39 @@ def test_an_exercise_accepts_its_answer_and_explains_each_miss(exercise):
         assert exercise.feedback(miss) == f"Not {miss!r}. {cause}"
 
 
-@pytest.mark.parametrize(
-    ("files", "old", "new", "lesson", "sign"),
-    [
-        ("accounting/models.toml", "output = 40", "output = 41", "00_start_here", "41.000"),
-        (
-            "recordings/rot/*.jsonl",
-            '"The pilot lives in Lisbon."',
-            '"The pilot lives in Oslo."',
-            "02_context_rot",
-            "Oslo",
-        ),
-    ],
-    ids=["price", "recorded answer"],
-)
-def test_a_changed_fact_turns_the_notebook_check_red(tmp_path, files, old, new, lesson, sign):
-    """The change is made to a scratch copy of the package, which the kernel then imports."""
+@pytest.fixture
+def changed_facts(tmp_path, monkeypatch):
+    """Lesson 00 beside a scratch copy of the package, in which a price and a recorded answer differ."""
     shutil.copytree(PACKAGE, tmp_path / "ctxlab")
-    shutil.copy(PACKAGE.parent / "notebooks" / f"{lesson}.ipynb", tmp_path)
-    for path in (tmp_path / "ctxlab").glob(files):
-        path.write_text(path.read_text(encoding="utf-8").replace(old, new), encoding="utf-8")
-    command = [sys.executable, "-m", "pytest", "--nbval", "-x", f"{lesson}.ipynb"]
-    result = subprocess.run(
-        command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path)}, capture_output=True, text=True
-    )
-    assert result.returncode == 1
-    assert "Cell outputs differ" in result.stdout and sign in result.stdout
+    changes = {
+        "accounting/models.toml": ("output = 40", "output = 41"),
+        "recordings/rot/*.jsonl": ('"The pilot lives in Lisbon."', '"The pilot lives in Oslo."'),
+    }
+    for files, (old, new) in changes.items():
+        for path in (tmp_path / "ctxlab").glob(files):
+            path.write_text(path.read_text(encoding="utf-8").replace(old, new), encoding="utf-8")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    return Path(shutil.copy(shipped()[0], tmp_path))
+
+
+def test_a_changed_fact_turns_nbval_red_in_just_the_cells_that_show_it(changed_facts):
+    command = [sys.executable, "-m", "pytest", "--nbval", changed_facts.name]
+    result = subprocess.run(command, cwd=changed_facts.parent, capture_output=True, text=True)
+    assert re.search(r"\b3 failed, \d+ passed", result.stdout), result.stdout
+    assert "$41.000" in result.stdout and "Oslo" in result.stdout
+
+
+def test_a_changed_fact_shows_in_the_comparison_that_the_claims_make(changed_facts):
+    execute(changed_facts, changed_facts.parent / "run", try_controls=False)
+    changed = Lesson(changed_facts, changed_facts.parent / "run").changed_cells()
+    assert len(changed) == 3 and "$41.000" in str(changed) and "Oslo" in str(changed)
+
+
+@pytest.mark.system
+@each_lesson
+def test_running_every_cell_twice_is_harmless(lesson, tmp_path):
+    notebook = nbformat.read(lesson, 4)
+    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    notebook.cells = [nbformat.v4.new_code_cell(cell.source) for cell in cells for _ in range(2)]
+    nbformat.write(notebook, tmp_path / lesson.name)
+    assert main(["run", str(tmp_path / lesson.name), "--out", str(tmp_path / "out")]) == 0

@@ -14,12 +14,15 @@ import ctxlab
 from ctxlab.accounting import models, rules
 from ctxlab.accounting.parts import parse
 from ctxlab.cli import main
-from ctxlab.commands.notebooks import shipped
+from ctxlab.commands.notebooks import find, shipped
 from ctxlab.commands.run import defaults_of
+from ctxlab.course import start
+from ctxlab.sources.adapters import Adapter
 from ctxlab.sources.recordings import Recordings
 from ctxlab.sources.simulated import Simulated
 
-LIVE_LESSONS = [lesson for lesson in shipped() if "source" in defaults_of(lesson)]
+# Lesson 03 has a test of its own below.
+LIVE_LESSONS = [lesson for lesson in shipped() if "source" in defaults_of(lesson) and lesson != find("03")]
 SMALLER = {
     "02_context_rot": {"lengths": "[1000, 2000]", "documents": "2"},
     "04_tool_search": {"similar_sizes": "[5, 10]", "random_sizes": "[10]", "groups": "1"},
@@ -40,7 +43,7 @@ for table in [value for value in list(globals().values()) if isinstance(value, p
 
 class Unreliable:
     def __init__(self, faults=FAULTS):
-        self.claude, self.faults = Simulated(), itertools.cycle(faults)
+        self.claude, self.faults = Adapter(Simulated()), itertools.cycle(faults)
         self.billed, self.rejected = [], []
 
     def __call__(self, body, headers):
@@ -71,12 +74,12 @@ class Unreliable:
         return reply
 
 
-def run_live(lesson, server, tmp_path, model, budget):
+def run_live(lesson, server, tmp_path, model, budget, **more):
     notebook = nbformat.read(lesson, 4)
     notebook.cells.append(nbformat.v4.new_code_cell(NO_FAILURE_IS_SCORED))
     nbformat.write(notebook, tmp_path / lesson.name)
     parameters = {"source": "live", "model": model, "budget_usd": str(budget), "base_url": server.url}
-    parameters |= {"recordings": str(tmp_path / "recordings"), **SMALLER.get(lesson.stem, {})}
+    parameters |= {"recordings": str(tmp_path / "recordings"), **SMALLER.get(lesson.stem, {}), **more}
     options = [word for name, value in parameters.items() for word in ("-p", name, value)]
     status = main(
         ["run", str(tmp_path / lesson.name), "--out", str(tmp_path / "out"), "--timeout", "900", *options]
@@ -103,3 +106,20 @@ def test_a_lesson_stops_at_its_budget_and_then_pays_only_for_the_rest(server, tm
     assert run_live(shipped()[2], server, tmp_path, "claude-haiku-5-5", 1)[0] == 0
     calls = Recordings(tmp_path / "recordings").calls()
     assert len({call.key for call in calls}) == len(calls) == len(server.answer.billed)
+
+
+def test_the_caching_lesson_is_free_the_second_time_unless_a_fresh_run_is_named(server, tmp_path):
+    server.answer, lesson = Unreliable(), find("03")
+    status, usd = run_live(lesson, server, tmp_path, "claude-sonnet-5-6", 5)
+    assert status == 0 and 0 < usd <= 5 and server.answer.rejected == []
+    assert run_live(lesson, server, tmp_path, "claude-sonnet-5-6", 5) == (0, usd)
+    # Too small a budget for the whole of a fresh run, which is enough to see that it sends again.
+    assert run_live(lesson, server, tmp_path, "claude-sonnet-5-6", 0.06, run="2")[1] > usd
+
+
+def test_a_rehearsal_on_loopback_leaves_the_plan_for_claude_at_its_real_cost(server):
+    server.answer, trials = Unreliable(faults=[None]), start.questions("claude-sonnet-5-6", 4_000)
+    before = ctxlab.plan(ctxlab.connect("recorded"), trials)
+    ctxlab.sweep(ctxlab.connect("live", budget_usd=5, base_url=server.url, api_key="dummy"), trials)
+    assert len(server.answer.billed) == 10
+    assert ctxlab.plan(ctxlab.connect("recorded"), trials).usd == before.usd > 0.4

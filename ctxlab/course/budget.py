@@ -1,28 +1,133 @@
 """Lesson 01: what fills the window."""
 
+import json
+from pathlib import Path
+from typing import Any
+
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ctxlab.accounting.models import model
-from ctxlab.accounting.tokens import image_tokens
+from ctxlab.accounting import models
+from ctxlab.accounting.content import Json
+from ctxlab.accounting.policies import ClearThinking, ClearToolResults, Compact, Policy
+from ctxlab.accounting.prompt import Block
+from ctxlab.accounting.request import prompt_of
+from ctxlab.accounting.tokens import image_tokens, text_tokens  # noqa: F401  For the notebook.
+from ctxlab.accounting.usage import Usage, price
 from ctxlab.course.exercise import Exercise
+from ctxlab.course.samples import TEXTS, incident_request, log, screenshot, without_thinking  # noqa: F401
 from ctxlab.views import style
+from ctxlab.views.results import Shown, code, say
 
-_KINDS = {
-    "tools": "tools",
-    "system": "system",
-    "history": "text",
-    "results": "tool_result",
-    "images": "image",
-    "documents": "document",
-    "thinking": "thinking",
-    "output room": "output",
+MAX_FILE_BYTES = 32_000_000  # The API takes no larger request.
+# Each part of a request, and the kinds of block in it.
+_PARTS = {
+    "history": ("text", "tool_use", "compaction"),
+    "results": ("tool_result",),
+    "images": ("image",),
+    "documents": ("document",),
+    "output room": ("output",),
 }
+_WORTH_A_REMEDY = 5_000  # Tokens. Each remedy adds some of its own, or a request.
+_DEFER = """request["tools"] = [
+    {"type": "tool_search_tool_bm25_20251119", "name": "tool_search_tool_bm25"},
+    *common_tools,
+    *(tool | {"defer_loading": True} for tool in rare_tools),
+]"""
 
 
-def budget_figure(tokens: "pd.Series[int]", model: str, window: int) -> Figure:
+def window(model: str) -> int:
+    return models.model(model).window
+
+
+def load(path: str | Path) -> Any:
+    """A request from a JSON file."""
+    with Path(path).expanduser().open("rb") as file:
+        content = file.read(MAX_FILE_BYTES + 1)
+    if len(content) > MAX_FILE_BYTES:
+        raise ValueError(f"{path} is larger than the {MAX_FILE_BYTES // 10**6} MB that a request can be.")
+    try:
+        return json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not JSON: {error}.") from None
+
+
+def _counted(request: Json) -> tuple[list[Block], list[str]]:
+    """The blocks of the prompt, and a note on each that holds something which cannot be counted offline."""
+    found = prompt_of(request, sizes=0).blocks
+    return found, [f"{block.where}, {block.uncounted}." for block in found if block.uncounted]
+
+
+def blocks(request: Json) -> pd.DataFrame:
+    """One row for each block of the prompt, in order: where it is, its part, and its tokens."""
+    part_of = {kind: part for part, kinds in _PARTS.items() for kind in kinds}
+    rows = [
+        (block.where, part_of.get(block.kind, block.kind), block.tokens) for block in _counted(request)[0]
+    ]
+    return pd.DataFrame(rows, columns=["where", "part", "tokens"])
+
+
+def report(parts: "pd.Series[int]", request: Json) -> tuple[Any, ...]:
+    """Whether a request fits and what it costs, its figure, and what to do about its largest part."""
+    facts, left_out = models.model(request["model"]), _counted(request)[1]
+    sent = parts.drop("output room", errors="ignore")
+    prompt = int(sent.sum())
+    verdict = "What was counted fits" if left_out else "It fits"
+    if prompt > facts.window:
+        verdict = "**It is refused:** it does not fit"
+    elif parts.sum() > facts.window:
+        verdict = "**A long answer would be cut off:** only the prompt fits"
+    size = say(
+        "The prompt is {at_least}**{prompt:,} tokens**, which cost {usd:$4} uncached on {model}. "
+        + verdict
+        + " in the window of {window:,}.",
+        at_least="at least " if left_out else "",
+        prompt=prompt,
+        usd=price(Usage(input=prompt), facts),
+        model=facts.id,
+        window=facts.window,
+    )
+    notes = (say("**Not counted:** {note}", note=note) for note in left_out)
+    words, paste = _remedy(sent, facts)
+    return size, *notes, budget_figure(parts, request), say(words), code(paste)
+
+
+def _remedy(sent: "pd.Series[int]", facts: models.Model) -> tuple[str, str]:
+    """What to do about the largest part of a prompt: the words, and the code."""
+    part = sent.idxmax()
+    if sent.sum() < facts.min_cacheable:
+        fields = "usage.input_tokens + usage.cache_creation_input_tokens + usage.cache_read_input_tokens"
+        return (
+            "It is too short to be worth trimming, or to be cached. To watch it grow:",
+            f"tokens = {fields}",
+        )
+    if sent.max() >= _WORTH_A_REMEDY:
+        if part == "tools":
+            return "Tool definitions are its largest part. Load the rare ones on demand:", _DEFER
+        if part == "results":
+            clear = ClearToolResults(facts.window // 10, clear_at_least=facts.window // 25)
+            return "Tool results are its largest part. Clear old ones as they pile up:", _with(
+                Policy(clear=clear)
+            )
+        if part == "thinking":
+            policy = Policy(clear_thinking=ClearThinking())
+            return "Thinking is its largest part. Clear that of earlier turns:", _with(policy)
+        if part == "history" and facts.compaction:
+            policy = Policy(compact=Compact())
+            return "The messages are its largest part. Compact them when they grow long:", _with(policy)
+    words = "If later requests begin with the whole of this one, caching lowers its price:"
+    return words, 'request["cache_control"] = {"type": "ephemeral"}'
+
+
+def _with(policy: Policy) -> str:
+    lines = [f'request["{name}"] = {json.dumps(value)}' for name, value in policy.parameters().items()]
+    return "\n".join([*lines, "client.beta.messages.create(**request)"])
+
+
+def budget_figure(tokens: "pd.Series[int]", request: Json) -> Figure:
+    model, left_out = request["model"], _counted(request)[1]
     made, ax = style.figure(size=(8.5, 3.6))
-    colours = [style.KIND_COLOURS.get(_KINDS.get(part, ""), "#c8c8c8") for part in tokens.index]
+    colours = [style.KIND_COLOURS.get(_PARTS.get(part, [part])[0], "#c8c8c8") for part in tokens.index]
     total = int(tokens.sum())
     bars = ax.barh(list(tokens.index), list(tokens), color=colours)
     ax.bar_label(bars, [f"{count:,}  ({count / total:.0%})" for count in tokens], padding=4)
@@ -30,8 +135,9 @@ def budget_figure(tokens: "pd.Series[int]", model: str, window: int) -> Figure:
     ax.invert_yaxis()
     ax.grid(axis="y", visible=False)
     style.in_tokens(ax.xaxis)
-    title = f"This request claims {total:,} of {window:,} tokens; its largest part is “{tokens.idxmax()}”"
-    return style.finish(made, title, f"Counted offline: {model}")
+    title = f"This request claims {'at least ' * bool(left_out)}{total:,} of {window(model):,} tokens"
+    caption = f"Counted offline: {model}" + f"; {len(left_out)} of its blocks not counted" * bool(left_out)
+    return style.finish(made, f"{title}; its largest part is “{tokens.idxmax()}”", caption)
 
 
 def density_figure(characters_per_token: pd.DataFrame) -> Figure:
@@ -51,25 +157,37 @@ def density_figure(characters_per_token: pd.DataFrame) -> Figure:
     return style.finish(made, title, "Counted offline with ctok; one short sample of each kind")
 
 
-def growth_figure(prompts: list[int], room: int, model: str, window: int) -> Figure:
-    made, ax = style.figure(size=(8.5, 3.8))
-    steps = range(1, len(prompts) + 1)
-    ax.plot(steps, prompts, color=style.BLUE, label="prompt")
-    ax.fill_between(
-        steps, prompts, [n + room for n in prompts], color=style.GREEN, alpha=0.3, label="output room"
+def edge(
+    model: str, start: int, step: int, room: int, cut_off: int, refused: int
+) -> tuple[Shown, Figure, Shown]:
+    """When a growing prompt meets the window: in words, as a figure, and as the check to make in a loop."""
+    facts = models.model(model)
+    if room > facts.max_output:
+        raise ValueError(f"Max tokens can be at most {facts.max_output:,} on {model}.")
+    words = say(
+        "Answers can be cut off from **request {cut_off:,}**, and request {refused:,} is refused.",
+        cut_off=cut_off,
+        refused=refused,
     )
-    ax.axhline(window, color=style.RED, linestyle="--", label="window")
-    ax.set(xlabel="request", ylabel="tokens", xlim=(0, len(prompts)), ylim=(0, 1_150_000))
-    ax.legend(frameon=False, loc="upper left", ncols=3)
+    made, ax = style.figure(size=(8.5, 3))
+    requests, prompts = [1, refused + 1], [start, start + refused * step]
+    ax.plot(requests, prompts, color=style.BLUE, label="prompt")
+    tops = [prompt + room for prompt in prompts]
+    ax.fill_between(requests, prompts, tops, color=style.GREEN, alpha=0.3, label="output room")
+    ax.axhline(facts.window, color=style.RED, linestyle="--", label="window")
+    ax.axvline(cut_off, color=style.GREY, linewidth=1)
+    ax.set(xlabel="request", ylabel="tokens", ylim=(0, 1.05 * tops[-1]))
+    ax.locator_params("x", integer=True)
+    ax.legend(frameon=False, loc="center left")
     style.in_tokens(ax.yaxis)
-    squeezed = next((step for step, n in zip(steps, prompts, strict=True) if n + room > window), None)
-    refused = next((step for step, n in zip(steps, prompts, strict=True) if n > window), None)
-    title = f"All {len(prompts)} requests fit, with room for the answer"
-    if squeezed:
-        ax.axvline(squeezed, color=style.GREY, linewidth=1)
-        title = f"Answers can be cut off from request {squeezed}"
-        title += f"; request {refused} is refused" if refused else ""
-    return style.finish(made, title, f"Calculated: {model}")
+    caption = f"Calculated: {model}; {start:,} tokens, then {step:,} more a step; max_tokens {room:,}"
+    guard = (
+        f"LIMIT = {facts.window - room:_}  # The window, less max_tokens.\n"
+        'prompt = {"model": model, "system": system, "tools": tools, "messages": messages}\n'
+        "while len(messages) > 3 and client.messages.count_tokens(**prompt).input_tokens > LIMIT:\n"
+        "    del messages[1:3]  # The oldest tool call and its result. The task stays."
+    )
+    return words, style.finish(made, f"The output room runs out at request {cut_off:,}", caption), code(guard)
 
 
 prompt_size = Exercise(
@@ -84,7 +202,7 @@ prompt_size = Exercise(
 )
 
 longest_answer = Exercise(
-    expected=lambda: model("claude-haiku-4-5").window - 195_000,
+    expected=lambda: window("claude-haiku-4-5") - 195_000,
     hint="The prompt and the answer share a window of 200,000 tokens.",
     working="200,000 − 195,000. A longer answer stops there, with model_context_window_exceeded.",
     misses=lambda: {
@@ -100,7 +218,7 @@ def _screenshot(width: int, height: int) -> int:
 
 smaller_screenshot = Exercise(
     expected=lambda: _screenshot(1920, 1080) - _screenshot(960, 540),
-    hint="Count a request that holds samples.screenshot(1920, 1080), then one with (960, 540), and subtract.",
+    hint="Count a request that holds lesson.screenshot(1920, 1080), then one with (960, 540), and subtract.",
     working="One token for each 28-pixel square: 69 × 39 against 35 × 20.",
     misses=lambda: dict.fromkeys(
         (_screenshot(960, 540), 35 * 20), "That is what the smaller image costs, not what it saves."

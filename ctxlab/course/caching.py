@@ -1,19 +1,101 @@
 """Lesson 03: caching economics."""
 
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+import ctxlab
+from ctxlab.accounting import models
+from ctxlab.accounting.cache import SECONDS
+from ctxlab.accounting.content import Json
+from ctxlab.accounting.request import prompt_of
+from ctxlab.accounting.session import Turn, described, run_session, usd_in_traffic
 from ctxlab.accounting.usage import Usage, price
+from ctxlab.agent.catalogue import load_catalogue
 from ctxlab.course.exercise import Exercise
+from ctxlab.course.samples import handbook, screenshot
 from ctxlab.views import style
+from ctxlab.views.results import Shown, code, say
+from ctxlab.views.text import dollars
 
+_NAMES = ("fable-5-2", "opus-5-6", "sonnet-5-6", "haiku-5-5", "opus-5", "sonnet-5", "haiku-4-5")
+MODELS = [f"claude-{name}" for name in _NAMES]
+LEVELS = ["everything", "tools and system", "tools only", "nothing"]
+ORDERS = "An earlier order arrived on time and was kept. " * 150
+
+_MARK = {"cache_control": {"type": "ephemeral"}}
 _LOOK = {"uncached": (style.GREY, "-"), "5m": (style.ORANGE, "--"), "1h": (style.RED, "-.")}
 _CLASSES = {
     "read": style.USAGE_COLOURS["cache_read"],
     "written": style.USAGE_COLOURS["cache_write_5m"],
     "uncached": style.USAGE_COLOURS["input"],
 }
+
+
+def claude(model: str) -> models.Model:
+    facts = models.model(model)
+    if not facts.input:
+        raise ValueError(f"This lesson is about prices, and {model} has none. Choose a Claude model.")
+    return facts
+
+
+def marked_tokens(request: Json) -> list[int]:
+    """The length of the prefix that each marker ends."""
+    prompt = prompt_of(request)
+    return [prompt.ends[index] for index, _ in prompt.markers]
+
+
+def level_read(read: int, first: Json) -> str:
+    """Which of `LEVELS` a read of this many tokens is nearest to, after the request `first`."""
+    ends = dict(zip(LEVELS, reversed(marked_tokens(first)), strict=False)) | {"nothing": 0}
+    return min(ends, key=lambda level: abs(ends[level] - read))
+
+
+def breakers(model: str, run: str) -> dict[str, tuple[Json, Json]]:
+    """For each way to break the cache, an agent's request and the same with that one thing changed."""
+    facts = models.model(model)
+    catalogue = [tool for tools in load_catalogue().values() for tool in tools]
+    tools = catalogue[: 10 if facts.min_cacheable <= 1_024 else 60]  # Enough to pass the model's minimum.
+    orders = _text(ORDERS, **_MARK)
+    notes = [_text(f"Note {n}.") for n in range(24)]
+
+    def agent(case: str, asked: str, **change: Any) -> Json:
+        own = {"name": "help", "description": f"{run} {case}", "input_schema": {"type": "object"}}
+        *others, last = change.pop("tools", tools)
+        history = change.pop("history", [orders])
+        return {
+            "model": model,
+            "max_tokens": 16,
+            "tools": [own, *others, last | _MARK],
+            "system": [_text(change.pop("system", handbook()), **_MARK)],
+            "messages": [{"role": "user", "content": [*history, _text(asked)]}],
+            **change,
+        }
+
+    changes: dict[str, Json] = {
+        "nothing": {},
+        "a wide turn": {"history": [_text(ORDERS), *notes, _text("The last of 25 new blocks.", **_MARK)]},
+        "an image": {"history": [orders, screenshot(400, 300)]},
+        "lower effort": {"output_config": {"effort": "low"}},
+        "a timestamp in the system prompt": {"system": f"It is 09:41:07. {handbook()}"},
+        "reordered tools": {"tools": tools[::-1]},
+    }
+    if not facts.efforts:
+        del changes["lower effort"]
+    pairs = {case: (agent(case, "Hello?"), agent(case, "Anyone?", **each)) for case, each in changes.items()}
+    short = {"model": model, "max_tokens": 16, "system": [_text(f"{run} You answer questions.", **_MARK)]}
+    first, second = (
+        short | {"messages": [{"role": "user", "content": ask}]} for ask in ("Hello?", "Anyone?")
+    )
+    return pairs | {"a prefix under the minimum": (first, second)}
+
+
+def _text(words: str, **marker: Any) -> Json:
+    return {"type": "text", "text": words, **marker}
 
 
 def _lines(ax: Axes, costs: pd.DataFrame) -> None:
@@ -43,12 +125,18 @@ def cost_figure(by_prefix: pd.DataFrame, by_turns: pd.DataFrame, model: str) -> 
     )
 
 
-def gap_figure(ratios: pd.DataFrame, break_even: "pd.Series[float]", model: str) -> Figure:
+def gap_figure(model: str, break_even: Mapping[str, float]) -> Figure:
+    """`break_even` is the longest average gap that pays for each lifetime, in minutes."""
+    gaps, request = np.geomspace(0.5, 500, 60), described(1, model, output=0)
+    costs = pd.DataFrame({"uncached": usd_in_traffic(request, 0, ttl=None)}, index=gaps)
+    for lifetime in SECONDS:
+        costs[lifetime] = [usd_in_traffic(request, 24 * 60 / gap, ttl=lifetime) for gap in gaps]
+    ratios = costs.div(costs["uncached"], axis=0)
     made, ax = style.figure()
     ax.set_xscale("log")
     _lines(ax, ratios)
     for ttl, minutes in break_even.items():
-        ax.plot(minutes, 1, "o", color=_LOOK[str(ttl)][0])
+        ax.plot(minutes, 1, "o", color=_LOOK[ttl][0])
         ax.annotate(
             f"{minutes:.0f} min", (minutes, 1), xytext=(-6, 7), textcoords="offset points", ha="right"
         )
@@ -81,12 +169,25 @@ def gallery_figure(rows: pd.DataFrame, source: str, model: str) -> Figure:
     return style.finish(made, title, f"{source.capitalize()}: {model}; each case starts cold")
 
 
-def agreement_figure(calls: pd.DataFrame, source: str, model: str) -> Figure:
-    """`calls` has the columns read and written, and each again with "predicted " in front."""
+def agreement(sent: Iterable[tuple[float, Json, Any]], source: str, model: str) -> Figure | Shown:
+    """Each (time, request, reply) against what the simulator makes of the same requests at those times."""
+    calls = sorted(sent, key=lambda call: call[0])
+    if source == "simulated":
+        return say("All {n} requests were simulated, so there is nothing to compare them with.", n=len(calls))
+    clock = ctxlab.Clock()
+    simulator, observed, predicted = ctxlab.connect("simulated", clock=clock), [], []
+    for at, request, reply in calls:
+        clock.sleep(at - clock())
+        observed.append(reply.usage.to_dict())
+        predicted.append(simulator.messages.create(**request).usage.to_dict())
+
     made, axes = style.figure(2, sharex=True, sharey=True)
-    agree = pd.Series(True, calls.index)
-    for ax, name in zip(axes, ("read", "written"), strict=True):
-        ours, theirs = calls[f"predicted {name}"], calls[name]
+    agree = pd.Series(True, range(len(calls)))
+    fields = {"read": "cache_read_input_tokens", "written": "cache_creation_input_tokens"}
+    for ax, (name, field) in zip(axes, fields.items(), strict=True):
+        ours, theirs = (
+            pd.Series([usage.get(field) or 0 for usage in side]) for side in (predicted, observed)
+        )
         agree &= (ours - theirs).abs() <= (0.02 * theirs).clip(lower=20)
         ax.axline((0, 0), slope=1, color=style.GREY, linewidth=1)
         ax.scatter(ours, theirs, color=_CLASSES[name], alpha=0.7)
@@ -97,21 +198,48 @@ def agreement_figure(calls: pd.DataFrame, source: str, model: str) -> Figure:
     return style.finish(made, title, f"{source.capitalize()} against simulated: {model}")
 
 
-def month_figure(dollars: dict[str, float], model: str) -> Figure:
-    made, ax = style.figure(size=(8.5, 2.6))
-    shares = [usd / dollars["uncached"] for usd in dollars.values()]
-    bars = ax.barh(list(dollars), shares, color=[_LOOK[name][0] for name in dollars])
-    ax.bar_label(bars, [f"\\${usd:,.2f}" for usd in dollars.values()], padding=4)
-    ax.set(xlim=(0, 2.3), xlabel="monthly bill, against uncached")
+def advice(month: Mapping[str, float], session: Sequence[Turn]) -> tuple[Shown, Figure, Shown | None]:
+    """The monthly bills in words and as a figure, and the markers that the cheapest one needs."""
+    facts, last = claude(session[0].model), run_session(session, ttl=None)[-1]
+    if not last.fits:
+        raise ValueError(
+            f"By its last turn this conversation is {last.context:,} tokens long, "
+            f"and the window of {facts.id} holds {facts.window:,}."
+        )
+    best = min(month, key=lambda name: round(month[name], 6))
+    title = f"The {best} cache saves {dollars(month['uncached'] - month[best])} a month"
+    if last.context < facts.min_cacheable:
+        title = f"Nothing is cached: every prompt is under the minimum of {facts.min_cacheable:,} tokens"
+    elif best == "uncached":
+        title = "Caching does not pay at this traffic"
+    words = say(
+        "**{title}.** Thirty days cost {uncached:$} uncached, "
+        "{short:$} with the 5m cache and {long:$} with the 1h.",
+        title=title,
+        uncached=month["uncached"],
+        short=month["5m"],
+        long=month["1h"],
+    )
+    marker = f'{{"type": "ephemeral", "ttl": "{best}"}}'
+    paste = (
+        f"marker = {marker}\n"
+        'request["system"] = [{"type": "text", "text": shared_prompt, "cache_control": marker}]\n'
+        'request["cache_control"] = marker  # Moves to the end of the conversation on every turn.'
+    )
+    return words, _month_figure(month, facts.id), None if best == "uncached" else code(paste)
+
+
+def _month_figure(month: Mapping[str, float], model: str) -> Figure:
+    made, ax = style.figure(size=(8.5, 2.2))
+    shares = [usd / month["uncached"] for usd in month.values()]
+    bars = ax.barh(list(month), shares, color=[_LOOK[name][0] for name in month])
+    ax.bar_label(bars, [dollars(usd) for usd in month.values()], padding=4, parse_math=False)
+    ax.set(xlim=(0, 2.5), xticks=[0, 0.5, 1, 1.5, 2])
     ax.invert_yaxis()
     ax.grid(axis="y", visible=False)
     style.in_percent(ax.xaxis)
-    best = min(dollars, key=dollars.__getitem__)
-    saved = dollars["uncached"] - dollars[best]
-    title = (
-        f"The {best} cache saves ${saved:,.2f} a month" if saved else "Caching does not pay at this traffic"
-    )
-    return style.finish(made, title, f"Simulated: {model}; 30 days of random arrivals, output included")
+    caption = f"Calculated: {model}; 30 days of random arrivals, output included"
+    return style.finish(made, "The monthly bill, against uncached", caption)
 
 
 def _usd(**tokens: int) -> float:
@@ -144,7 +272,7 @@ forced_tool = Exercise(
 
 slow_customer = Exercise(
     expected=lambda: "1h",
-    hint='Answer "uncached", "5m" or "1h". Try conversation(ttl, turns=6, gap=480) with each.',
+    hint='Answer "uncached", "5m" or "1h". Try conversation(turns=6, gap=480).',
     working="Eight minutes outlasts a 5-minute entry, so that cache writes everything on every turn.",
     misses=lambda: {
         "5m": "Its writes are cheaper, but each entry has expired before the next turn.",

@@ -8,7 +8,7 @@ from itertools import product
 
 from PIL import Image
 
-from ctxlab.accounting.parts import THINKING, Json
+from ctxlab.accounting.content import THINKING, Json
 from ctxlab.agent.catalogue import load_catalogue
 
 _RUNBOOK = """You are the on-call assistant for an online shop. Find the cause of an incident before you
@@ -58,6 +58,9 @@ def log(lines: int, seed: int = 0) -> str:
     )
 
 
+TEXTS["Logs"] = log(10)
+
+
 def screenshot(width: int = 1920, height: int = 1080) -> Json:
     """A blank image. Only its size affects the count."""
     data = io.BytesIO()
@@ -88,32 +91,23 @@ def incident_request(model: str) -> Json:
     }
 
 
-def without_thinking(messages: list[Json]) -> list[Json]:
+def without_thinking(request: Json) -> Json:
     """Claude takes back only thinking that it signed itself."""
-    return [
-        m | {"content": [block for block in m["content"] if block["type"] not in THINKING]} for m in messages
+    messages = [
+        message | {"content": [block for block in message["content"] if block["type"] not in THINKING]}
+        for message in request["messages"]
     ]
+    return request | {"messages": messages}
 
 
 def handbook() -> str:
     """A shop's returns policy, long enough to be cached on every model."""
-    goods = (
-        "books",
-        "shoes",
-        "phones",
-        "furniture",
-        "toys",
-        "bicycles",
-        "lamps",
-        "coats",
-        "tools",
-        "watches",
-    )
-    regions = ("France", "Japan", "Brazil", "Canada", "Kenya", "Norway", "India", "Mexico")
+    goods = "books shoes phones furniture toys bicycles lamps coats tools watches"
+    regions = "France Japan Brazil Canada Kenya Norway India Mexico"
     return "You answer customers' questions from this handbook, in one sentence.\n" + "\n".join(
         f"Customers in {region} may return {item} within {14 + 7 * (n % 5)} days of delivery. "
         "We refund the full price to the original payment method once the warehouse has checked the parcel, "
         f"which takes up to {2 + n % 4} working days. "
         f"Postage is {'free' if n % 3 else 'paid by the customer'}."
-        for n, (region, item) in enumerate(product(regions, goods))
+        for n, (region, item) in enumerate(product(regions.split(), goods.split()))
     )

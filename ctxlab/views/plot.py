@@ -6,6 +6,7 @@ from typing import Any, Literal, cast
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from ctxlab.experiments.intervals import accuracy
 from ctxlab.views import style
@@ -115,6 +116,7 @@ def _draw(ax: Axes, points: pd.DataFrame, by: str | None, measure: str, is_sweep
             style.interval(ax, ordered["tokens"], ordered["low"], ordered["high"], look["color"])
     if is_sweep and points["tokens"].max() > 4 * points["tokens"].min():
         ax.set_xscale("log")
+        ax.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
     ax.set_xlabel("tokens in the prompt")
     style.in_tokens(ax.xaxis)
     if measure == "accuracy":
@@ -126,6 +128,8 @@ def _draw(ax: Axes, points: pd.DataFrame, by: str | None, measure: str, is_sweep
             ylabel=f"cost of a {'trial' if is_sweep else 'request'}",
         )
         style.in_dollars(ax.yaxis)
+        if not points["usd"].any():
+            ax.text(0.5, 0.5, "This model costs nothing", ha="center", transform=ax.transAxes)
     if by:
         for label in ax.legend(handles, names, frameon=False).get_texts():
             label.set_parse_math(False)

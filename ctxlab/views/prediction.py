@@ -17,7 +17,7 @@ class Prediction(Panel):
             [widgets.HTML(_text(f"Predict: {question}", "b")), self.choice], {"text/plain": still}
         )
 
-    def reveal(self, result: str) -> Panel:
+    def reveal(self, result: str, label: str = "Result") -> Panel:
         """Set the reader's guess beside `result`, the option that the data picked."""
         if result not in self.choice.options:
             raise ValueError(f"{result!r} is not one of the options: {', '.join(self.choice.options)}.")
@@ -27,12 +27,12 @@ class Prediction(Panel):
             guess = self.choice.value
             mine = "You made no prediction." if guess is None else f"You predicted: {guess}."
             verdict.value = _text(
-                f"Result: {result}. {'As you predicted.' if guess == result else mine}", "span"
+                f"{label}: {result}. {'As you predicted.' if guess == result else mine}", "span"
             )
 
         update()
         self.choice.observe(update, "value")
-        return Panel([verdict], {"text/plain": f"Result: {result}."})
+        return Panel([verdict], {"text/plain": f"{label}: {result}."})
 
 
 def predict(question: str, options: Sequence[str]) -> Prediction:

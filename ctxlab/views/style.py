@@ -118,7 +118,13 @@ def in_tokens(axis: Axis) -> None:
 
 
 def in_dollars(axis: Axis) -> None:
-    _format(axis, lambda usd: f"{'−' if usd < 0 else ''}\\${abs(usd):,.6f}".rstrip("0").rstrip("."))
+    """Tick labels such as $2, $0.50 and $0.005."""
+
+    def label(usd: float) -> str:
+        decimals = len(f"{usd:.6f}".rstrip("0").partition(".")[2])
+        return f"{'−' if usd < 0 else ''}\\${abs(usd):,.{decimals and max(decimals, 2)}f}"
+
+    _format(axis, label)
 
 
 def in_percent(axis: Axis) -> None:
