@@ -120,7 +120,7 @@ def _fields(front_matter: str) -> list[str]:
     """The text of each of FIELDS. Like Claude Code, take a value that is not YAML as it is written."""
     if len(front_matter) > MAX_FRONT_MATTER:
         raise ValueError(f"its front matter is over {MAX_FRONT_MATTER:,} characters")
-    fields = {}
+    fields: dict[str, str] = {}
     for key, value in ENTRY.findall(front_matter):
         if key in FIELDS:
             fields |= {key: " ".join(value.split())} | _yaml_texts(f"{key}:{value}")
