@@ -116,7 +116,7 @@ def test_two_servers_may_share_a_name(tmp_path):
 @pytest.mark.parametrize("keyword", ["anyOf", "oneOf", "allOf"])
 def test_a_schema_that_the_api_refuses_is_counted_with_a_warning(tmp_path, keyword):
     tool = TOOL | {"input_schema": SCHEMA | {keyword: [{"required": ["city"]}]}}
-    with pytest.warns(UserWarning, match=f"'météo' has {keyword} at the top"):
+    with pytest.warns(UserWarning, match=f"refuse 'météo'.*{keyword} cannot be at the top"):
         assert load_catalogue(save(tmp_path / "a.json", [tool])) == {"a": [tool]}
 
 

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ctxlab.accounting.shapes import definition_faults
 from ctxlab.paths import DATA
 
 type Catalogue = dict[str, list[dict[str, Any]]]  # Each server's tools, by the name of its file.
@@ -106,10 +107,9 @@ def _read(file: Path) -> tuple[list[dict[str, Any]], list[str]]:
     if faults:
         notes.append(f"{len(faults):,} of {len(entries):,} tools are left out of every total: {causes}")
     for name, tool in tools.items():
-        for keyword in sorted({"anyOf", "oneOf", "allOf"} & set(tool.get("input_schema", ()))):
-            notes.append(
-                f"{name!r} has {keyword} at the top of its schema, which the API refuses with a 400."
-            )
+        for fault in () if _is_built_in(tool) else definition_faults(tool):
+            if not fault.startswith("name"):  # MCP allows more names than the API, and clients respell them.
+                notes.append(f"the API would refuse {name!r}. {fault}")
     return list(tools.values()), notes
 
 
