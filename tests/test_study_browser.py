@@ -117,6 +117,10 @@ def test_a_lesson_link_opens_at_its_section_in_the_same_jupyterlab(page):
     area = panel(page, LINKED.id)
     press(area, "Start")
     click_right_options(area, 1)
+    page.set_viewport_size({"width": 700, "height": 16_000})
+    labels = area.locator("label.widget-label-basic")
+    assert labels.evaluate_all("all => all.every(label => label.scrollWidth <= label.clientWidth)")
+    assert max(labels.evaluate_all("all => all.map(label => label.clientHeight)")) > 40  # One has wrapped.
     press(area, "Check")
     link = area.get_by_role("link", name=LINKED.section)
     expect(link).to_have_attribute("href", re.compile("/files/"))  # JupyterLab has taken it over.

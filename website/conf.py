@@ -19,4 +19,4 @@ html_theme = "furo"
 html_static_path = ["ctxlab.css", str(DATA / "outputs.css")]
 html_css_files = ["outputs.css", "ctxlab.css"]
 html_show_copyright = html_show_sourcelink = html_use_index = False
-html_theme_options = {"top_of_page_buttons": []}
+html_theme_options: dict[str, list[str]] = {"top_of_page_buttons": []}
