@@ -1,6 +1,7 @@
 """A Messages API on loopback. Its answers are scripted, and say nothing about any model."""
 
 import json
+import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -42,11 +43,13 @@ class Server:
         self.requests, self.script, self.batches = [], [], {}
         self.answer = lambda body, headers: message(f"reply {len(self.requests)}", model=body["model"])
         self.delay = 0
+        self.headers = {}  # Added to every reply.
+        self.mid_stream = lambda: None  # Called between a stream's first event and the rest.
         self.in_flight = self.most_in_flight = 0
         self.batch_result = lambda entry: None  # A result type other than "succeeded", or None.
         self.batches_end = True
         self.lock = threading.Lock()
-        self._http = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        self._http = _Http(("127.0.0.1", 0), _Handler)
         self._http.owner = self
         self.url = f"http://127.0.0.1:{self._http.server_port}"
 
@@ -60,6 +63,10 @@ class Server:
 
     def connect(self, budget_usd=1.0, **options):
         return ctxlab.connect("live", budget_usd=budget_usd, base_url=self.url, api_key="dummy", **options)
+
+    def connect_async(self, budget_usd=1.0, **options):
+        options |= {"budget_usd": budget_usd, "base_url": self.url, "api_key": "dummy"}
+        return ctxlab.connect_async("live", **options)
 
     def batch(self, name):
         ended = self.batches_end
@@ -86,6 +93,14 @@ class Server:
             elif result["type"] == "errored":
                 result["error"] = wire.error_body(529, "Overloaded") | {"request_id": None}
             yield {"custom_id": entry["custom_id"], "result": result}
+
+
+class _Http(ThreadingHTTPServer):
+    request_queue_size = 256
+
+    def handle_error(self, request, address):
+        if not isinstance(sys.exception(), ConnectionError):  # Some tests hang up on purpose.
+            super().handle_error(request, address)
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -141,5 +156,11 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_header("content-type", kind)
         self.send_header("content-length", str(len(content) + missing))
         self.send_header("retry-after-ms", "1")
+        for name, value in self.server.owner.headers.items():
+            self.send_header(name, value)
         self.end_headers()
+        if kind == "text/event-stream":
+            first, gap, content = content.partition(b"\n\n")
+            self.wfile.write(first + gap)
+            self.server.owner.mid_stream()
         self.wfile.write(content)

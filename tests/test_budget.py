@@ -116,8 +116,9 @@ def test_no_real_response_cost_more_than_its_worst_case(shared):
     assert checked > 1_300
 
 
-def test_a_gateway_that_timed_out_may_have_been_billed(server):
-    server.script = [504]
+@pytest.mark.parametrize("status", [408, 500, 502, 503, 504, 524])
+def test_a_gateway_that_fails_may_have_been_billed(server, status):
+    server.script = [status]
     client = server.connect()
     client.messages.create(**DEAR)
     assert spent(client) == pytest.approx(worst_case(DEAR) + 0.00007)
@@ -135,3 +136,49 @@ def test_a_bad_max_tokens_is_named(server, bad):
     with pytest.raises(ValueError, match="max_tokens"):
         server.connect().messages.create(**ask(max_tokens=bad), timeout=5)
     assert not server.requests
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_gateway_that_bills_every_call_and_answers_502_stays_within_the_budget(server, stream):
+    server.answer = lambda body, headers: 502
+    client = server.connect(0.05)
+    for _ in range(10):
+        with pytest.raises((anthropic.InternalServerError, BudgetExceeded)):
+            client.messages.create(**DEAR, stream=stream)
+    billed = len(server.requests) * 0.01002
+    assert 0.04 < billed <= spent(client) <= 0.05
+
+
+@pytest.mark.parametrize("status", [400, 401, 402, 403, 404, 413, 429, 529])
+def test_a_refusal_is_refunded(server, status):
+    server.answer = lambda body, headers: status
+    client = server.connect()
+    with pytest.raises(anthropic.APIStatusError):
+        client.messages.create(**DEAR)
+    assert spent(client) == 0
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_the_million_token_beta_is_reserved_for(server):
+    request = ask("word " * 800_000, model="claude-sonnet-4-5", betas=["context-1m-2025-08-07"])
+    with pytest.raises(BudgetExceeded, match=r"up to \$6\.60"):  # A million tokens at $6, and the US rate.
+        server.connect(1).beta.messages.create(**request)
+    assert not server.requests
+
+
+def test_an_argument_that_looks_like_an_image_is_reserved_as_text():
+    argument = {"type": "image", "source": {"data": "x" * 100_000}}
+    call = {"type": "tool_use", "id": "toolu_1", "name": "show", "input": argument}
+    assert worst_case(ask([call])) > 100_000 / 1e6
+
+
+def test_a_thread_whose_history_is_not_recorded_reserves_the_window():
+    assert worst_case(ask(thread={"type": "continue", "previous_message_id": "msg_1"})) > 0.2
+
+
+def test_copies_of_a_client_share_its_budget_and_other_clients_have_none(server):
+    client = server.connect()
+    client.with_options(timeout=9).messages.create(**ask())
+    assert spent(client) == spent(client.with_options(max_retries=0)) == pytest.approx(0.00007)
+    with pytest.raises(ValueError, match=r"needs a client from ctxlab\.connect"):
+        spent(anthropic.Anthropic(api_key="dummy", base_url=server.url))

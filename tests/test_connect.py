@@ -168,11 +168,18 @@ def test_a_gateway_is_set_up_through_the_usual_variables_and_no_credential_is_st
         ({"source": "live", "budget_usd": 1, "base_url": "http://localhost:port"}, "base_url"),
         *[({"repeat": bad}, "repeat must be") for bad in (-1, 1.5, True)],
         ({"recordings": "no-such-folder"}, "no-such-folder"),
+        ({"source": "simulated", "recordings": "."}, "takes no recordings"),
+        ({"replies": ["Hello"]}, "replies are for"),
+        (
+            {"source": "live", "budget_usd": 0, "base_url": "http://127.0.0.1:1", "replies": []},
+            "replies are for",
+        ),
     ],
 )
-def test_bad_arguments_are_named(arguments, cause):
+@pytest.mark.parametrize("connect", [ctxlab.connect, ctxlab.connect_async])
+def test_bad_arguments_are_named(connect, arguments, cause):
     with pytest.raises((ValueError, FileNotFoundError), match=cause):
-        ctxlab.connect(**arguments)
+        connect(**arguments)
 
 
 def test_real_streams_assemble_to_their_messages(shared):
@@ -280,3 +287,59 @@ def test_headers_of_the_environment_do_not_hide_among_the_callers(server, monkey
     server.connect().beta.messages.create(**ask(), betas=["b-1"])
     headers = server.requests[0][1]
     assert (headers["authorization"], headers["anthropic-beta"]) == ("Bearer dummy", "b-1")
+
+
+def test_servers_on_other_ports_and_paths_each_give_their_own_answer(server):
+    with Server() as other:
+        other.answer = lambda body, headers: message("the other")
+        addresses = [server.url, other.url, f"{server.url}/team-a", f"{server.url}/secret-b/"]
+        answers = ["reply 1", "the other", "reply 2", "reply 3"]
+        for source, budget in (("live", 1), ("live", 0), ("recorded", None)):
+            assert [
+                text(ctxlab.connect(source, budget_usd=budget, base_url=url)) for url in addresses
+            ] == answers
+    assert "secret" not in stored()
+    with pytest.raises(NotRecorded, match=r"recorded from 127\.0\.0\.1:\d+.*, but not from localhost"):
+        text(ctxlab.connect(base_url="http://localhost"))
+
+
+@pytest.mark.parametrize("quote", [json.dumps, lambda body: json.dumps(body).replace("-mcp-token", "...")])
+def test_a_rejection_that_may_quote_an_mcp_token_is_not_kept(server, quote):
+    server.answer = lambda body, headers: (400, wire.error_body(400, f"Bad request: {quote(body)}"))
+    mcp = [{"type": "url", "name": "m", "url": server.url, "authorization_token": "secret-mcp-token"}]
+    with pytest.raises(anthropic.BadRequestError):
+        server.connect(5).beta.messages.create(**ask(), mcp_servers=mcp)
+    assert "secret" not in stored()
+
+
+@pytest.mark.parametrize(
+    "private",
+    [{"extra_headers": {"cf-aig-authorization": "Bearer secret"}}, {"metadata": {"user_id": "secret"}}],
+)
+def test_a_rejection_that_quotes_something_private_is_not_kept(server, private):
+    server.script = [(400, wire.error_body(400, "Unknown: secret"))]
+    with pytest.raises(anthropic.BadRequestError):
+        text(server.connect(), **private)
+    assert "secret" not in stored()
+
+
+def test_a_token_that_comes_back_in_a_reply_is_taken_out(server):
+    server.script = [message("The server refused secret-mcp-token.")]
+    mcp = [{"type": "url", "name": "m", "url": server.url, "authorization_token": "secret-mcp-token"}]
+    server.connect(5).beta.messages.create(**ask(), mcp_servers=mcp)
+    assert "The server refused [removed]." in stored() and "secret" not in stored()
+
+
+def test_a_simulator_behind_a_server_is_never_recorded_as_real(server):
+    server.headers = {"ctxlab-source": "simulated"}
+    client = server.connect()
+    assert client.messages.with_raw_response.create(**ask()).headers["ctxlab-source"] == "simulated"
+    assert streamed(client) == "reply 2"
+    assert not stored() and spent(client) == 0
+
+
+@pytest.mark.parametrize("field", ["mcp_servers", "metadata", "thread", "tools"])
+def test_a_field_of_the_wrong_type_is_named_and_not_sent(server, field):
+    with pytest.raises((anthropic.BadRequestError, ValueError), match=field):
+        text(server.connect(), extra_body={field: "wrong"})
+    assert not server.requests

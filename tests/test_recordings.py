@@ -1,11 +1,13 @@
 """The recording format: what survives, what is reported, and how it grows."""
 
+import gzip
 import os
 import shutil
 import signal
 import subprocess
 import sys
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -27,6 +29,8 @@ JSON = st.recursive(
     ),
 )
 
+VERSION_1 = Path(__file__).parent / "data" / "recording-v1"
+FRANCE = ask("What is the capital of France? " * 8, model="smollm2-360m", max_tokens=12)
 CALLER = """
 import sys, ctxlab
 client = ctxlab.connect("live", budget_usd=1, base_url=sys.argv[1], api_key="dummy", recordings=sys.argv[2])
@@ -146,9 +150,7 @@ def test_a_file_saved_on_windows_reads_the_same(server, tmp_path):
 
 def test_version_1_still_opens():
     """The file was recorded from SmolLM2-360M when version 1 was released, and must never be remade."""
-    replay = ctxlab.connect(recordings=Path(__file__).parent / "data" / "recording-v1")
-    request = ask("What is the capital of France? " * 8, model="smollm2-360m", max_tokens=12)
-    assert "Paris" in replay.messages.create(**request).content[0].text
+    assert "Paris" in ctxlab.connect(recordings=VERSION_1).messages.create(**FRANCE).content[0].text
 
 
 def test_shipped_recordings_are_small_and_local_and_give_way_to_your_own(server):
@@ -226,3 +228,72 @@ def test_a_stream_can_be_collected_while_the_folder_is_being_read(server, tmp_pa
     with adapter_of(client).source.recordings._lock:
         stream.close()
     assert not list(tmp_path.iterdir())
+
+
+def test_sixteen_threads_buy_one_request_once(server):
+    server.delay = 0.1
+    client = server.connect(repeat=0)
+    with ThreadPoolExecutor(16) as pool:
+        replies = set(pool.map(lambda _: client.messages.create(**ask()).content[0].text, range(16)))
+    assert replies == {"reply 1"} and len(server.requests) == 1
+
+
+def test_when_the_buyer_fails_a_waiting_twin_takes_over(server):
+    server.delay, server.script = 0.05, [529]
+    client = server.connect(repeat=0).with_options(max_retries=0)
+    with ThreadPoolExecutor(4) as pool:
+        calls = [pool.submit(client.messages.create, **ask()) for _ in range(4)]
+    assert sum(call.exception() is None for call in calls) == 3 and len(server.requests) == 2
+
+
+def test_two_kernels_buy_each_request_once(server, tmp_path):
+    server.delay = 0.01
+    with call_from_another_process(server, tmp_path) as caller:
+        while not server.requests and caller.poll() is None:
+            time.sleep(0.005)
+        record(server, tmp_path, 40)
+    assert caller.returncode == 0 and len(server.requests) == 40
+    assert [path.suffix for path in tmp_path.iterdir() if path.suffix != ".jsonl"] == []
+
+
+def test_a_thread_never_waits_for_its_own_open_stream(server):
+    with server.connect(repeat=0).messages.stream(**ask()):
+        assert server.connect(repeat=0).messages.create(**ask()).content[0].text == "reply 2"
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no such modes")
+def test_recordings_are_for_their_owner_only(server, tmp_path):
+    path = record(server, tmp_path / "mine")
+    assert (path.stat().st_mode & 0o777, path.parent.stat().st_mode & 0o777) == (0o600, 0o700)
+
+
+def test_a_live_client_replays_a_recording_with_no_port_and_goes_on_recording(server, tmp_path):
+    (old,) = shutil.copytree(VERSION_1, tmp_path / "mine").iterdir()
+    old.write_bytes(before := old.read_bytes() + b" " * 20_000)  # As the first release left it after a kill.
+    client = server.connect(recordings=old.parent)
+    with warnings.catch_warnings(action="error"):
+        assert "Paris" in client.messages.create(**FRANCE).content[0].text
+        assert client.messages.create(**ask()).content[0].text == "reply 1"
+        assert len(Recordings(old.parent).calls()) == 2
+    assert old.read_bytes() == before and len(server.requests) == 1
+
+
+def test_a_gzipped_recording_reads_the_same(server, tmp_path):
+    path = record(server, tmp_path)
+    before = [(call.request, call.response) for call in Recordings(path).calls()]
+    packed = path.with_suffix(".jsonl.gz")
+    packed.write_bytes(gzip.compress(path.read_bytes()))
+    path.unlink()
+    for place in (packed, tmp_path):
+        assert [(call.request, call.response) for call in Recordings(place).calls()] == before
+    packed.write_bytes(packed.read_bytes()[:-30])
+    with pytest.raises(ValueError, match=packed.name):
+        Recordings(packed).calls()
+
+
+def test_a_reader_that_passes_over_damage_gets_every_reply_and_no_wrong_request(server, tmp_path):
+    path, damage = record(server, tmp_path), []
+    lines = path.read_bytes().splitlines(keepends=True)
+    path.write_bytes(b"".join([*lines[:3], b"<<<<<<<\n", *lines[4:]]))
+    calls = Recordings(path, on_damage=lambda file, line, reason: damage.append((file, line))).calls()
+    assert [call.has_request for call in calls] == [True, False, False] and damage == [(path, 4)]

@@ -113,7 +113,7 @@ def test_a_broken_report_is_not_passed_off_as_an_answer(last, cause):
         tree(Script(last)).delegate_tool(["reader"]).call(JOB)
 
 
-@pytest.mark.parametrize(("failure", "billed"), [(529, False), (504, True), ("drop", True)])
+@pytest.mark.parametrize(("failure", "billed"), [(529, False), (502, True), (504, True), ("drop", True)])
 def test_a_failed_call_is_told_to_the_parent(server, tmp_path, failure, billed):
     server.answer = lambda body, headers: failure
     team = tree(server.connect(recordings=tmp_path).with_options(max_retries=0).messages.create)
@@ -150,3 +150,24 @@ def test_nothing_more_is_sent_after_an_interrupt():
     with pytest.raises(KeyboardInterrupt):
         team.run("main", "Go")
     assert team.run("main", "Go on").stop == "interrupted" and len(create.requests) == 1
+
+
+def test_retries_inside_the_sdk_count_against_the_trees_budget(server):
+    server.answer = lambda body, headers: 502
+    client = server.connect(10).with_options(max_retries=9)
+    team = tree(client.messages.create, budget_usd=0.012)
+    assert team.run("reader", "Go").stop == "budget_limit"
+    assert len(server.requests) == 3
+    assert team.budget.spent_usd == pytest.approx(ctxlab.spent(client)) and team.budget.spent_usd <= 0.012
+
+
+def test_a_billed_failure_is_charged_even_though_its_retry_succeeds(server):
+    server.script = [502, 529]
+    client = server.connect()
+    team = tree(client.messages.create)
+    reply_usd = (20 * 2 + 10 * 10) / 1e6
+    assert team.run("reader", "Go").finished
+    assert (
+        team.budget.spent_usd == pytest.approx(ctxlab.spent(client))
+        and team.budget.spent_usd > 10 * reply_usd
+    )

@@ -1,6 +1,8 @@
 """The sweep runner, directly and through batches."""
 
+import json
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
 import pandas as pd
@@ -12,10 +14,11 @@ from ctxlab.experiments.intervals import accuracy, interval
 from ctxlab.experiments.scoring import score_value, text_of
 from ctxlab.experiments.sweep import Trial, plan, sweep
 from ctxlab.paths import data_folder
-from ctxlab.sources import batches
+from ctxlab.sources import batches, wire
 from ctxlab.sources.budget import BudgetExceeded
 from ctxlab.sources.client import spent
 from ctxlab.sources.recorded import NotRecorded
+from ctxlab.sources.recordings import Recordings
 
 
 def trials(count, group=None, **request):
@@ -226,7 +229,7 @@ def test_the_plan_knows_that_fast_mode_costs_double(server):
     assert fast.usd == pytest.approx(2 * usual.usd)
 
 
-@pytest.mark.parametrize(("status", "notes"), [(400, 0), (529, 0), (500, 1), (504, 1)])
+@pytest.mark.parametrize(("status", "notes"), [(400, 0), (529, 0), (500, 1), (502, 1)])
 def test_a_submission_is_forgotten_only_if_it_was_surely_refused(server, status, notes):
     server.batch = lambda name: status
     with pytest.raises(anthropic.APIStatusError):
@@ -269,3 +272,130 @@ def test_one_odd_result_does_not_block_its_batch(server):
 def test_accuracy_takes_a_plain_table_with_a_cluster_missing():
     rows = pd.DataFrame({"outcome": ["correct", "wrong"], "task": "t", "document": [0, None]})
     assert accuracy(rows, "task", "document").low[0] == interval([1, 0], [1, 1])[0]
+
+
+@pytest.mark.parametrize("batch", [False, True])
+def test_two_clients_run_one_sweep_and_pay_once(server, batch):
+    asked = []
+    server.answer = lambda body, headers: asked.append(body) or echo(body, headers)
+    server.delay = 0.2 if batch else 0.005
+    with ThreadPoolExecutor(2) as pool:
+        tables = list(pool.map(lambda _: sweep(server.connect(), trials(80), batch=batch), range(2)))
+    assert [list(rows.reply) for rows in tables] == [list(map(str, range(80)))] * 2
+    assert (sum(batch_sizes(server)) if batch else len(asked)) == 80
+
+
+def test_a_batch_whose_confirmation_failed_is_charged_and_the_budget_holds(server):
+    server.answer = lambda body, headers: message(output_tokens=2_000)
+    server.batch, each = lambda name: 500, 0.01002 / 2
+    client, dear = server.connect(0.02), trials(7, max_tokens=2_000)
+    with pytest.raises(anthropic.InternalServerError):
+        sweep(client, dear, batch=True)
+    assert 3 * each < spent(client) <= 0.02
+    del server.batch
+    with pytest.raises(BudgetExceeded):
+        sweep(client, dear, batch_id="msgbatch_0")
+    assert batch_sizes(server) == [3] and spent(client) == pytest.approx(3 * each)
+    assert not list(data_folder().rglob("*.batch"))
+
+
+def test_a_batch_is_charged_to_a_new_client_that_collects_it(server, tmp_path):
+    sweep(server.connect(), trials(2), batch=True)
+    collector = server.connect(recordings=tmp_path)
+    for _ in range(2):
+        sweep(collector, trials(2), batch_id="msgbatch_0")
+        assert spent(collector) == pytest.approx(2 * 0.00007 / 2)
+
+
+def test_collecting_one_batch_does_not_forget_another_that_may_exist(server):
+    sweep(server.connect(recordings=data_folder() / "elsewhere"), trials(1), batch=True)
+    server.batch = lambda name: 500
+    with pytest.raises(anthropic.InternalServerError):
+        sweep(server.connect(), trials(3), batch=True)
+    del server.batch
+    with pytest.raises(ValueError, match="a batch may exist"):
+        sweep(server.connect(), trials(3), batch_id="msgbatch_0")
+
+
+def test_a_note_from_the_first_release_is_collected(server, monkeypatch):
+    server.batches_end = False
+    monkeypatch.setattr(batches, "sleep", lambda seconds: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        sweep(server.connect(), trials(2), batch=True)
+    (note,) = data_folder().rglob("*.batch")
+    names = [entry["custom_id"] for entry in server.batches["msgbatch_0"]]
+    note.write_text(json.dumps({"version": 1, "host": "127.0.0.1", "requests": names}), encoding="utf-8-sig")
+    server.batches_end = True
+    assert len(sweep(server.connect(0), trials(2))) == 2 and len(server.requests) == 1
+
+
+def test_a_rehearsal_on_loopback_does_not_make_the_plan_for_claude_free(server):
+    before = plan(ctxlab.connect(), trials(3))
+    sweep(server.connect(), trials(3))
+    assert plan(ctxlab.connect(), trials(3)) == before
+    assert before.requests == 3 and before.usd == pytest.approx((before.tokens + 3 * 100 * 5) / 1e6)
+    assert (
+        plan(ctxlab.connect(base_url=server.url), trials(3)).usd == plan(server.connect(), trials(3)).usd == 0
+    )
+
+
+def test_what_is_recorded_from_claude_is_left_out_of_its_plan():
+    client = ctxlab.connect()
+    query, sent = trials(1)[0].query(client), pd.Timestamp.now("UTC").to_pydatetime()
+    Recordings(data_folder() / "recordings").add(query, 0, "api.anthropic.com", sent, 200, message())
+    assert plan(client, trials(3) * 2).requests == 2
+
+
+def test_a_trials_query_is_the_one_that_the_sdk_sends(server, tmp_path):
+    @anthropic.beta_tool
+    def look(place: str) -> str:
+        """Look somewhere."""
+
+    client = server.connect(5).with_options(default_headers={"anthropic-beta": "from-the-client"})
+    with client.messages.stream(**ask()) as stream:
+        blocks = stream.get_final_message().content
+    (tmp_path / "a.png").write_bytes(b"a picture")
+    image = {
+        "type": "image",
+        "source": {"type": "base64", "media_type": "image/png", "data": tmp_path / "a.png"},
+    }
+    history = ({"role": "user", "content": [image]}, {"role": "assistant", "content": blocks})
+    for change in (
+        {"messages": history, "system": anthropic.omit, "metadata": {"user_id": "u"}, "timeout": 9},
+        {"betas": ["b-2", "b-1"], "tools": [look], "stream": True},
+        {
+            "betas": ["b-1"],
+            "extra_headers": {"Anthropic-Beta": "b-3"},
+            "extra_body": {"max_tokens": 7, "n": 1},
+        },
+        {"extra_headers": {"anthropic-beta": "b-3"}, "workspace_id": "w"},
+        {"betas": []},
+    ):
+        trial = Trial(ask() | change, bool, repeat=1)
+        trial.send(client)
+        call, query = Recordings(data_folder() / "recordings").calls()[-1], trial.query(client)
+        assert (query.betas, query.body, query.key) == (call.betas, call.request, call.key)
+
+
+def test_a_score_is_true_false_or_an_outcome(server):
+    scores = [True, False, pd.Series([1]).any(), "abstained"]
+    rows = sweep(server.connect(), [Trial(ask(), lambda reply, score=score: score) for score in scores])
+    assert list(rows.outcome) == ["correct", "wrong", "correct", "abstained"]
+    for score in (None, 1, 0.5, "right"):
+        with pytest.raises(ValueError, match=f"not {score!r}"):
+            sweep(server.connect(), [Trial(ask(), lambda reply, score=score: score)])
+    assert len(server.requests) == 1
+
+
+def test_a_failed_row_carries_the_servers_words_live_and_replayed(server):
+    server.script = [(400, wire.error_body(400, "Your credit balance is too low."))]
+    for client in (server.connect(), ctxlab.connect()):
+        assert sweep(client, trials(1)).error[0] == "Your credit balance is too low."
+
+
+def test_a_sweep_needs_a_sync_client_and_real_replies(server):
+    with pytest.raises(ValueError, match=r"client from ctxlab\.connect\(\)"):
+        sweep(server.connect_async(), trials(1))
+    server.headers = {"ctxlab-source": "simulated"}
+    with pytest.raises(ValueError, match="placeholder"):
+        sweep(server.connect(), trials(1))

@@ -24,6 +24,7 @@ from ctxlab.sources.recorded import REPEAT_HEADER, Recorded
 from ctxlab.sources.recordings import Query
 from ctxlab.sources.worst_case import worst_case
 
+NOT_SCORABLE = "A simulated reply is a placeholder, so it cannot be scored. Use recorded or live."
 _TIMEOUT = anthropic.Timeout(900, connect=10)
 _NOT_IN_THE_BODY = (
     *("betas", "user_profile_id", "workspace_id"),
@@ -65,12 +66,12 @@ class Trial:
         body = {name: value for name, value in self.request.items() if name not in _NOT_IN_THE_BODY}
         if missing := sorted({"model", "max_tokens", "messages"} - body.keys()):
             raise ValueError(f"A trial's request needs {' and '.join(missing)}.")
+        body |= self.request.get("extra_body") or {}
         headers = httpx2.Headers(_as_sent(client.default_headers))
-        betas = [*(self.request.get("betas") or ()), headers.get("anthropic-beta", "")]
-        betas.append(httpx2.Headers(_as_sent(self.request.get("extra_headers"))).get("anthropic-beta", ""))
-        return Query.of(
-            wire.MESSAGES, ",".join(betas), _as_sent(body | (self.request.get("extra_body") or {}))
-        )
+        if isinstance(betas := self.request.get("betas"), Iterable):
+            headers["anthropic-beta"] = ",".join(betas)
+        headers.update(_as_sent(self.request.get("extra_headers")))
+        return Query.of(wire.MESSAGES, headers.get("anthropic-beta", ""), _as_sent(body))
 
 
 def _as_sent(value: Any) -> Any:
@@ -113,7 +114,7 @@ def _dollars(usd: float) -> str:
 def source_of(client: Client) -> Live | Recorded:
     source = adapter_of(client).source
     if not isinstance(source, Live | Recorded):
-        raise ValueError("A simulated reply is a placeholder, so it cannot be scored. Use recorded or live.")
+        raise ValueError(NOT_SCORABLE)
     return source
 
 

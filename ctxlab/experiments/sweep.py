@@ -11,7 +11,7 @@ import pandas as pd
 from tqdm.auto import tqdm
 
 from ctxlab.accounting.usage import Usage, passes
-from ctxlab.experiments.plan import Trial, estimate, plan, source_of, to_buy, unrecorded
+from ctxlab.experiments.plan import NOT_SCORABLE, Trial, estimate, plan, source_of, to_buy, unrecorded
 from ctxlab.experiments.scoring import as_outcome, text_of, unfinished
 from ctxlab.sources import wire
 from ctxlab.sources.batches import Batches, custom_id
@@ -133,6 +133,8 @@ def _run(client: anthropic.Anthropic, trial: Trial) -> dict[str, Any]:
     if not wire.is_answer(wire.MESSAGES, body):
         reason = wire.error_message(body) or f"not a message: {response.http_response.text[:200]}"
         return _failed(trial, source_of(client).name, reason)
+    if response.headers[wire.SOURCE_HEADER] == "simulated":  # From a simulator behind a server.
+        raise ValueError(NOT_SCORABLE)
     message = response.parse()
     asked = trial.request["model"]
     answered = str(body.get("model") or asked)

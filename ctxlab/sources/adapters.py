@@ -3,7 +3,6 @@
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, ExitStack, closing
-from functools import cached_property
 
 import anthropic
 import anyio
@@ -14,11 +13,11 @@ from ctxlab.sources.live import Purchase
 from ctxlab.sources.source import Ask, Reply, Source, Unsendable, Waiting, wait_for, wait_for_async
 
 
-class _Common:
-    def __init__(self, source: Source, *, use_proxies: bool = False) -> None:
-        self.source = source
+class _Common[Network]:
+    def __init__(self, source: Source, network: Network | None = None) -> None:
+        """`network` sends a live source's purchases."""
+        self.source, self._network = source, network
         self.guard: Callable[[httpx2.Request], None] | None = None  # Sees each request before the source.
-        self._use_proxies = use_proxies
 
     def _answer(self, ask: Ask) -> Waiting[httpx2.Response | Purchase]:
         if self.guard:
@@ -40,50 +39,46 @@ class _Common:
         return answer
 
 
-class Adapter(_Common, httpx2.BaseTransport):
-    @cached_property
-    def _network(self) -> httpx2.Client:
-        return anthropic.DefaultHttpxClient(trust_env=self._use_proxies, follow_redirects=False)
-
+class Adapter(_Common[httpx2.Client], httpx2.BaseTransport):
     def handle_request(self, request: httpx2.Request) -> httpx2.Response:
         purchase = wait_for(self._answer(Ask(request, threading.get_ident())))
         if isinstance(purchase, httpx2.Response):
             return purchase
         with ExitStack() as afterwards:
             afterwards.enter_context(purchase)
+            assert self._network
             response = afterwards.enter_context(closing(self._network.send(purchase.request, stream=True)))
-            if purchase.streams and response.status_code == 200:
+            purchase.receive_head(response)
+            if purchase.streams:
                 afterwards.pop_all()
                 return _forward(response, _Relay(response, purchase))
             purchase.receive(response.status_code, response.read())
             return _forward(response, httpx2.ByteStream(response.content))
 
     def close(self) -> None:
-        if "_network" in vars(self):
+        if self._network:
             self._network.close()
 
 
-class AsyncAdapter(_Common, httpx2.AsyncBaseTransport):
-    @cached_property
-    def _network(self) -> httpx2.AsyncClient:
-        return anthropic.DefaultAsyncHttpxClient(trust_env=self._use_proxies, follow_redirects=False)
-
+class AsyncAdapter(_Common[httpx2.AsyncClient], httpx2.AsyncBaseTransport):
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         purchase = await wait_for_async(self._answer(Ask(request, anyio.get_current_task().id)))
         if isinstance(purchase, httpx2.Response):
             return purchase
         async with AsyncExitStack() as afterwards:
             afterwards.enter_context(purchase)
+            assert self._network
             response = await self._network.send(purchase.request, stream=True)
             afterwards.push_async_callback(response.aclose)
-            if purchase.streams and response.status_code == 200:
+            purchase.receive_head(response)
+            if purchase.streams:
                 afterwards.pop_all()
                 return _forward(response, _Relay(response, purchase))
             purchase.receive(response.status_code, await response.aread())
             return _forward(response, httpx2.ByteStream(response.content))
 
     async def aclose(self) -> None:
-        if "_network" in vars(self):
+        if self._network:
             await self._network.aclose()
 
 
@@ -121,5 +116,5 @@ def _forward(response: httpx2.Response, decoded: httpx2.SyncByteStream) -> httpx
     about_encoding = ("content-encoding", "content-length", "transfer-encoding")
     headers = {name: value for name, value in response.headers.items() if name not in about_encoding}
     return httpx2.Response(
-        response.status_code, headers=headers | {wire.SOURCE_HEADER: "live"}, stream=decoded
+        response.status_code, headers={wire.SOURCE_HEADER: "live"} | headers, stream=decoded
     )

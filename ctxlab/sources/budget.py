@@ -12,9 +12,9 @@ import httpx2
 
 from ctxlab.sources.source import Waiting, pauses
 
-# Refusals that come before any work. After any other failure, such as a gateway's 502, the model behind it
-# may have finished and been billed.
-FREE_STATUSES = (400, 401, 402, 403, 404, 405, 409, 413, 415, 422, 429, 529)
+# Redirects and refusals, which come before any work. After any other failure, such as a gateway's 502,
+# the model behind it may have finished and been billed.
+FREE_STATUSES = (301, 302, 307, 308, 400, 401, 402, 403, 404, 405, 409, 413, 415, 422, 429, 529)
 NEVER_ARRIVED = (
     httpx2.ConnectError,
     httpx2.ConnectTimeout,

@@ -59,7 +59,8 @@ def connect(
         blocks, or a recordings folder.
     """
     chosen = _source(source, recordings, budget_usd, base_url, clock, replies)
-    adapter = Adapter(chosen, use_proxies=_may_use_proxies(base_url))
+    network = anthropic.DefaultHttpxClient(**_network_options(base_url)) if source == "live" else None
+    adapter = Adapter(chosen, network)
     http = anthropic.DefaultHttpxClient(transport=adapter, trust_env=False)
     return _client(anthropic.Anthropic, http, adapter, base_url, api_key, repeat)
 
@@ -85,7 +86,8 @@ def connect_async(
     since it may have been billed. Sync and async clients replay each other's recordings.
     """
     chosen = _source(source, recordings, budget_usd, base_url, clock, replies)
-    adapter = AsyncAdapter(chosen, use_proxies=_may_use_proxies(base_url))
+    network = anthropic.DefaultAsyncHttpxClient(**_network_options(base_url)) if source == "live" else None
+    adapter = AsyncAdapter(chosen, network)
     http = anthropic.DefaultAsyncHttpxClient(transport=adapter, trust_env=False)
     return _client(anthropic.AsyncAnthropic, http, adapter, base_url, api_key, repeat)
 
@@ -192,8 +194,9 @@ def _client[Made: Client](
     return kind(api_key=key, base_url=address, webhook_key="", open_telemetry=False, **options)
 
 
-def _may_use_proxies(base_url: str | None) -> bool:
-    return base_url is None or _checked(base_url).host not in _LOOPBACK
+def _network_options(base_url: str | None) -> dict[str, Any]:
+    may_use_proxies = base_url is None or _checked(base_url).host not in _LOOPBACK
+    return {"trust_env": may_use_proxies, "follow_redirects": False}
 
 
 def _checked(base_url: str) -> httpx2.URL:

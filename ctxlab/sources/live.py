@@ -50,9 +50,15 @@ class Purchase:
             extensions=ask.http.extensions,
         )
 
-    def receive(self, status: int, content: bytes) -> None:
-        if status in FREE_STATUSES:
+    def receive_head(self, response: httpx2.Response) -> None:
+        if response.status_code in FREE_STATUSES:
             self._reservation.usd = 0.0
+        if response.headers.get(wire.SOURCE_HEADER) == "simulated":
+            # The endpoint is a simulator behind a server. Its placeholders must never be replayed as real.
+            self._reservation.usd, self._keep = 0.0, None
+        self.streams = self.streams and response.status_code == 200
+
+    def receive(self, status: int, content: bytes) -> None:
         if self._keep:
             self._keep(status, wire.json_object(content) or {})
 

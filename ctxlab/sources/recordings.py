@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -89,7 +89,7 @@ class Recordings:
         self._lock = threading.Lock()
         self._files: dict[Path, RecordingFile] = {}
         self._by_key: dict[tuple[str, int], list[Call]] = {}
-        self._by_id: dict[str, Call] = {}
+        self._by_id: dict[str, list[Call]] = {}
         self._writer = Writer(self.folder)
 
     def calls(self) -> list[Call]:
@@ -108,11 +108,14 @@ class Recordings:
 
     def unthreaded(self, request: dict[str, Any]) -> dict[str, Any]:
         """A turn on a server-side thread, with what the server holds put back as far as it is recorded."""
-        seen = set()
-        while (previous := (request.get("thread") or {}).get("previous_message_id", "")) not in seen:
-            if (call := self._by_id.get(previous)) is None:
+        before = datetime.max.replace(tzinfo=UTC)
+        while previous := (request.get("thread") or {}).get("previous_message_id"):
+            calls = [
+                call for call in self._by_id.get(previous, ()) if call.time < before and call.has_request
+            ]
+            if not calls:
                 break
-            seen.add(previous)
+            call, before = calls[-1], calls[-1].time
             earlier, reply = call.request, {"role": "assistant", "content": call.response["content"]}
             messages = [*earlier["messages"], reply, *request["messages"]]
             request = earlier | request | {"messages": messages, "thread": earlier.get("thread")}
@@ -194,12 +197,12 @@ class Recordings:
             for call in self._files[path].new_calls():
                 self._by_key.setdefault((call.key, call.repeat), []).append(call)
                 if call.status == 200 and "id" in call.response:
-                    self._by_id[str(call.response["id"])] = call
+                    self._by_id.setdefault(str(call.response["id"]), []).append(call)
         except FileNotFoundError:  # Just deleted, or a link to nothing.
             pass
         except BaseException:
             # A file that was damaged, or half read at an interrupt, must next be read from its start.
-            self._files, self._by_key = {}, {}
+            self._files, self._by_key, self._by_id = {}, {}, {}
             raise
 
 

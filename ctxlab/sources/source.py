@@ -10,10 +10,11 @@ from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import anyio
 import httpx2
+import msgspec
 from anthropic import AnthropicError
 
 from ctxlab.sources import wire
@@ -29,6 +30,14 @@ _LONGEST_WAIT = 900
 
 class Unsendable(AnthropicError, ValueError):
     """Carries a problem with a price or a recording past the SDK, which would call it a connection error."""
+
+
+class _ReadHere(msgspec.Struct):
+    """The fields that every source reads. The others are for the simulator or the server to judge."""
+
+    mcp_servers: list[dict[str, Any]] | None = None
+    metadata: dict[str, Any] | None = None
+    thread: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -54,8 +63,8 @@ class Ask:
 
     @cached_property
     def body(self) -> wire.Json:
-        if not isinstance(body := json.loads(self.http.read()), dict):
-            raise ValueError("The request's body must be a JSON object.")
+        body: wire.Json = json.loads(self.http.read())
+        msgspec.convert(body, _ReadHere)
         return body
 
     @cached_property

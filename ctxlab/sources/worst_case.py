@@ -14,6 +14,7 @@ _BUILT_IN_TOOL = 3_000
 _IMAGE = 5_000
 _SUMMARY = 32_000
 _SERVER_PASSES = 10
+_FREE_FORM = ("input", "input_schema", "input_examples")  # Text to the model, however like a block it looks.
 _CLIENT_TOOLS = ("custom", "memory", "bash", "text_editor", "computer")
 
 
@@ -25,6 +26,8 @@ def worst_case(request: Mapping[str, Any]) -> float:
     model = models.model(str(request.get("model")))
     objects = list(_objects(request))
     tools = request.get("tools") or []
+    if not all(isinstance(tool, Mapping) for tool in tools):
+        raise ValueError("tools must be a list of tool definitions.")
     built_in = [tool["type"] for tool in tools if tool.get("type", "custom") not in ("custom", None)]
     served = [kind for kind in built_in if not kind.startswith(_CLIENT_TOOLS)]
     if request.get("fallbacks") or any(kind.startswith("advisor") for kind in served):
@@ -88,7 +91,7 @@ def _hides_tokens(item: Mapping[str, Any]) -> bool:
 def _objects(value: Any) -> Iterator[Mapping[str, Any]]:
     if isinstance(value, Mapping):
         yield value
-        value = list(value.values())
+        value = [item for name, item in value.items() if name not in _FREE_FORM]
     if isinstance(value, list):
         for item in value:
             yield from _objects(item)
