@@ -1,0 +1,63 @@
+"""The manual's examples run, and its index is the package's front door."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+from loopback import message
+
+import ctxlab
+from ctxlab.paths import PACKAGE
+
+DOCS = PACKAGE.parent / "docs"
+
+
+def blocks(page, fence="python"):
+    return re.findall(rf"^```{fence}\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+
+
+PAGES = [page for page in [PACKAGE.parent / "README.md", *sorted(DOCS.glob("*.md"))] if blocks(page)]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "__main__"}
+    for number, block in enumerate(blocks(page), 1):
+        exec(compile(block, f"{page.name}, example {number}", "exec"), names)
+
+
+def test_the_hand_built_experiment_compares_two_prompts(server, capsys):
+    def right_only_when_careful(body, headers):
+        a, b = map(int, re.findall(r"\d+", body["messages"][0]["content"]))
+        return message(f"{a * b + body['system'].startswith('Reply'):,}")
+
+    (example,) = blocks(DOCS / "experiments.md", "py")
+    server.answer, names = right_only_when_careful, {}
+    exec(example.replace("http://127.0.0.1:8080", server.url), names)
+    assert len(example.splitlines()) <= 15
+    assert re.search(r"careful +40 +1\.0 ", capsys.readouterr().out)
+
+
+def test_the_index_and_dir_show_the_same_documented_names():
+    indexed = set(re.findall(r"`ctxlab\.(\w+)[`(]", (DOCS / "api.md").read_text(encoding="utf-8")))
+    assert set(ctxlab.__all__) == indexed == set(dir(ctxlab)) - {"__version__"}
+    for name in ctxlab.__all__:
+        assert len(getattr(ctxlab, name).__doc__) > 40 and name in ctxlab.__doc__
+
+
+@pytest.mark.parametrize("name", ["cost", "run_session", "why_miss"])
+def test_the_accounting_loads_without_the_sdk_or_pandas(name):
+    code = f"import sys, ctxlab; ctxlab.{name}; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert not {"anthropic", "pandas", "matplotlib"} & set(loaded.stdout.split())
+
+
+def test_no_import_points_upward():
+    layers = ["accounting", "sources agent", "experiments", "views", "audit", "study", "course", "commands"]
+    level = {name: number for number, names in enumerate(layers) for name in names.split()}
+    for file in PACKAGE.glob("*/**/*.py"):
+        room = file.relative_to(PACKAGE).parts[0]
+        for other in re.findall(r"^\s*(?:from|import) ctxlab\.(\w+)", file.read_text(encoding="utf-8"), re.M):
+            assert level.get(other, 0) <= level[room], f"{file} imports {other}"
