@@ -6,7 +6,7 @@ from collections.abc import Callable
 import anthropic
 
 import ctxlab
-from ctxlab.experiments import rot
+from ctxlab.experiments import rot, triggers
 from ctxlab.experiments.sweep import sweep
 from ctxlab.paths import SHIPPED_RECORDINGS
 
@@ -22,6 +22,7 @@ def remedy(client: anthropic.Anthropic) -> None:
 EXPERIMENTS: dict[str, Callable[[anthropic.Anthropic], object]] = {
     "rot": lambda client: sweep(client, rot.ladder(MODEL)),
     "remedy": remedy,
+    "skills": lambda client: sweep(client, triggers.trigger_trials(MODEL, triggers.description_styles())),
 }
 
 if __name__ == "__main__":
