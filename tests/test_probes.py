@@ -166,7 +166,7 @@ OTHER_RULES = {
     "clear-excluded": clearing(exclude_tools=[]),
     "clear-uses": clearing(trigger={"type": "tool_uses", "value": 6}),
     "clear-steps": clearing(trigger={"type": "input_tokens", "value": 1}),
-    "clear-summarised": setting(serve, "summarised", lambda request: []),
+    "clear-summarised": setting(serve, "split_at_summary", lambda asked: ([], asked.messages)),
     "placeholder": setting(history, "PLACEHOLDER_TOKENS", 8),
     "compaction": lambda patch, body: body.update(system=str("context_management" in body)),
     "on-demand": refusing("summarize"),

@@ -383,6 +383,7 @@ def editing(*edits, betas=EDITING):
         (ask(user(result(1))), "has no tool_use"),
         (ask(tools=[tool("a"), tool("a")]), "twice"),
         (ask(tools=[tool("a b")]), "letters"),
+        (ask(tools=[{"type": "", "name": "a"}]), "input_schema is missing"),
         (ask(tools=[tool("a")], tool_choice={"type": "any"}, model="claude-opus-5-6"), "forced"),
         (ask(tools=[tool("a")], tool_choice={"type": "tool", "name": "b"}), "not in `tools`"),
         (ask(tools=[tool("a", defer_loading=True)]), "stay loaded"),
@@ -424,6 +425,12 @@ def test_refusals(client, request_, cause):
     "request_",
     [
         ask(*LOOP, *LOOP[1:]),
+        ask(
+            *[assistant(UNSIGNED | {"content": None}), user("Hi"), assistant(UNSIGNED), user("Hi")],
+            **editing(
+                {"type": policies.CLEAR_TOOL_USES}, {"type": policies.COMPACT}, betas=EDITING + COMPACTING
+            ),
+        ),
         ask(tools=[tool("a", input_schema={"type": "object", "properties": {"anyOf": {"anyOf": [{}]}}})]),
         ask(**editing({"type": policies.CLEAR_THINKING})),
         ask(model="us.anthropic.claude-haiku-4-5-20251001-v1:0"),

@@ -1,6 +1,5 @@
 """The prompt cache: which tokens of a request are read, written, or neither."""
 
-import math
 from collections import ChainMap
 from collections.abc import MutableMapping, Sequence
 from typing import NamedTuple
@@ -27,13 +26,12 @@ class Cache:
         self._entries: MutableMapping[tuple[str, int], _Entry] = {}
         self._unpublished: dict[tuple[str, int], _Entry] = {}
         self._now = 0.0
-        self._sweep_above: float = _SMALL
+        self._sweep_above = _SMALL
 
     def draft(self) -> "Cache":
         """A view for a request in flight: it reads this cache, and its writes wait for `publish`."""
         view = Cache()
         view._entries = ChainMap(view._unpublished, self._entries)
-        view._sweep_above = math.inf
         return view
 
     def publish(self, draft: "Cache") -> None:
@@ -43,7 +41,8 @@ class Cache:
 
     def _sweep(self) -> None:
         """Drop expired entries each time the cache has doubled, which costs a request nothing on average."""
-        if self._sweep_above < math.inf and len(self._entries) > self._sweep_above:
+        # A draft's entries belong to the cache under it, which is swept when the draft is published.
+        if isinstance(self._entries, dict) and len(self._entries) > self._sweep_above:
             for key in [key for key, entry in self._entries.items() if entry.expires <= self._now]:
                 del self._entries[key]
             self._sweep_above = max(2 * len(self._entries), _SMALL)

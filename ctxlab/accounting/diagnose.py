@@ -8,8 +8,9 @@ from itertools import combinations, pairwise
 from typing import Any, NamedTuple, Self
 
 from ctxlab.accounting.cache import LOOKBACK, SECONDS, Cache
+from ctxlab.accounting.content import Json
 from ctxlab.accounting.models import Model
-from ctxlab.accounting.parts import Json, Part, Sizes, parse
+from ctxlab.accounting.parts import Part, Sizes, parse
 from ctxlab.accounting.policies import at_least
 from ctxlab.accounting.prompt import TTL, Prompt
 from ctxlab.accounting.rules import MAX_MARKERS

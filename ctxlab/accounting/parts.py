@@ -209,7 +209,7 @@ def content_parts(content: Any, where: str, role: str = "", message: int = -1) -
 
 def _tool(tool: Any, where: str) -> Part:
     data, marker = _unmarked(tool, where)
-    part = Part(where, str(data.get("type", "custom")), data, marker)
+    part = Part(where, str(data.get("type") or "custom"), data, marker)
     if "toolset" not in part.type:
         _field(part.data.get("name"), str, f"{where}.name")
     if part.type == "custom":

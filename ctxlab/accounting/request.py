@@ -7,20 +7,17 @@ invalidation table follows from where each setting sits: a change loses everythi
 """
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from ctxlab.accounting.content import THINKING, Json, as_json, to_block
-from ctxlab.accounting.parts import ANY_OTHER, Part, Request, Sizes, content_parts, parse, references
+from ctxlab.accounting.measure import content_tokens, definition_tokens, definitions, measured, stated
+from ctxlab.accounting.parts import Part, Request, Sizes, parse
 from ctxlab.accounting.prompt import Block, Prompt
 from ctxlab.accounting.tokens import (
     FRAMING,
     Uncountable,
-    image_size,
-    image_tokens,
-    memo,
-    sealed_tokens,
     text_tokens,
     tool_family,
     tool_tokens,
@@ -42,13 +39,7 @@ _SHOWN_AS_USER = ("compaction", "tool_search_tool_result")
 _BUDGET_BEFORE_SYSTEM, _BUDGET_BEFORE_REPLY = 22, 7
 _PARALLEL_FIRST, _PARALLEL_EACH = 13, 4
 _CITATIONS = 540
-_COMPACTION = 94
-_DOCUMENT, _DOCUMENT_FIELD = 38, 9
-_ERROR = 8
 _NAMED_TOOL = 2
-_REFERENCE = 5
-_THINKING = 8
-_TOOL_CHANGE = 38
 
 
 def count_tokens(request: Mapping[str, Any], sizes: Sizes = None) -> int:
@@ -85,24 +76,6 @@ def require_no_server_passes(request: Request) -> None:
             )
 
 
-def _stated(request: Request, what: str, names: list[Any], uncounted: list[str]) -> int:
-    """The size that the caller gave under the first of `names`. `what` is added to `uncounted`."""
-    names = [name for name in names if isinstance(name, str)]
-    for name in (*names, ANY_OTHER):
-        if name in request.sizes:
-            uncounted.append(what)
-            return request.sizes[name]
-    raise Uncountable(f"{what} cannot be counted offline. State its size: sizes={{{names[0]!r}: TOKENS}}.")
-
-
-def _definition_tokens(definition: Json, request: Request, uncounted: list[str]) -> int:
-    try:
-        return tool_tokens(definition, request.model)
-    except Uncountable:
-        names = [definition.get("name"), definition["type"]]
-        return _stated(request, f"the {definition['type']} tool", names, uncounted)
-
-
 def blocks_of(request: Request) -> list[Block]:
     if request.setting("thread", "type") == "continue":
         raise Uncountable("The server holds this thread's history, so it cannot be counted offline.")
@@ -121,20 +94,16 @@ def blocks_of(request: Request) -> list[Block]:
     return [*blocks, Block("hidden", (), opening, where="reply")]
 
 
-def summarised(request: Request) -> list[Part]:
-    """The history that the last compaction block stands for. A block with no summary in it is ignored."""
-    parts = request.messages
-    summaries = (i for i, part in enumerate(parts) if part.type == "compaction" and part.data.get("content"))
-    return parts[: max(summaries, default=0)]
+def split_at_summary(request: Request) -> tuple[list[Part], list[Part]]:
+    """The history that the last summary stands for, and the rest. A failed compaction's block is ignored."""
+    parts = [part for part in request.messages if part.type != "compaction" or part.data.get("content")]
+    start = max((index for index, part in enumerate(parts) if part.type == "compaction"), default=0)
+    return parts[:start], parts[start:]
 
 
 def visible(request: Request) -> list[Part]:
     """What the model is shown: from the last summary on, less spent reminders and thinking that it drops."""
-    parts = [
-        part
-        for part in request.messages[len(summarised(request)) :]
-        if part.type != "compaction" or part.data.get("content")
-    ]
+    _, parts = split_at_summary(request)
     messages = request.body["messages"]
     latest = max((part.message for part in parts if part.role == "user"), default=0)
     parts = [
@@ -156,13 +125,13 @@ def _head(request: Request) -> Iterator[Block]:
     yield Block("hidden", (("tools", bool(request.tools)),), framing.start + preamble, where="tools")
     for tool in request.tools:
         if tool not in web and not tool.data.get("defer_loading"):
-            tokens, uncounted = _measured(tool, request, _definition_tokens)
+            tokens, uncounted = measured(tool, request, definition_tokens)
             name = tool.data.get("name", tool.type)
             yield Block("tools", tool.key, tokens, tool.marker, name, tool.where, uncounted)
     for name in ("mcp_servers", "container"):
         if setting := request.setting(name):
             what = f"what `{name}` adds"
-            tokens = _stated(request, what, [name], [])
+            tokens = stated(request, what, [name], [])
             yield Block("tools", hash(as_json(setting)), tokens, None, name, f"tools.{name}", what)
 
     cited = any(
@@ -234,9 +203,9 @@ def message_blocks(request: Request, parts: list[Part]) -> Iterator[Block]:
     calls_in_reply = 0
     previous_speaker = previous_type = ""
     for part in parts:
-        tokens, uncounted = _measured(part, request, content_tokens)
+        tokens, uncounted = measured(part, request, content_tokens)
         speaker = "user" if part.type in _SHOWN_AS_USER else part.role
-        identity = (speaker, part.key, *[tool.key for tool in _definitions(part.references, request)])
+        identity = (speaker, part.key, *[tool.key for tool in definitions(part.references, request)])
         block = to_block(part.data, identity, tokens, calls)
         if speaker != previous_speaker:
             tokens += FRAMING[request.model.tokenizer].turn
@@ -249,78 +218,3 @@ def message_blocks(request: Request, parts: list[Part]) -> Iterator[Block]:
         kind = _KINDS.get(block.kind, block.kind)
         yield Block(kind, identity, tokens, part.marker, block.tool, part.where, uncounted)
         previous_speaker, previous_type = speaker, part.type
-
-
-def _definitions(names: list[str], request: Request) -> list[Part]:
-    return [tool for tool in request.tools if tool.data.get("name") in names] if names else []
-
-
-def _measured(
-    part: Part, request: Request, measure: Callable[[Json, Request, list[str]], int]
-) -> tuple[int, str]:
-    """A part's tokens, and what in it stands at a stated size."""
-    remembered = memo(part.key, request.model.tokenizer, measure)
-    if remembered:
-        return remembered[0], ""
-    uncounted: list[str] = []
-    try:
-        tokens = measure(part.data, request, uncounted)
-    except ValueError as error:
-        raise type(error)(f"{part.where}: {error}") from None
-    # Otherwise the size depends on the rest of the request.
-    if not uncounted and not part.references:
-        remembered.append(tokens)
-    return tokens, " and ".join(uncounted)
-
-
-def content_tokens(block: Json, request: Request, uncounted: list[str] | None = None) -> int:
-    """What stands at a stated size is added to `uncounted`."""
-    model, framing = request.model, FRAMING[request.model.tokenizer]
-    uncounted = [] if uncounted is None else uncounted
-    loaded = sum(
-        _definition_tokens(tool.data, request, uncounted) for tool in _definitions(references(block), request)
-    )
-    match block:
-        case {"type": "text", "text": text}:
-            return text_tokens(text, model)
-        case {
-            "type": "tool_use" | "server_tool_use" | "mcp_tool_use",
-            "name": str(name),
-            "input": {**arguments},
-        }:
-            values = (
-                v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for v in arguments.values()
-            )
-            words = sum(text_tokens(text, model) for text in (name, *arguments, *values))
-            return framing.call + framing.argument * len(arguments) + words
-        case {"type": "tool_result", "content": content}:
-            inner = sum(content_tokens(part, request, uncounted) for part in content)
-            return framing.result + inner + loaded + _ERROR * ("is_error" in block)
-        case {"type": "tool_search_tool_result"}:
-            return framing.result + loaded + _REFERENCE * len(references(block))
-        case {"type": "tool_reference"}:
-            return _REFERENCE
-        case {"type": "tool_addition" | "tool_removal"}:
-            return _TOOL_CHANGE + loaded
-        case {"type": "thinking" | "redacted_thinking"}:
-            sealed = sealed_tokens(block.get("signature") or block.get("data") or "")
-            return _THINKING + (text_tokens(block.get("thinking", ""), model) or sealed)
-        case {"type": "compaction", "content": str(summary)}:
-            return _COMPACTION + text_tokens(summary, model)
-        case {"type": "image", "source": {"type": "base64", "data": str(data)}}:
-            return image_tokens(*image_size(data), model)
-        case (
-            {"type": "document", "source": {"type": "text", "data": body}}
-            | {"type": "document", "source": {"type": "content", "content": body}}
-            | {"type": "search_result", "content": body}
-        ):
-            fields = [block[key] for key in ("title", "context", "source") if isinstance(block.get(key), str)]
-            inner = sum(
-                content_tokens(part.data, request, uncounted) for part in content_parts(body, "content")
-            )
-            return _DOCUMENT + inner + sum(_DOCUMENT_FIELD + text_tokens(text, model) for text in fields)
-        case {"type": "image" | "document" as kind, "source": source}:
-            origin = source.get("media_type") or source.get("type")
-            names = [source.get("url"), source.get("file_id"), block.get("title"), source.get("media_type")]
-            return _stated(request, f"this {kind} ({origin})", [*names, kind], uncounted)
-    return _stated(request, f"a {block['type']} block", [block["type"]], uncounted)

@@ -10,9 +10,9 @@ from typing import Any
 import msgspec
 
 from ctxlab.accounting import policies
-from ctxlab.accounting.content import as_json
+from ctxlab.accounting.content import THINKING, as_json
 from ctxlab.accounting.models import Model, UnknownModel
-from ctxlab.accounting.parts import THINKING, Part, Request, Sizes, parse
+from ctxlab.accounting.parts import Part, Request, Sizes, parse
 from ctxlab.accounting.request import SEARCH_TOOLS, WEB_TOOLS, thinking_type
 from ctxlab.accounting.shapes import definition_faults, optional_parameters, shape_faults
 from ctxlab.accounting.tokens import tool_family

@@ -5,11 +5,12 @@ from dataclasses import replace
 from itertools import groupby, pairwise
 
 from ctxlab.accounting.cache import Cache
+from ctxlab.accounting.content import Json
 from ctxlab.accounting.history import edited
-from ctxlab.accounting.parts import Json, Request, content_parts
+from ctxlab.accounting.parts import Request, content_parts
 from ctxlab.accounting.policies import CLEAR_THINKING, CLEAR_TOOL_USES, Policy
 from ctxlab.accounting.prompt import Prompt
-from ctxlab.accounting.request import blocks_of, message_blocks, summarised
+from ctxlab.accounting.request import blocks_of, message_blocks, split_at_summary
 from ctxlab.accounting.tokens import text_tokens
 from ctxlab.accounting.usage import Usage
 
@@ -23,7 +24,7 @@ def after_edits(request: Request) -> tuple[Prompt, list[Json]]:
         return Prompt(blocks), []
     # The server clears first and drops summarised history afterwards, so that history still counts here.
     head = sum(not block.where.startswith("messages.") for block in blocks[:-1])
-    replaced = list(message_blocks(request, summarised(request))) if policy.clear else []
+    replaced = list(message_blocks(request, split_at_summary(request)[0])) if policy.clear else []
     blocks[head:head] = replaced
     replies = {part.where for part in request.messages if part.role == "assistant"}
     runs = groupby(range(len(blocks) - 1), lambda index: blocks[index].where in replies)

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from itertools import groupby
 from typing import Any
 
-from ctxlab.accounting.parts import THINKING, Part, Request
+from ctxlab.accounting.content import THINKING
+from ctxlab.accounting.parts import Part, Request
 
 # The fields of the SDK's types, for the blocks that people write by hand. `cache_control` is read earlier.
 _MESSAGE_FIELDS = {"role", "content", "output_config", "clear_at"}

@@ -6,6 +6,7 @@ No probe says what it should see: the simulator is asked the same thing. `probin
 import base64
 import io
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -123,7 +124,7 @@ def _earlier_thinking(bench: Bench) -> str:
 
 
 def _clear(bench: Bench, history: list[Json], compact: Compact | None = None, **rule: Any) -> Json:
-    policy = Policy(clear=ClearToolResults(**{"trigger": 1, "keep": 2} | rule), compact=compact)
+    policy = Policy(clear=replace(ClearToolResults(trigger=1, keep=2), **rule), compact=compact)
     reply = bench.send(bench.request(*history, tools=_TOOLS, **policy.carrying_summary().parameters()))
     return next(iter((reply.get("context_management") or {}).get("applied_edits") or ()), {})
 
