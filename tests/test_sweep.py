@@ -399,3 +399,10 @@ def test_a_sweep_needs_a_sync_client_and_real_replies(server):
     server.headers = {"ctxlab-source": "simulated"}
     with pytest.raises(ValueError, match="placeholder"):
         sweep(server.connect(), trials(1))
+
+
+def test_a_batch_is_not_paid_for_without_the_mcp_token_that_it_needs(server):
+    mcp = [{"type": "url", "name": "m", "url": server.url, "authorization_token": "secret-mcp-token"}]
+    with pytest.raises(ValueError, match="MCP tokens"):
+        sweep(server.connect(50), trials(1, betas=[], mcp_servers=mcp), batch=True)
+    assert not server.requests

@@ -16,7 +16,7 @@ from ctxlab.experiments.scoring import as_outcome, text_of, unfinished
 from ctxlab.sources import wire
 from ctxlab.sources.batches import Batches, custom_id
 from ctxlab.sources.budget import NEVER_ARRIVED
-from ctxlab.sources.live import Live
+from ctxlab.sources.live import Live, mcp_tokens
 from ctxlab.sources.worst_case import charged
 
 __all__ = ["Trial", "plan", "sweep"]
@@ -84,6 +84,10 @@ def _buy(
     if not batch:
         concurrency = concurrency or (4 if "claude" in trials[0].request["model"] else 1)
         return _send(client, {index: trials[index] for index in missing}, concurrency)
+    if any(mcp_tokens(trials[index].request) for index in missing):
+        raise ValueError(
+            "A batch leaves MCP tokens out, so its replies would be useless. Send these directly."
+        )
     failures = batches.submit(wanted)
     reasons = {
         index: failures.get(custom_id(query, trials[index].repeat)) for index, query in missing.items()

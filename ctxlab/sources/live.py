@@ -153,7 +153,7 @@ class Live:
 
     def _record(self, ask: Ask, repeat: int, sent: datetime, status: int, body: wire.Json) -> None:
         try:
-            self.recordings.add(ask.query, repeat, ask.destination, sent, status, body, _tokens(ask))
+            self.recordings.add(ask.query, repeat, ask.destination, sent, status, body, mcp_tokens(ask.body))
         except OSError as error:
             warnings.warn(f"A reply could not be saved in {self.recordings.folder}: {error}", stacklevel=2)
 
@@ -167,16 +167,16 @@ def _other_worst_case(ask: Ask) -> float:
     return BATCH * sum(worst_case(entry["params"]) for entry in ask.body["requests"])
 
 
-def _tokens(ask: Ask) -> list[str]:
-    """The credentials in the request's body."""
-    servers = ask.body.get("mcp_servers") or ()
+def mcp_tokens(request: wire.Json) -> list[str]:
+    """The credentials in a request's body."""
+    servers = request.get("mcp_servers") or ()
     return [server["authorization_token"] for server in servers if server.get("authorization_token")]
 
 
 def _is_a_rejection_to_keep(ask: Ask, status: int, body: wire.Json) -> bool:
     """Gateways quote requests in their errors, shortened or escaped, and recordings get shared."""
     statuses = _REJECTED + _THREAD_LOST if ask.body.get("thread") else _REJECTED
-    if status not in statuses or not body or _tokens(ask):
+    if status not in statuses or not body or mcp_tokens(ask.body):
         return False
     private = [text.split(" ")[-1] for name, text in ask.http.headers.items() if _SECRET_HEADER.search(name)]
     private += [str(value) for value in (ask.body.get("metadata") or {}).values()]
