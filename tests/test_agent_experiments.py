@@ -6,7 +6,7 @@ from loopback import message
 from scripted import Script, reply
 
 from ctxlab.agent.subagents import Tree
-from ctxlab.course.agents import break_even, rounds_figure
+from ctxlab.course.agents import paying_ranges, rounds_figure
 from ctxlab.experiments import delegation, verifiers
 from ctxlab.experiments.delegation import Job, bills
 from ctxlab.experiments.settings import settings
@@ -60,7 +60,7 @@ def test_a_failed_revision_is_not_scored_or_tried_again(server, tmp_path, failur
     lens = {"schema": verifiers.schema_lens}
     rows = verifiers.generate_and_verify(server.connect(recordings=tmp_path), MODEL, [ORDER], lens, 3)
     assert rows["outcome"].tolist() == ["wrong", outcome, outcome] and len(server.requests) == 2
-    assert "nothing was scored" in rounds_figure(rows).get_label()
+    assert "schema 0 of 0" in rounds_figure(rows).get_label()
 
 
 def test_the_delegated_trials_are_what_a_subagent_really_sends():
@@ -91,8 +91,8 @@ def test_a_long_wait_costs_the_parent_its_cache():
     assert slow[1] - quick[1] == pytest.approx(30_000 * (2.50 - 0.10) / 1e6)
 
 
-def test_delegation_that_never_pays_has_no_break_even():
-    assert break_even(bills([1, 2], MODEL, Job(subagent=100_000))) is None
+def test_delegation_that_never_pays_has_no_paying_range():
+    assert paying_ranges(bills([1, 2], MODEL, Job(subagent=100_000))) == []
 
 
 @pytest.mark.parametrize(

@@ -5,26 +5,22 @@ import json
 import pytest
 from loopback import message
 
-from ctxlab.experiments import recall as experiment
-from ctxlab.experiments.recall import SMALL, holds, recall, standard_policies
-from ctxlab.experiments.recall_history import KINDS, story
+from ctxlab import Compact, Memory, Policy, connect
+from ctxlab.experiments.recall import SMALL, Scale, holds, recall, standard_policies
+from ctxlab.experiments.recall_history import story
 
 LOCAL, SONNET = "smollm2-360m", "claude-sonnet-5-6"
+KINDS = ("instruction", "decision", "tool value", "file path", "replaced value")
 FACTS = story(0, 12).facts
 
 
 def run(server, model, *names):
     policies = {name: standard_policies(SMALL.trigger)[name] for name in names}
-    return recall(server.connect(budget_usd=50), model, policies, lengths=[12], histories=1)
+    return recall(server.connect(budget_usd=50), model, policies, lengths=[12], histories=1, scale=SMALL)
 
 
 def last_text(body):
     return json.dumps(body["messages"][-1])
-
-
-@pytest.fixture(autouse=True)
-def small_histories(monkeypatch):
-    monkeypatch.setattr(experiment, "CLAUDE", SMALL)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -67,7 +63,7 @@ def test_claude_clears_on_the_server_and_its_report_says_what_is_left(server):
         report = {"context_management": {"applied_edits": [cleared | {"cleared_tool_uses": count}]}}
         server.answer = lambda body, _, report=report: message(model=SONNET) | report
         policy = standard_policies(SMALL.trigger + count)["clear"]
-        probes = recall(server.connect(), SONNET, {"clear": policy}, [12], 1).probes
+        probes = recall(server.connect(), SONNET, {"clear": policy}, [12], 1, SMALL).probes
         assert probes.query("kind == 'tool value'")["in_context"].sum() == left
     _, headers, body = server.requests[-1]
     assert headers["anthropic-beta"] == "context-management-2025-06-27"
@@ -80,7 +76,7 @@ def test_claude_compacts_on_the_server_and_writes_through_the_memory_tool(server
     save = {"command": "create", "path": "/memories/a.md", "file_text": FACTS[4].answer}
 
     def answer(body, _):
-        if "context_management" in body:
+        if "pause_after_compaction" in json.dumps(body):
             return message(model=SONNET, content=[block], stop_reason="compaction")
         if "Save to memory" in last_text(body):
             call = {"type": "tool_use", "id": "toolu_m", "name": "memory", "input": save}
@@ -105,3 +101,27 @@ def test_a_failed_summary_is_never_scored_as_forgetting(server, failure):
     probes, writings = run(server, SONNET, "compact")
     assert list(probes["outcome"]) == ["error"] * 10 and probes["in_context"].isna().all()
     assert len(server.requests) == 1 and writings["outcome"].iloc[0] == "failed"
+
+
+@pytest.mark.parametrize("memory", [None, Memory()], ids=["alone", "with notes"])
+def test_every_request_that_carries_a_summary_carries_its_edit(server, memory):
+    """Without the edit Claude answers 400, and every probe after a compaction is lost."""
+    claude = connect("simulated").beta.messages
+
+    def answer(body, headers):
+        betas = headers.get("anthropic-beta", "").split(",")
+        return claude.create(**body | {"stream": False}, betas=betas).to_dict(mode="json")
+
+    server.answer = answer
+    policy = Policy(compact=Compact(60_000), memory=memory)
+    probes, writings = recall(
+        server.connect(budget_usd=50), SONNET, {"": policy}, [8], 1, Scale(250, 0, 4_000)
+    )
+    assert list(writings["wrote"]).count("summary") == 2 and "error" not in set(probes["outcome"])
+
+    carrying = [(h, b) for _, h, b in server.requests if '"type": "compaction"' in json.dumps(b["messages"])]
+    assert len(carrying) == len(probes) + 1 + bool(memory)  # The second summary, and the notes before it.
+    for headers, body in carrying:
+        [edit] = body["context_management"]["edits"]
+        assert edit["type"] == "compact_20260112" and "compact-2026-01-12" in headers["anthropic-beta"]
+    assert {len(reply.usage.iterations or [None]) for reply in probes["message"]} == {1}

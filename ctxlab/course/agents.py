@@ -1,103 +1,259 @@
 """Lesson 08: subagents and verifiers."""
 
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from itertools import groupby, islice
+from typing import Any
+
 import pandas as pd
 from matplotlib.figure import Figure
 
 from ctxlab.accounting.usage import Usage, price
+from ctxlab.agent import loop
+from ctxlab.agent.subagents import DELEGATE, Agent, Tree
 from ctxlab.course.exercise import Exercise
-from ctxlab.experiments.intervals import accuracy
-from ctxlab.experiments.scoring import SCORED
+from ctxlab.experiments.delegation import Case, Job
+from ctxlab.experiments.intervals import accuracy, paired
+from ctxlab.experiments.settings import settings as settings
+from ctxlab.experiments.verifiers import Order
 from ctxlab.views import style
+from ctxlab.views.differences import difference
+from ctxlab.views.results import Shown, code, say, table
+
+type Create = Callable[..., Any]
+
+MODEL = "claude-sonnet-5-6"
+BUILD_STATUS = loop.text_tool("build_status", "Say whether the build has ended.", str).definition
+_EXTRA_TRIES = 5  # How far past a limit each demonstration goes.
 
 
-def break_even(bills: pd.DataFrame) -> int | None:
-    """The number of files from which delegating stays cheaper, or None if it ends up dearer."""
-    usd = bills.pivot(index="files", columns="way", values="usd")
-    dearer = usd.index[usd["delegated"] >= usd["inline"]]
-    return next((int(files) for files in usd.index if dearer.empty or files > dearer.max()), None)
+def savings(bills: pd.DataFrame) -> pd.Series:
+    """Dollars saved by delegating, by number of files. A way that overflows the window costs infinity."""
+    usd = bills.assign(usd=bills["usd"].where(bills["fits"], float("inf")))
+    ways = usd.pivot(index="files", columns="way", values="usd")
+    return ways["inline"] - ways["delegated"]
 
 
-def bills_figure(bills: pd.DataFrame, top_usd: float | None = None, top_tokens: int | None = None) -> Figure:
-    made, (context, bill) = style.figure(2, size=(8.5, 3.8))
+def paying_ranges(bills: pd.DataFrame) -> list[tuple[int, int]]:
+    """The first and last number of files of each stretch in which delegating is cheaper, or alone fits."""
+    saved = savings(bills).to_dict()
+    stretches = [list(files) for pays, files in groupby(saved, lambda files: saved[files] > 0) if pays]
+    return [(files[0], files[-1]) for files in stretches]
+
+
+def when_it_pays(bills: pd.DataFrame) -> str:
+    """Such as "6 to 27 files, and 34 or more files". Empty if it never does."""
+    most = bills["files"].max()
+
+    def words(first: int, last: int) -> str:
+        if last == most:
+            return f"{first} or more files"
+        if first < last:
+            return f"{first} to {last} files"
+        return "one file" if first == 1 else f"exactly {first} files"
+
+    return ", and ".join(words(first, last) for first, last in paying_ranges(bills))
+
+
+def bills_figure(bills: pd.DataFrame) -> Figure:
+    made, (context, bill) = style.figure(2, size=(9, 3.8))
     for index, (way, rows) in enumerate(bills.groupby("way", sort=False)):
-        for ax, column in ((context, "context"), (bill, "usd")):
-            look = style.line_style(index) | {"marker": ""}
-            ax.plot(rows["files"], rows[column].where(rows["fits"]), label=way, **look)
-    context.set(xlabel="Files read", ylabel="Parent's last context, tokens", ylim=(0, top_tokens))
-    bill.set(xlabel="Files read", ylabel="Bill for all agents", ylim=(0, top_usd))
-    style.in_tokens(context.yaxis)
-    style.in_dollars(bill.yaxis)
+        look = style.line_style(index) | {"marker": ""}
+        context.plot(rows["files"], rows["context"].where(rows["fits"]), label=way, **look)
+    context.set(xlabel="Files read", ylabel="Parent's last prompt, tokens", ylim=(0, None))
     context.legend(frameon=False, loc="upper left")
-    if files := break_even(bills):
-        bill.axvline(files, color=style.BLACK, linewidth=0.8, linestyle=":")
-        bill.text(files, 0.95, " break-even", va="top", transform=bill.get_xaxis_transform())
-    cut = "" if bills["fits"].all() else ". A line ends where the window is full"
-    pays = f"costs less at {files} or more files" if files else "ends up costing more"
-    title = f"Delegating keeps the parent's context flat, and here it {pays}"
-    return style.finish(made, title, f"{style.origin(bills)}, list prices{cut}")
+    style.in_tokens(context.yaxis)
+
+    saved = savings(bills).loc[lambda usd: usd.abs() < float("inf")]
+    bill.bar(saved.index, saved, color=[style.BLUE if usd > 0 else style.RED for usd in saved])
+    bill.axhline(0, color=style.BLACK, linewidth=0.8)
+    bill.set(xlabel="Files read", ylabel="Saved by delegating, all agents")
+    style.in_dollars(bill.yaxis)
+
+    ranges = when_it_pays(bills)
+    title = (
+        f"Delegating keeps the parent's prompt flat, and {f'pays at {ranges}' if ranges else 'never pays'}"
+    )
+    cut = "" if bills["fits"].all() else ". Nothing is drawn where the window is full"
+    return style.finish(made, title, f"{style.origin(bills)}, 5-minute cache{cut}")
 
 
-def handoff_figure(rows: pd.DataFrame, chance: float) -> Figure:
-    table = accuracy(rows, "way")
+def advice(bills: pd.DataFrame, mine: pd.DataFrame, job: Job) -> tuple[Shown, ...]:
+    """The reader's own job both ways, every range in `bills` where delegating pays, and a rule to paste."""
+    [saved] = savings(mine)
+    verdict = {
+        (True, True): "Delegating **saves {usd:$3}**" if saved > 0 else "Delegating **costs {usd:$3} more**",
+        (False, True): "**Only delegating fits** the window",
+        (True, False): "**Only reading inline fits** the window",
+        (False, False): "**Neither way fits** the window",
+    }[tuple(mine.set_index("way").loc[["inline", "delegated"], "fits"])]
+    ranges, most = when_it_pays(bills), bills["files"].max()
+    sentence = say(
+        verdict + " on your job. Of the counts from 1 to {most}, it pays at **{ranges}**.",
+        usd=abs(saved),
+        most=most,
+        ranges=ranges or "none",
+    )
+    ways = mine.set_index("way")
+    shown = pd.DataFrame(
+        {"parent's last prompt": ways["context"], "bill (simulated)": ways["usd"].where(ways["fits"])}
+    )
+    fixed = say(
+        "An ordinary turn writes {call} tokens, and the prompt for the subagent {prompt}.", **vars(job)
+    )
+    size, worth_it = f"of about {job.file:,} tokens", ranges.replace(", and", ", or")
+    rule = f"Read up to {most} files {size} yourself, without a subagent."
+    if ranges:
+        rule = (
+            f"Use a subagent when a task means reading {worth_it} {size}. "
+            f"Give it every fact that it needs, and ask for a report of at most {job.report:,} tokens."
+        )
+    lead_in = say("A rule for the parent's prompt, which holds for the counts compared:")
+    return sentence, table(shown, {"bill (simulated)": "$3"}), fixed, lead_in, code(rule)
+
+
+def trip_limits(create: Create, *, max_depth: int, max_concurrent: int, budget_usd: float) -> pd.DataFrame:
+    """Go past each of a tree's limits in turn, by calling its tool as a parent would."""
+    if max(max_depth, max_concurrent) > 200:
+        raise ValueError("This demonstration takes a depth and a concurrency of at most 200.")
+    helper = Agent("helper", "Takes any job.", "Do the job, and report in one line.", delegates=["helper"])
+
+    def new_tree(create: Create = create, budget_usd: float = 100) -> Tree:
+        limits = {"max_depth": max_depth, "max_concurrent": max_concurrent}
+        return Tree(create, {"model": MODEL, "max_tokens": 200}, [helper], budget_usd=budget_usd, **limits)
+
+    def start(tree: Tree, depth: int = 0) -> loop.Json:
+        call = {"id": "toolu_1", "name": DELEGATE, "input": {"agent": "helper", "prompt": "Help."}}
+        return loop.answer({DELEGATE: tree.delegate_tool(["helper"], depth)}, call)
+
+    gate = threading.Event()
+    busy = new_tree(lambda **request: gate.wait(60) and create(**request))
+    with ThreadPoolExecutor(max_concurrent + _EXTRA_TRIES) as pool:
+        jobs = [pool.submit(start, busy) for _ in range(max_concurrent + _EXTRA_TRIES)]
+        list(islice(as_completed(jobs), _EXTRA_TRIES))  # Only a refusal can return while the gate is shut.
+        gate.set()
+
+    poor = new_tree(budget_usd=budget_usd)
+    tries = {
+        "depth: one under another": [start(new_tree(), depth) for depth in range(max_depth + 1)],
+        "concurrency: all at once": [job.result() for job in jobs],
+        "budget: one after another": [start(poor) for _ in range(15)],
+    }
+    rows = []
+    for how, results in tries.items():
+        refusals = [result["content"] for result in results if result.get("is_error")]
+        ran, told = len(results) - len(refusals), refusals[0] if refusals else ""
+        rows.append(
+            {"limit (simulated)": how, "asked for": len(results), "ran": ran, "the rest were told": told}
+        )
+    return pd.DataFrame(rows)
+
+
+def handoff(rows: pd.DataFrame, cases: Sequence[Case]) -> tuple[Figure, Shown, Shown]:
+    """Accuracy each way, what the missing fact costs, and whether the subagent said that it was missing."""
+    scores = accuracy(rows, "way")
     made, ax = style.figure(size=(8.5, 2.8))
-    spread = [table["accuracy"] - table["low"], table["high"] - table["accuracy"]]
-    names = [way if way == "inline" else f"delegated, {way}" for way in table["way"]]
-    ax.barh(names, table["accuracy"], xerr=spread, color=style.SERIES[: len(table)], capsize=3, height=0.6)
+    names = [way if way == "inline" else f"delegated, {way}" for way in scores["way"]]
+    ax.barh(names, scores["accuracy"].fillna(0), color=style.SERIES[: len(scores)], height=0.6)
+    style.interval(ax, names, scores["low"], scores["high"], style.BLACK, shape="across")
+    chance = 1 / len(cases[0].depots)
     ax.axvline(chance, color=style.BLACK, linewidth=0.8, linestyle=":")
     ax.text(chance, 1, "a guess", ha="center", va="bottom", transform=ax.get_xaxis_transform())
-    ax.set(xlabel="Right depot", xlim=(0, 1.01), ylim=(len(table) - 0.5, -0.5))
+    ax.set(xlabel="Right depot", xlim=(0, 1.01), ylim=(len(scores) - 0.5, -0.5))
     style.in_percent(ax.xaxis)
-    share = (
-        table.set_index("way")["accuracy"]
-        .map(lambda value: f"{value:.0%}", na_action="ignore")
-        .fillna("unscored")
+    right = {row["way"]: f"{row['correct']} of {row['n']}" for row in scores.to_dict("records")}
+    title = f"Right answers: {right['fact included']} with the fact, {right['fact left out']} without"
+    style.finish(made, title, f"{style.origin(rows)}. 95% Wilson intervals")
+
+    def against(baseline: str, way: str) -> str:
+        return difference(
+            paired(rows, "way", on="case", baseline=baseline).set_index("way").loc[way], "cases"
+        )
+
+    compared = say(
+        "Without the fact, the subagent's accuracy is **{without}**. "
+        "With it, against answering inline, it is {inline}.",
+        without=against("fact included", "fact left out"),
+        inline=against("inline", "fact included"),
     )
-    title = f"Right answers: {share['fact included']} with the fact, {share['fact left out']} without"
-    caption = f"{style.origin(rows)}. {rows['case'].nunique()} cases a bar, 95% Wilson intervals"
-    return style.finish(made, title, caption)
+    blind = rows[rows["way"] == "fact left out"].to_dict("records")
+    named = sum(any(depot in row["reply"] for depot in cases[row["case"]].depots.values()) for row in blind)
+    guessed = say(
+        "Not knowing the city, **{named} of {all}** replies named a depot anyway.",
+        named=named,
+        all=len(blind),
+    )
+    return made, compared, guessed
+
+
+def _last_round(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows[rows["round"] == rows["round"].max()]
 
 
 def rounds_figure(rows: pd.DataFrame) -> Figure:
-    made, (valid, right, cost) = style.figure(3, size=(9.5, 3.9))
-    by_schema = (
-        rows["valid"]
-        .map({True: "correct", False: "wrong"})
-        .where(rows["outcome"].isin(SCORED), rows["outcome"])
-    )
-    for ax, scored, label in (
-        (valid, rows.assign(outcome=by_schema), "Passes the schema"),
-        (right, rows, "Fully correct"),
-    ):
-        table = accuracy(scored, ["verifier", "round"])
-        for index, (name, line) in enumerate(table.groupby("verifier", sort=False)):
-            spread = [line["accuracy"] - line["low"], line["high"] - line["accuracy"]]
-            place = line["round"] + (index - 1) * 0.07  # Apart, so that equal results do not hide each other.
-            ax.errorbar(place, line["accuracy"], spread, elinewidth=0.8, **style.line_style(index))
-            if ax is right:
-                cost.plot(line["round"], line["tokens"], label=name, **style.line_style(index))
-        ax.set(ylabel=label, ylim=(0, 1.02))
-        style.in_percent(ax.yaxis)
+    made, (right, cost) = style.figure(2, size=(9, 3.7))
+    scores = accuracy(rows, ["verifier", "round"])
+    for index, (name, line) in enumerate(scores.groupby("verifier", sort=False)):
+        look = style.line_style(index)
+        place = line["round"] + (index - 1) * 0.07  # Apart, so that equal results do not hide each other.
+        right.plot(place, line["accuracy"], **look)
+        style.interval(right, place, line["low"], line["high"], look["color"])
+        cost.plot(line["round"], line["tokens"], label=name, **look)
+    right.set(ylabel="Fully correct", ylim=(0, 1.02))
+    style.in_percent(right.yaxis)
     cost.set(ylabel="Tokens a task so far, in and out", ylim=(0, None))
     cost.legend(frameon=False, loc="upper left")
     for ax in made.axes:
         ax.set(xlabel="Round (1 is the first draft)", xticks=rows["round"].unique())
-    last = table[table["round"] == table["round"].max()].dropna(subset="accuracy")
-    ends = ", ".join(
-        f"{name} {share:.0%}" for name, share in zip(last["verifier"], last["accuracy"], strict=True)
-    )
-    caption = (
-        f"{style.origin(rows)}. {rows['task'].nunique()} tasks, less any failed call; 95% Wilson intervals"
-    )
-    return style.finish(made, f"Fully correct after the last round: {ends or 'nothing was scored'}", caption)
+    last = _last_round(scores).to_dict("records")
+    ends = ", ".join(f"{row['verifier']} {row['correct']} of {row['n']}" for row in last)
+    return style.finish(made, f"Correct in the end: {ends}", f"{style.origin(rows)}. 95% Wilson intervals")
 
 
-MODEL = "claude-sonnet-5-6"
+def verdicts(rows: pd.DataFrame) -> tuple[Shown, ...]:
+    """What each verifier changed and cost, against the first one on the same drafts."""
+    last, baseline = _last_round(rows), rows["verifier"].iloc[0]
+    outcomes = last.pivot(index="task", columns="verifier", values="outcome")
+    tokens = last.groupby("verifier")["tokens"].sum()
+    return tuple(
+        say(
+            "**{name}** fixed {fixed} drafts and broke {broken}, for {times:.1f} times the tokens. "
+            "Its accuracy is {words}.",
+            name=name,
+            fixed=((outcomes[baseline] == "wrong") & (outcomes[name] == "correct")).sum(),
+            broken=((outcomes[baseline] == "correct") & (outcomes[name] == "wrong")).sum(),
+            times=tokens[name] / tokens[baseline],
+            words=difference(row, "orders"),
+        )
+        for name, row in paired(last, "verifier", on="task", baseline=baseline)
+        .set_index("verifier")
+        .iterrows()
+    )
+
+
+def slipped_through(rows: pd.DataFrame, orders: Sequence[Order]) -> tuple[Shown, str | None]:
+    """The drafts that are still wrong under the schema, and two that it accepts."""
+    wrong = _last_round(rows).query("verifier == 'schema' and outcome == 'wrong'")
+    slipped = wrong[wrong["valid"]].to_dict("records")
+    if wrong.empty:
+        return say("No draft was still wrong after the last round with the schema."), None
+    sentence = say(
+        "Of the {wrong} drafts that are still wrong, the schema flags {flagged} and **accepts {slipped}**.",
+        wrong=len(wrong),
+        flagged=len(wrong) - len(slipped),
+        slipped=len(slipped),
+    )
+    examples = [f"{orders[row['task']].text}\n{' '.join(row['draft'].split())}" for row in slipped[:2]]
+    return sentence, "\n\n".join(examples) or None
+
+
 SPARED = 80_000 - 600
 
 carrying = Exercise(
     expected=lambda: 30 * price(Usage(cache_read=SPARED), MODEL),
     hint="Only the difference in context counts, and it is read from the cache on each of the 30 turns.",
-    working="The parent carries 79,400 fewer tokens, at the cache-read price, 30 times.",
+    working="The parent carries 79,400 fewer tokens, at $0.10 a million, 30 times.",
     misses=lambda: {
         30 * price(Usage(input=SPARED), MODEL): "That is the uncached price. The files are in the cache.",
         price(Usage(cache_read=SPARED), MODEL): "That is one turn. The context is sent on all 30.",

@@ -1,162 +1,274 @@
-"""Lesson 07: clearing and compaction."""
+"""Lesson 07: what clearing and compaction cost. What they forget is in forgetting.py."""
 
-from collections.abc import Mapping, Sequence
-from itertools import accumulate
-from typing import Any
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import pandas as pd
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 
-from ctxlab.accounting.models import model
-from ctxlab.accounting.policies import Compact, Policy
-from ctxlab.accounting.session import Row, described, run_session, total_usd
-from ctxlab.accounting.usage import Usage, price
+from ctxlab.accounting import models
+from ctxlab.accounting.policies import MIN_COMPACTION_TRIGGER, ClearToolResults, Compact, Policy, Truncate
+from ctxlab.accounting.prompt import TTL
+from ctxlab.accounting.session import Row, Turn, described, run_session, starts_to_pay, total_usd
+from ctxlab.accounting.usage import Usage, price, rates
 from ctxlab.course.exercise import Exercise
-from ctxlab.experiments.intervals import accuracy
-from ctxlab.experiments.recall import standard_policies
-from ctxlab.experiments.scoring import SCORED
 from ctxlab.views import style
+from ctxlab.views.results import Shown, code, say, table
+from ctxlab.views.text import dollars
+
+type Sessions = Mapping[str, Sequence[Row]]
+
+KEEP = "keep everything"
+# From the mildest loss to the worst. Accepting one accepts those before it.
+LOSSES = {"old tool results": "clear", "what a summary omits": "compact", "the oldest turns": "truncate"}
+ROOMS = (20_000, 40_000, 80_000, 160_000)  # How far past its prefix a session may grow before an edit.
+_CLASSES = {
+    "cache_read": "cache reads",
+    "cache_write_5m": "cache writes",
+    "output": "output",
+    "input": "uncached",
+}
 
 
-def _look(policy: str, index: int) -> dict[str, Any]:
-    """A standard policy keeps its look in every figure, whichever others are drawn."""
-    standard = list(standard_policies(0))
-    return style.line_style(standard.index(policy) if policy in standard else index)
+def bills_figure(sessions: Sessions) -> Figure:
+    """A row for each policy: its largest prompt, and its bill by class of token."""
+    names = sorted(sessions, key=lambda name: total_usd(sessions[name]))
+    made, (size, bill) = style.figure(2, size=(9, 4.2), sharey=True, width_ratios=[1, 2.2])
+    largest = [max(row.context for row in sessions[name]) for name in names]
+    bars = size.barh(names, largest, color=style.GREY, height=0.6)
+    size.bar_label(bars, [f"{tokens / 1_000:,.0f}k" for tokens in largest], padding=3)
+
+    by_class = pd.DataFrame([_usd_by_class(sessions[name]) for name in names])
+    starts = by_class.cumsum(axis=1) - by_class
+    for field in by_class.columns[by_class.any()]:
+        look = {"color": style.USAGE_COLOURS[field], "label": _CLASSES[field], "height": 0.6}
+        bars = bill.barh(names, by_class[field], left=starts[field], **look)
+    totals, baseline = [total_usd(sessions[name]) for name in names], total_usd(sessions[KEEP])
+    bill.bar_label(bars, [dollars(usd) for usd in totals], padding=3, parse_math=False)
+    made.legend(frameon=False, loc="center right", bbox_to_anchor=(1, 0.7))
+
+    size.set(xlabel="Largest prompt, tokens", xlim=(0, 1.3 * max(largest)), ylim=(len(names) - 0.5, -0.5))
+    bill.set(xlabel="Bill for the session", xlim=(0, 1.15 * max(totals)))
+    style.in_tokens(size.xaxis)
+    style.in_dollars(bill.xaxis)
+    for ax in made.axes:
+        ax.grid(axis="y", visible=False)
+    title = f'"{names[0].capitalize()}" costs least'
+    if totals[-1] > baseline:
+        title += f', and "{names[-1]}" {totals[-1] / baseline - 1:.0%} more than keeping everything'
+    return style.finish(made, title, _caption(sessions))
 
 
-def sessions_figure(
-    sessions: Mapping[str, Sequence[Row]], limits: tuple[int, float] | None = None, title: str = ""
-) -> Figure:
-    """Context and the bill so far, by turn. The first session is the baseline. `limits` fixes the y axes."""
-    made, (left, right) = style.figure(2, size=(9.5, 4.2))
-    ends: dict[str, tuple[float, float, str]] = {}
-    for index, (name, rows) in enumerate(sessions.items()):
-        look = _look(name, index) | {"marker": None, "linewidth": 1.4}
-        turns, spent = [row.turn for row in rows], list(accumulate(row.usd for row in rows))
-        left.plot(turns, [row.context for row in rows], **look)
-        right.plot(turns, spent, **look)
-        ends[f"{name} ${spent[-1]:.2f}"] = (turns[-1], spent[-1], str(look["color"]))
-    for ax, label, top in zip(
-        (left, right), ("Context, tokens", "Bill so far"), limits or (None, None), strict=True
-    ):
-        ax.set(xlabel="Turn", ylabel=label, ylim=(0, top), xlim=(0, turns[-1]))
-        ax.locator_params(nbins=4)
-    style.in_tokens(left.yaxis)
-    style.in_dollars(right.yaxis)
-    style.label_lines(right, ends)
-    cheapest = min(sessions, key=lambda name: total_usd(sessions[name]))
-    caption = (
-        f"Simulated: {rows[0].model}, 5-minute cache. Cache rewrites, summaries and notes are in the bill"
-    )
-    if not all(row.fits for session in sessions.values() for row in session):
-        caption += ". A prompt longer than the model's window is priced here, but the API would refuse it"
-    return style.finish(made, title or f"Cheapest after {turns[-1]} turns: {cheapest}", caption)
+def _usd_by_class(rows: Sequence[Row]) -> dict[str, float]:
+    usd = dict.fromkeys(_CLASSES, 0.0)
+    for row in rows:
+        # Shares of the row's own bill, since its passes can fall in different price tiers.
+        listed = rates(row.model, row.context)
+        weights = {field: getattr(row, field) * getattr(listed, field) for field in usd}
+        for field, weight in weights.items():
+            usd[field] += row.usd * weight / sum(weights.values())
+    return usd
 
 
-def threshold_figure(bills: Mapping[int, float], baseline: float, model: str) -> Figure:
+def _caption(sessions: Sessions) -> str:
+    rows = next(iter(sessions.values()))
+    caption = f"Simulated: {rows[0].model}, {len(rows)} turns, 5-minute cache"
+    if all(row.fits for session in sessions.values() for row in session):
+        return caption
+    return f"{caption}. A prompt longer than the model's window is priced here, but the API would refuse it"
+
+
+def edits_figure(sessions: Sessions, names: Sequence[str]) -> Figure:
+    """A panel for each named policy: its prompt by turn, with a tick for each edit."""
+    made, _ = style.figure(len(names), size=(9, 3.2), sharey=True)
+    counts = {}
+    for ax, name in zip(made.axes, names, strict=True):
+        rows = sessions[name]
+        edits = [row.turn for row in rows if row.edit]
+        ax.plot([row.turn for row in rows], [row.context for row in rows], color=style.BLUE)
+        ax.vlines(edits, 0, 0.07, color=style.ORANGE, linewidth=1, transform=ax.get_xaxis_transform())
+        ax.set_xlabel("Turn")
+        ax.set_title(f"{name}: {len(edits)} edits", fontsize=10)
+        counts[name] = len(edits)
+    made.axes[0].set(ylabel="Prompt, tokens", ylim=(0, None))
+    style.in_tokens(made.axes[0].yaxis)
+    caption = f"{_caption({name: sessions[name] for name in names})}. Each orange tick is an edit"
+    most = max(counts, key=counts.__getitem__)
+    title = f'"{most.capitalize()}" rewrites the cache on {counts[most]} of {len(rows)} turns'
+    return style.finish(made, title, caption)
+
+
+def threshold_figure(bills: Mapping[int, float], keeping: Sequence[Row]) -> Figure:
     """The bill of one session at each `clear_at_least`."""
-    made, ax = style.figure(size=(8.5, 3.6))
-    ax.plot(list(bills), list(bills.values()), **style.line_style(3) | {"linestyle": "-"})
+    made, ax = style.figure(size=(8.5, 3.4))
+    baseline, best = total_usd(keeping), min(bills, key=bills.__getitem__)
+    ax.plot(list(bills), list(bills.values()), **style.line_style(1) | {"linestyle": "-"})
     ax.axhline(baseline, color=style.GREY)
-    ax.annotate("keep everything", (max(bills), baseline), ha="right", va="bottom", color=style.GREY)
-    title = "Clearing costs more than keeping everything at each of these settings"
+    ax.annotate(KEEP, (max(bills), baseline), ha="right", va="bottom", color=style.GREY)
+    title = "Clearing saves nothing at any of these settings"
     if paying := [tokens for tokens, usd in bills.items() if usd < baseline]:
-        ax.axvline(paying[0], color=style.BLACK, linestyle=":")
-        ax.annotate(" starts to pay", (paying[0], max(bills.values())), va="top")
-        title = f"Clearing starts to pay when each edit frees at least {paying[0]:,} tokens"
-    ax.set(xlabel="clear_at_least, tokens", ylabel="Bill for the session", ylim=(0, None))
+        ax.plot(best, bills[best], "o", color=style.BLACK, fillstyle="none", markersize=11)
+        ax.text(best, 0.88 * bills[best], dollars(bills[best]), ha="center", va="top", parse_math=False)
+        title = f"Of these minimums, {paying[0]:,} is the first to pay, and {best:,} the cheapest"
+    ax.set(xlabel="clear_at_least, tokens", ylabel="Bill for the session")
+    ax.set_ylim(0, 1.12 * max(baseline, *bills.values()))
     style.in_tokens(ax.xaxis)
     style.in_dollars(ax.yaxis)
-    return style.finish(made, title, f"Simulated: {model}, 5-minute cache")
+    return style.finish(made, title, _caption({KEEP: keeping}))
 
 
-def _caption(probes: pd.DataFrame) -> str:
-    per_point = probes.groupby(["policy", "turns"]).size().max()
-    unscored = (~probes["outcome"].isin(SCORED)).sum()
-    return (
-        f"{style.origin(probes)}. {per_point} probes a point over {probes['history'].nunique()} histories; "
-        f"{unscored} of {len(probes)} replies failed or were cut off, and are left out; "
-        "95% Wilson intervals, widened for probes that share a history"
-    )
+def pays_from(turns: Sequence[Turn], policies: Mapping[str, Policy], read_again: Sequence[float]) -> Shown:
+    """The turn from which each policy stays cheaper than keeping everything."""
+    keeping = run_session(turns)
+    columns = {
+        f"{share:.0%} read again": {
+            name: starts_to_pay(run_session(turns, policy, reread=share), keeping) or f"not by {len(turns)}"
+            for name, policy in policies.items()
+            if name != KEEP
+        }
+        for share in read_again
+    }
+    return table(pd.DataFrame(columns).rename_axis("pays from turn (simulated)"))
 
 
-def recall_figure(probes: pd.DataFrame, title: str) -> Figure:
-    """A panel for each policy: the share of facts still in the context, and the share answered correctly."""
-    scores = accuracy(probes, ["policy", "turns"], cluster="history")
-    columns = min(probes["policy"].nunique() + 1, 4)
-    rows = probes["policy"].nunique() // columns + 1
-    made, _ = style.figure(columns, rows, size=(9.5, 1 + 2 * rows), sharey=True)
-    for index, (name, points) in enumerate(scores.groupby("policy", sort=False)):
-        ax, look = made.axes[index], _look(str(name), index) | {"linestyle": "-"}
-        present = probes[probes["policy"] == name].groupby("turns")["in_context"].mean()
-        ax.plot(
-            present.index,
-            present,
-            ":o",
-            color=style.BLACK,
-            markerfacecolor="none",
-            label="still in the context",
+class Choice(NamedTuple):
+    name: str
+    policy: Policy
+    usd: float
+    edits: int
+    largest: int
+    fits: bool
+
+
+def choices(
+    turns: Sequence[Turn], may_lose: str, ttl: TTL | None, read_again: float, summary_tokens: int
+) -> list[Choice]:
+    """Each acceptable kind of policy at its best trigger, with the cheapest that fits the window first."""
+    kinds = [KEEP, *LOSSES.values()][: list(LOSSES).index(may_lose) + 2]
+    if "compact" in kinds and not models.model(turns[0].model).compaction:
+        kinds.remove("compact")
+
+    def priced(name: str, policy: Policy) -> Choice:
+        rows = run_session(turns, policy, ttl, read_again)
+        edits, largest = sum(bool(row.edit) for row in rows), max(row.context for row in rows)
+        return Choice(name, policy, total_usd(rows), edits, largest, all(row.fits for row in rows))
+
+    best = []
+    for kind in kinds:
+        tried = [priced(kind, policy) for policy in _candidates(kind, _prefix(turns), summary_tokens)]
+        # A trigger that is never reached only repeats the bill for keeping everything.
+        best.append(min(tried, key=lambda choice: (not choice.fits, not choice.edits, choice.usd)))
+    return sorted(best, key=lambda choice: (not choice.fits, choice.usd))
+
+
+def _prefix(turns: Sequence[Turn]) -> int:
+    return sum(block.tokens for block in turns[0].blocks if block.kind == "system")
+
+
+def _candidates(kind: str, prefix: int, summary_tokens: int) -> Iterator[Policy]:
+    if kind == KEEP:
+        yield Policy()
+    for room in ROOMS:
+        trigger = prefix + room
+        if kind == "clear":
+            yield Policy(clear=ClearToolResults(trigger, clear_at_least=room))
+        elif kind == "compact":
+            yield Policy(compact=Compact(max(trigger, MIN_COMPACTION_TRIGGER), summary_tokens=summary_tokens))
+        elif kind == "truncate":
+            yield Policy(truncate=Truncate(trigger, keep_tokens=room // 2))
+
+
+def advice(turns: Sequence[Turn], ranked: Sequence[Choice], ttl: TTL | None) -> tuple[Shown, ...]:
+    """The winner in a sentence, all the choices in a table, and the winner's code."""
+    facts, best = models.model(turns[0].model), ranked[0]
+    if not best.fits:
+        raise ValueError(
+            f"No policy tried keeps this session within the {facts.window:,} tokens of {facts.id}. "
+            "Shorten the results or the prefix, or accept a greater loss."
         )
-        ax.plot(points["turns"], points["accuracy"], label="answered correctly", **look)
-        ax.fill_between(
-            points["turns"], points["low"], points["high"], color=look["color"], alpha=0.15, linewidth=0
+    keeping = next(choice for choice in ranked if choice.name == KEEP)
+    if best is keeping:
+        verdict = "**Keep everything**, for {usd:$} a session. No edit tried pays for itself."
+    elif keeping.fits:
+        verdict = (
+            "**{name}**, for {usd:$} a session: {saved:.0%} less than the {kept:$} of keeping everything."
         )
-        ax.set(title=name, ylim=(0, 1.05), xticks=points["turns"], xlabel="Turns")
-        style.in_percent(ax.yaxis)
-    for ax in made.axes[index + 1 :]:
-        ax.set_axis_off()
-    made.axes[-1].legend(*made.axes[0].get_legend_handles_labels(), loc="center", frameon=False)
-    return style.finish(made, title, _caption(probes))
-
-
-def trade_figure(probes: pd.DataFrame, bills: Mapping[str, float], priced_on: str, title: str) -> Figure:
-    """Recall at one length against the prompt's measured size, and against a simulated bill."""
-    scores = accuracy(probes, "policy", cluster="history").assign(
-        usd=lambda table: table["policy"].map(bills)
+    else:
+        verdict = "**{name}**, for {usd:$} a session. Keeping everything would overflow the window."
+    if not facts.compaction:
+        verdict += " This model has no compaction on the server."
+    sentence = say(
+        f"Cheapest: {verdict}",
+        name=_setting(best),
+        usd=best.usd,
+        kept=keeping.usd,
+        saved=1 - best.usd / keeping.usd,
     )
-    made, (left, right) = style.figure(2, size=(9.5, 4.4), sharey=True)
-    for index, (_, row) in enumerate(scores.iterrows()):
-        look = _look(row["policy"], index) | {"linestyle": "none", "markersize": 8, "elinewidth": 0.8}
-        spread = [[row["accuracy"] - row["low"]], [row["high"] - row["accuracy"]]]
-        left.errorbar(row["tokens"], row["accuracy"], spread, **look)
-        right.errorbar(row["usd"], row["accuracy"], spread, label=row["policy"], **look)
-    left.set(xlabel="Prompt at the end, tokens (measured)", ylabel="Answered correctly", ylim=(0, 1.05))
-    right.set(xlabel="Bill for the session (simulated)")
-    for ax in (left, right):
-        ax.set_xlim(left=0)
-        ax.xaxis.set_major_locator(MaxNLocator(5))
-    style.in_tokens(left.xaxis)
-    style.in_dollars(right.xaxis)
-    style.in_percent(left.yaxis)
-    right.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
-    bill = f"The bill is simulated: the same history at Claude's scale on {priced_on}, 5-minute cache"
-    return style.finish(made, title, f"{_caption(probes)}. {bill}")
+    rows = pd.DataFrame(
+        {
+            "policy": _setting(choice),
+            "edits": choice.edits,
+            "largest prompt": choice.largest,
+            "bill (simulated)": dollars(choice.usd) if choice.fits else "does not fit",
+        }
+        for choice in ranked
+    )
+    return sentence, table(rows), code(_paste(best.policy, _prefix(turns), ttl))
+
+
+def _setting(choice: Choice) -> str:
+    rule = choice.policy.clear or choice.policy.compact or choice.policy.truncate
+    return f"{choice.name} past {rule.trigger:,} tokens" if rule else choice.name
+
+
+def _paste(policy: Policy, prefix: int, ttl: TTL | None) -> str:
+    lines, arguments = [], policy.parameters()
+    messages = "messages"
+    if rule := policy.truncate:
+        lines += [
+            "from ctxlab import Policy, Truncate",
+            "from ctxlab.agent.edits import edit\n",
+            f"# This trigger counts the messages alone, without your prefix of {prefix:,} tokens.",
+            f"rule = Truncate({rule.trigger - prefix:_}, keep_tokens={rule.keep_tokens:_})",
+        ]
+        messages = "edit(messages, Policy(truncate=rule))"
+    if ttl:
+        arguments["cache_control"] = {"type": "ephemeral", "ttl": ttl}
+        lines.append(
+            "# Put the same cache_control on your last system block, so that it outlasts every edit."
+        )
+    lines += [
+        "reply = client.beta.messages.create(",
+        "    **request,  # Your model, max_tokens, system and tools.",
+        f"    messages={messages},",
+    ]
+    lines += [f"    {name}={json.dumps(value)}," for name, value in arguments.items()]
+    lines += [")", 'messages.append({"role": "assistant", "content": reply.content})']
+    return "\n".join(lines)
 
 
 _MODEL = "claude-sonnet-5-6"
 
 
-def _payback(write: float, read: float) -> float:
-    return 60_000 * write / (20_000 * read)
+def _payback(write: str, but_read: bool = True) -> float:
+    kept: dict[str, Any] = {write: 60_000}
+    extra = price(Usage(**kept), _MODEL) - but_read * price(Usage(cache_read=60_000), _MODEL)
+    return extra / price(Usage(cache_read=20_000), _MODEL)
 
 
 def _compacting(reread: float) -> float:
-    turns = described(150, _MODEL, output=400, result=4_000)
+    turns = described(150, _MODEL, base=20_000, output=400, result=4_000)
     return total_usd(run_session(turns, Policy(compact=Compact(70_000)), reread=reread))
 
 
 payback = Exercise(
-    expected=lambda: _payback(
-        model(_MODEL).cache_write_1h - model(_MODEL).cache_read, model(_MODEL).cache_read
-    ),
+    expected=lambda: _payback("cache_write_1h"),
     hint="Divide the extra cost of rewriting 60,000 tokens by the price of reading 20,000 from the cache.",
-    working="60,000 × (1-hour write − read) ÷ (20,000 × read). A longer TTL makes every edit dearer.",
+    working="60,000 × ($4.00 − $0.10) ÷ (20,000 × $0.10). A longer TTL makes every edit dearer.",
     misses=lambda: {
-        _payback(model(_MODEL).cache_write_5m - model(_MODEL).cache_read, model(_MODEL).cache_read): (
-            "That is the 5-minute write price. A 1-hour write costs twice the input price."
-        ),
-        _payback(model(_MODEL).cache_write_1h, model(_MODEL).cache_read): (
+        _payback("cache_write_5m"): "That is the 5-minute write price. A 1-hour write costs twice the input.",
+        _payback("cache_write_1h", but_read=False): (
             "Without the edit those 60,000 tokens would still have been read, so subtract the read price."
         ),
     },
@@ -165,20 +277,16 @@ payback = Exercise(
 compaction_bill = Exercise(
     expected=lambda: price(Usage(180_000 + 23_000, output=3_500 + 1_000), _MODEL),
     hint="Add up the two iterations, then price input and output separately.",
-    working="203,000 tokens in and 4,500 out. Where `iterations` is present, it replaces the top level.",
+    working="203,000 tokens in at $2 a million, and 4,500 out at $10. The iterations replace the top level.",
     misses=lambda: {
-        price(
-            Usage(23_000, output=1_000), _MODEL
-        ): "The top level leaves out the pass that wrote the summary.",
-        price(
-            Usage(226_000, output=5_500), _MODEL
-        ): "The top level repeats the message iteration. Count it once.",
+        price(Usage(23_000, output=1_000), _MODEL): "The top level leaves out the pass for the summary.",
+        price(Usage(226_000, output=5_500), _MODEL): "The top level repeats the message. Count it once.",
     },
 )
 
 reading_again = Exercise(
     expected=lambda: _compacting(0.5),
-    hint='Pass reread=0.5 to run_session with policies["compact"], and give the rows to total_usd.',
+    hint="Pass reread=0.5 to ctxlab.run_session, and add up the usd of its rows.",
     working="What is fetched again is written to the cache again, and brings the next compaction sooner.",
     misses=lambda: {_compacting(0): "That is an agent that never misses anything. Pass reread=0.5."},
 )

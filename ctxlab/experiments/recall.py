@@ -15,14 +15,15 @@ import anthropic
 import pandas as pd
 
 from ctxlab.accounting import models
-from ctxlab.accounting.history import edited
+from ctxlab.accounting.content import Json, content_of
+from ctxlab.accounting.history import TINY_TOKENS
 from ctxlab.accounting.policies import CapOutput, ClearToolResults, Compact, Memory, Policy, Truncate
-from ctxlab.agent.edits import Json, after_summary, blocks_of, edit, summary_request, turns_of, with_user_text
+from ctxlab.agent.edits import after_summary, edit, edits_due, summary_request, turns_of, with_user_text
 from ctxlab.agent.loop import Tool, answer
 from ctxlab.agent.memory import memory_tool
-from ctxlab.experiments.recall_history import SYSTEM, TOOLS, Fact, as_log, story
+from ctxlab.experiments.recall_history import SYSTEM, TOOLS, as_log, story
 from ctxlab.experiments.rounds import Steps, in_rounds
-from ctxlab.experiments.scoring import Outcome, mentions, score_value, text_of
+from ctxlab.experiments.scoring import mentions
 from ctxlab.experiments.settings import settings
 from ctxlab.experiments.sweep import Trial, sweep
 
@@ -57,6 +58,14 @@ def scale_for(model: str) -> Scale:
     return CLAUDE if models.model(model).is_claude else SMALL
 
 
+def request_for(model: str, reply_tokens: int) -> Json:
+    """All of a request about a history but its messages."""
+    request = settings(model, reply_tokens) | {"system": SYSTEM}
+    if not models.model(model).is_claude:
+        return request  # A small model that is offered tools calls them instead of answering.
+    return request | {"tools": TOOLS, "tool_choice": {"type": "none"}}
+
+
 def standard_policies(trigger: int) -> dict[str, Policy]:
     clear = ClearToolResults(trigger, keep=3, clear_at_least=trigger // 4)
     return {
@@ -76,14 +85,19 @@ def recall(
     policies: Mapping[str, Policy],
     lengths: Sequence[int] = (8, 16, 32),
     histories: int = 3,
+    scale: Scale | None = None,
 ) -> Recall:
-    """Live through each history under each policy, and ask its ten questions at each length."""
+    """Live through each history under each policy, and ask its ten questions at each length.
+
+    `scale` sets the size of the tool results and of what the model may write. The default suits the model.
+    """
     if not (policies and lengths and histories >= 1):
         raise ValueError("The experiment needs at least one policy, one length and one history.")
     story(0, min(lengths))  # Refuses too short a length before anything is paid for.
+    scale = scale or scale_for(model)
     with tempfile.TemporaryDirectory() as root:
         agents = [
-            _Agent(model, name, policy, seed, Path(root, f"{seed}-{number}"))
+            _Agent(model, scale, name, policy, seed, Path(root, f"{seed}-{number}"))
             for seed in range(histories)
             for number, (name, policy) in enumerate(policies.items())
         ]
@@ -98,6 +112,7 @@ def recall(
 @dataclass
 class _Agent:
     model: str
+    scale: Scale
     name: str
     policy: Policy
     seed: int
@@ -112,18 +127,18 @@ class _Agent:
         return models.model(self.model).is_claude
 
     def work(self, lengths: Sequence[int]) -> Steps[None]:
-        scale, policy = scale_for(self.model), self.policy
-        script = story(self.seed, max(lengths), scale.results).messages
+        policy = self.policy
+        script = story(self.seed, max(lengths), self.scale.results).messages
         memory = memory_tool(self.folder) if policy.memory else None
         messages, failure = script[:1], ""
         for turn in range(1, max(lengths) + 1):
             latest = script[2 * turn - 1 : 2 * turn + 1]
             before, messages = messages, messages + latest
-            history = edited(turns_of(messages), policy)
+            due = [] if failure else edits_due(messages, policy)
             try:
-                if memory and not failure and (history.first_edit is not None or history.compaction_due):
+                if memory and due:
                     yield from self._take_notes(memory, edit(before, policy) + latest, turn)
-                if policy.compact and not failure and history.compaction_due:
+                if policy.compact and "compact" in due:
                     messages = yield from self._compact(policy.compact, edit(messages, policy), turn)
             except _NotWritten as error:
                 failure = str(error)
@@ -131,10 +146,12 @@ class _Agent:
             if turn in lengths:
                 self._probe(messages, turn, failure)
 
-    def _request(self, messages: list[Json], tokens: int) -> Json:
-        # A small model that is offered tools calls them instead of answering.
-        tools = {"tools": TOOLS, "tool_choice": {"type": "none"}} if self.on_server else {}
-        return settings(self.model, tokens) | {"system": SYSTEM, "messages": messages} | tools
+    def _request(self, messages: list[Json], tokens: int, server_edits: Policy | None = None) -> Json:
+        """Claude refuses its own summary unless the request also carries the edit that wrote it."""
+        edits = server_edits or Policy()
+        if any(block["type"] == "compaction" for block in content_of(messages[0])):
+            edits = replace(edits, compact=self.policy.compact).carrying_summary()
+        return request_for(self.model, tokens) | {"messages": messages} | edits.parameters()
 
     def _labels(self, turn: int) -> Json:
         return {"policy": self.name, "history": self.seed, "turns": turn}
@@ -155,7 +172,7 @@ class _Agent:
         return reply
 
     def _compact(self, rule: Compact, messages: list[Json], turn: int) -> Steps[list[Json]]:
-        request = self._request(messages, scale_for(self.model).writing) | self._betas()
+        request = self._request(messages, self.scale.writing)
         reply = yield from self._write(
             summary_request(request, rule, on_server=self.on_server), "summary", turn
         )
@@ -165,7 +182,7 @@ class _Agent:
             raise _NotWritten(f"no summary at turn {turn}: {error}") from None
 
     def _take_notes(self, memory: Tool, messages: list[Json], turn: int) -> Steps[None]:
-        limit = scale_for(self.model).writing
+        limit = self.scale.writing
         if not self.on_server:
             # Shown the turns as a conversation, a small model carries it on with a tool call.
             fresh = messages[2 * (self.noted - turn) :] if self.noted else messages
@@ -178,7 +195,7 @@ class _Agent:
         messages = with_user_text(messages, NOTES_BY_TOOL)
         tools = {"tools": [*TOOLS, memory.definition], "tool_choice": {"type": "auto"}}
         for _ in range(MEMORY_CALLS):
-            request = self._request(messages, limit) | tools | self._betas()
+            request = self._request(messages, limit) | tools
             reply = yield from self._write(request | {"cache_control": {"type": "ephemeral"}}, "notes", turn)
             calls = [block for block in reply["content"] if block["type"] == "tool_use"]
             if not calls:
@@ -187,28 +204,18 @@ class _Agent:
             messages = [*messages, {"role": "assistant", "content": reply["content"]}]
             messages.append({"role": "user", "content": results})
 
-    def _betas(self) -> Json:
-        """A request that carries a compaction block needs the beta that produced it."""
-        rule = self.policy.compact
-        return {"betas": [rule.beta]} if rule and self.on_server else {}
-
     def _probe(self, messages: list[Json], turn: int, failure: str) -> None:
-        policy, parameters = self.policy, self._betas()
-        if self.on_server and (policy.clear or policy.clear_thinking):
-            asked = Policy(clear=policy.clear, clear_thinking=policy.clear_thinking).parameters()
-            parameters = asked | {"betas": asked["betas"] + parameters.get("betas", [])}
-            policy = replace(policy, clear=None, clear_thinking=None)
-        messages = edit(messages, policy)
         if self.on_server:
-            *others, last = blocks_of(messages[-1])
-            marked = [*others, last | {"cache_control": {"type": "ephemeral"}}]
-            messages = [*messages[:-1], messages[-1] | {"content": marked}]
-        files = sorted(path for path in self.folder.rglob("*") if path.is_file())
+            server_edits = Policy(clear=self.policy.clear, clear_thinking=self.policy.clear_thinking)
+            messages = _cached(edit(messages, replace(self.policy, clear=None, clear_thinking=None)))
+        else:
+            server_edits, messages = Policy(), edit(messages, self.policy)
+        files = sorted(path for path in (self.folder / "memories").rglob("*") if path.is_file())
         notes = "\n".join(path.read_text(encoding="utf-8") for path in files)
         notes = notes and f"Your notes, read from memory:\n{notes}\n\n"
 
-        facts = story(self.seed, turn).facts
-        for fact in facts:
+        so_far = story(self.seed, turn)
+        for fact in so_far.facts:
             labels = self._labels(turn) | {
                 "kind": fact.kind,
                 "question": fact.question,
@@ -219,18 +226,21 @@ class _Agent:
                 self.unasked.append(labels | blank | {"usd": 0.0, "error": failure, "model": self.model})
                 continue
             sent = with_user_text(messages, f"{notes}{fact.question} Answer in a few words.")
-            request = self._request(sent, ANSWER_TOKENS) | parameters
+            request = self._request(sent, ANSWER_TOKENS, server_edits)
             labels |= {"sent": sent, "rule": self.policy.clear}
             group = (self.seed, turn, replace(self.policy, memory=None))
-            self.probes.append(Trial(request, partial(_score, fact, facts), labels, group))
+            self.probes.append(Trial(request, partial(so_far.score, fact), labels, group))
 
 
 class _NotWritten(Exception):
     """A summary or a note failed, so what follows it says nothing about the policy."""
 
 
-def _score(fact: Fact, facts: list[Fact], message: Any) -> Outcome:
-    return score_value(text_of(message), fact.answer, fact.stale, others=[other.answer for other in facts])
+def _cached(messages: list[Json]) -> list[Json]:
+    """With a cache marker at the end, since ten questions follow the same history."""
+    *others, last = content_of(messages[-1])
+    marked = [*others, last | {"cache_control": {"type": "ephemeral"}}]
+    return [*messages[:-1], messages[-1] | {"content": marked}]
 
 
 def _observed(row: dict[Any, Any]) -> Json:
@@ -241,8 +251,10 @@ def _observed(row: dict[Any, Any]) -> Json:
     applied = getattr(getattr(message, "context_management", None), "applied_edits", [])
     if cleared := sum(getattr(entry, "cleared_tool_uses", 0) for entry in applied):
         results = [block for turn in turns_of(sent) for block in turn if block.kind == "tool_result"]
-        clearable = [i for i, block in enumerate(results) if block.tool not in rule.exclude_tools]
-        keep = len(results) - 1 - clearable[:cleared][-1]
+        clearable = sum(
+            block.tool not in rule.exclude_tools and block.tokens > TINY_TOKENS for block in results
+        )
+        keep = max(clearable - cleared, 0)
         sent = edit(sent, Policy(clear=replace(rule, trigger=0, clear_at_least=0, keep=keep)))
     return row | {"in_context": float(holds(sent, row["answer"]))}
 

@@ -2,13 +2,12 @@
 
 import random
 from dataclasses import dataclass
+from typing import Any
 
-from ctxlab.accounting.prompt import Block
-from ctxlab.accounting.session import Turn
-from ctxlab.agent.edits import Json, blocks_of, turns_of
+from ctxlab.accounting.content import Json, content_of
 from ctxlab.agent.loop import text_tool
+from ctxlab.experiments.scoring import Outcome, score_value, text_of
 
-KINDS = ("instruction", "decision", "tool value", "file path", "replaced value")
 STRETCH = 8  # Facts are planted in the first stretch of turns; two values are replaced in every stretch.
 SYSTEM = "You are a coding agent. You are moving a shop's services to a new cluster."
 TOOLS = [
@@ -35,6 +34,9 @@ class Story:
 
     messages: list[Json]
     facts: list[Fact]
+
+    def score(self, fact: Fact, reply: Any) -> Outcome:
+        return score_value(text_of(reply), fact.answer, fact.stale, others=[f.answer for f in self.facts])
 
 
 def story(seed: int, turns: int, scale: int = 1) -> Story:
@@ -97,14 +99,6 @@ def story(seed: int, turns: int, scale: int = 1) -> Story:
     return Story(messages, facts)
 
 
-def as_session(messages: list[Json], model: str, base: int = 1_000, gap: float = 30) -> list[Turn]:
-    """The requests that would have produced these messages, for `run_session` to price."""
-    turns = turns_of(messages)
-    turns[0].insert(0, Block("system", "base", base))
-    replies = [sum(b.tokens for b in blocks if b.kind != "tool_result") for blocks in turns[1:]]
-    return [Turn(n * gap, model, *turn) for n, turn in enumerate(zip(turns, [*replies, 0], strict=True))]
-
-
 def as_log(messages: list[Json]) -> str:
     """The messages as plain lines, with no roles."""
     return "\n".join(
@@ -112,7 +106,7 @@ def as_log(messages: list[Json]) -> str:
         if block["type"] == "tool_use"
         else block.get("text") or block["content"]
         for message in messages
-        for block in blocks_of(message)
+        for block in content_of(message)
     )
 
 

@@ -1,0 +1,161 @@
+import pytest
+from executed import figures_in
+from playwright.sync_api import expect
+
+import ctxlab
+from ctxlab.accounting.models import model
+from ctxlab.course import agents
+from ctxlab.experiments.delegation import Job, bills
+
+JOB = {
+    "files": 12, "file_tokens": 4_000, "parent_tokens": 30_000, "subagent_tokens": 10_000,
+    "report_tokens": 600, "later_turns": 10, "seconds_a_turn": 10, "model": "claude-sonnet-5-6",
+    "cache": True, "compare_up_to": 40,
+}  # fmt: skip
+
+
+def by_hand(files, file=4_000, parent=30_000, later=10):
+    """The inline and the delegated bill on Sonnet 5.6, from its prices and no code of ours."""
+
+    def session(cached, prompt, steps):
+        usd = 0
+        for output, result in steps:
+            usd += cached * 0.1 + (prompt - cached) * 2.5 + output * 10
+            cached, prompt = prompt, prompt + output + result
+        return usd / 1e6
+
+    reading, afterwards = [(150, file)] * files + [(600, 0)], [(150, 0)] * later
+    still_cached = parent if (files + 2) * 10 < 300 else 0
+    delegated = session(parent, parent, [(400, 600)]) + session(0, 10_400, reading)
+    delegated += session(still_cached, parent + 1_000, [(150, 0), *afterwards])
+    return session(parent, parent, reading + afterwards), delegated
+
+
+def advice(lesson, **changes):
+    return " ".join(part.text for part in lesson.my_job(**JOB | changes))
+
+
+def test_the_loop_ends_in_three_ways(lesson):
+    assert "plain (simulated): stopped with end_turn" in lesson.output
+    assert f"{'build_status was called ' * 4}stopped with turn_limit" in lesson.output
+    assert "cut off (simulated): stopped with max_tokens" in lesson.output
+
+
+def test_the_subagent_on_screen_is_that_of_the_experiment(lesson):
+    replies = lesson.handoffs.query("case == 1").set_index("way")["reply"]
+    assert f"{lesson.model}: {replies['fact included']}" in lesson.output
+    assert f"subagent: {replies['fact left out']}" in lesson.output
+
+
+def test_leaving_the_fact_out_clearly_costs_accuracy(lesson):
+    effect = ctxlab.paired(lesson.handoffs, "way", on="case", baseline="fact included").set_index("way")
+    assert effect.at["fact left out", "high"] < 0
+    assert f"accuracy is {-100 * effect.at['fact left out', 'difference']:.0f} points lower" in lesson.output
+
+
+def test_the_bills_agree_with_arithmetic(lesson):
+    usd = lesson.bills.set_index(["files", "way"])["usd"]
+    for files in (1, 4, 27, 28, 40):
+        assert (usd[files, "inline"], usd[files, "delegated"]) == pytest.approx(by_hand(files))
+    assert "Result: It rises." in lesson.output
+    assert lesson.bills.query("way == 'delegated'")["context"].nunique() == 1
+
+
+def test_the_job_and_its_cliff_are_as_the_prose_says(lesson):
+    job = lesson.job
+    assert f"that takes {agents.savings(lesson.bills).diff().idxmin()} files" in lesson.prose
+    for typed in (
+        f"with {job.parent:,} tokens in its cache",
+        f"files of {job.file:,} tokens",
+        f"a {job.report}-token report",
+        f"a {job.prompt}-token prompt",
+        f"cache {job.subagent:,} tokens",
+    ):
+        assert typed in lesson.prose
+
+
+def test_every_range_in_which_delegating_pays_is_stated(lesson):
+    costs = {files: by_hand(files, parent=100_000, later=0) for files in range(1, 41)}
+    assert [files for files, (inline, away) in costs.items() if away < inline] == [
+        *range(6, 28),
+        *range(34, 41),
+    ]
+    said = advice(lesson, parent_tokens=100_000, later_turns=0, files=30)
+    assert (
+        "pays at 6 to 27 files, and 34 or more files" in said
+        and "reading 6 to 27 files, or 34 or more" in said
+    )
+    assert f"costs ${costs[30][1] - costs[30][0]:.3f} more" in said
+
+
+@pytest.mark.parametrize(
+    ("changes", "said"),
+    [
+        ({"subagent_tokens": 150_000}, "pays at none"),
+        ({"model": "claude-haiku-4-5", "parent_tokens": 180_000}, "Only delegating fits"),
+        ({"model": "claude-haiku-4-5", "subagent_tokens": 180_000}, "Only reading inline fits"),
+        ({"model": "claude-haiku-4-5", "file_tokens": 50_000}, "Neither way fits"),
+    ],
+)
+def test_a_job_that_never_pays_or_does_not_fit(lesson, changes, said):
+    assert said in advice(lesson, **changes)
+
+
+def test_a_range_ends_where_the_window_is_full():
+    rows = bills(range(1, 9), "claude-haiku-4-5", Job(file=40_000))
+    assert agents.when_it_pays(rows) == "1 to 4 files"
+
+
+def test_each_limit_refuses_what_is_past_it(lesson):
+    depth, concurrency, budget = lesson.limits.to_dict("records")
+    assert (depth["ran"], concurrency["ran"]) == (3, 20) and 0 < budget["ran"] < budget["asked for"]
+    told = lesson.limits["the rest were told"]
+    assert all(word in text for word, text in zip(("depth", "Concurrent", "Budget"), told, strict=True))
+
+
+def test_the_order_on_screen_is_revised_and_then_accepted(lesson):
+    assert len(lesson.conversation) == 3 and lesson.feedback is None
+
+
+def test_how_the_two_verifiers_are_paid_for(lesson):
+    first, last = (lesson.rounds[lesson.rounds["round"] == n].set_index(["verifier", "task"]) for n in (1, 4))
+    drafted = first.loc["none", "outcome"].isin(["correct", "wrong"])
+    assert (last.loc["same prompt", "calls"][drafted] >= 2).all()
+    assert (last.loc["schema", "calls"][first.loc["schema", "valid"]] == 1).all()
+    was_right, is_right = (rows.loc["schema", "outcome"] == "correct" for rows in (first, last))
+    assert f"schema fixed {(is_right & ~was_right).sum()} drafts and broke 0" in lesson.output
+
+
+def test_the_findings_follow_the_run(lesson):
+    """The same cells under other outcomes: every draft is right, and the subagent asks for the city."""
+    perfect = lesson.rounds.assign(outcome="correct")
+    assert all("fixed 0 drafts and broke 0" in verdict.text for verdict in agents.verdicts(perfect))
+    assert agents.slipped_through(perfect, lesson.orders)[0].text.startswith("No draft was still wrong")
+    asking = lesson.handoffs.assign(outcome="abstained", reply="Which city?")
+    assert "0 of 40 replies named a depot" in agents.handoff(asking, lesson.cases)[2].text
+
+
+def test_the_figures_in_the_solutions(lesson):
+    tokens, usd, turns = figures_in(agents.carrying.working)
+    assert usd == model(agents.MODEL).cache_read and f"costs ${usd:.2f} a million" in lesson.prose
+    assert agents.carrying.expected() == pytest.approx(tokens * usd * turns / 1e6)
+    assert sum(figures_in(agents.fan_out.working)) == agents.fan_out.expected()
+
+
+@pytest.mark.system
+def test_in_a_browser_the_reader_types_a_job_and_changes_numbers(reader):
+    reader.run("08")
+    result = reader.set(later_turns=0, parent_tokens="100,000")
+    expect(result).to_contain_text("6 to 27 files, and 34 or more files")
+    inline, delegated = by_hand(53, file=2_300, parent=71_000, later=17)
+    result = reader.set(files=53, file_tokens=2_300, parent_tokens="71k", later_turns=17)
+    for text in (f"saves ${inline - delegated:.3f}", f"${inline:.3f}", f"${delegated:.3f}"):
+        expect(result).to_contain_text(text)
+
+    reader.edit("case_count = 40", "case_count = 1")
+    reader.edit("order_count = 60", "order_count = 2")
+    reader.edit("range(1, 41)", "range(1, 3)")
+    reader.edit("max_concurrent=20", "max_concurrent=2")
+    reader.command("notebook:run-all-cells")
+    expect(reader.cell("trip_limits")).to_contain_text("Concurrent subagent limit reached (2)")
+    assert reader.page.locator("[data-mime-type='application/vnd.jupyter.stderr']").all_inner_texts() == []
