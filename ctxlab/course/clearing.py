@@ -196,6 +196,8 @@ def advice(turns: Sequence[Turn], ranked: Sequence[Choice], ttl: TTL | None) -> 
         )
     else:
         verdict = "**{name}**, for {usd:$} a session. Keeping everything would overflow the window."
+    if best is not keeping and keeping.fits and best.usd > 0.95 * keeping.usd:
+        verdict += " So small a saving is hardly worth what it loses."
     if not facts.compaction:
         verdict += " This model has no compaction on the server."
     sentence = say(

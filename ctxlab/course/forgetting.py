@@ -141,7 +141,7 @@ def scorecard(probes: pd.DataFrame, bills: Mapping[str, float]) -> tuple[Shown, 
     card["last prompt, tokens"] = _longest(probes).groupby("policy")["tokens"].mean()
     card["bill (simulated)"] = pd.Series(bills)
     note = say(
-        "{origin}. {unscored} of {all} replies were cut off or refused, and count as neither right nor wrong.",
+        "{origin}. {unscored} of {all} replies were cut off or refused, and are neither right nor wrong.",
         origin=style.origin(probes),
         unscored=(~probes["outcome"].isin(SCORED)).sum(),
         all=len(probes),

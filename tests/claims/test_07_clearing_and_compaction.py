@@ -126,7 +126,7 @@ def test_the_readers_session_gets_the_cheapest_policy_and_its_bill(lesson):
     ("changes", "said"),
     [
         ({"turns": 5}, "Keep everything"),
-        ({"result_tokens": 300}, "Keep everything"),
+        ({"result_tokens": 300}, "hardly worth"),
         ({"gap_seconds": 400}, "compact past 50,000"),
         ({"may_lose": "old tool results"}, "clear past"),
         ({"may_lose": "the oldest turns", "ttl": None}, "truncate past"),

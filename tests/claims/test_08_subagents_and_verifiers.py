@@ -77,13 +77,13 @@ def test_the_job_and_its_cliff_are_as_the_prose_says(lesson):
 def test_every_range_in_which_delegating_pays_is_stated(lesson):
     costs = {files: by_hand(files, parent=100_000, later=0) for files in range(1, 41)}
     assert [files for files, (inline, away) in costs.items() if away < inline] == [
-        *range(6, 28),
-        *range(34, 41),
+        *range(5, 28),
+        *range(32, 41),
     ]
     said = advice(lesson, parent_tokens=100_000, later_turns=0, files=30)
     assert (
-        "pays at 6 to 27 files, and 34 or more files" in said
-        and "reading 6 to 27 files, or 34 or more" in said
+        "pays at 5 to 27 files, and 32 or more files" in said
+        and "reading 5 to 27 files, or 32 or more" in said
     )
     assert f"costs ${costs[30][1] - costs[30][0]:.3f} more" in said
 
@@ -146,7 +146,7 @@ def test_the_figures_in_the_solutions(lesson):
 def test_in_a_browser_the_reader_types_a_job_and_changes_numbers(reader):
     reader.run("08")
     result = reader.set(later_turns=0, parent_tokens="100,000")
-    expect(result).to_contain_text("6 to 27 files, and 34 or more files")
+    expect(result).to_contain_text("5 to 27 files, and 32 or more files")
     inline, delegated = by_hand(53, file=2_300, parent=71_000, later=17)
     result = reader.set(files=53, file_tokens=2_300, parent_tokens="71k", later_turns=17)
     for text in (f"saves ${inline - delegated:.3f}", f"${inline:.3f}", f"${delegated:.3f}"):
