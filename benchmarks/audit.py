@@ -1,7 +1,7 @@
-"""Time `ctxlab audit --json` beside ccusage, on copies of a folder of Claude Code logs.
+"""Time the audit: totals beside ccusage, a whole report, and how explaining grows with a session's length.
 
     npm install --prefix SCRATCH ccusage@20.0.24
-    python benchmarks/audit.py LOGS --ccusage SCRATCH/node_modules/.bin/ccusage
+    python benchmarks/audit.py LOGS --ccusage SCRATCH/node_modules/.bin/ccusage --fleet TEAM_LOGS
 
 The logs are only read. Both programs run on a temporary copy, with a temporary home. Needs Linux.
 """
@@ -20,8 +20,9 @@ from contextlib import suppress
 from pathlib import Path
 from statistics import median
 
-from ctxlab.accounting.policies import CapOutput, ClearToolResults, Compact, Policy
-from ctxlab.audit.replay import Change, Replay
+from ctxlab.accounting.usage import Usage
+from ctxlab.audit.levers import Change
+from ctxlab.audit.replay import Replay
 from ctxlab.audit.threads import load_profile
 
 AUDIT = [sys.executable, "-c", "import sys, ctxlab.cli; sys.exit(ctxlab.cli.main())", "audit", "--json"]
@@ -83,18 +84,65 @@ def compare(commands: dict[str, list[str]], environment: dict[str, str], runs: i
 def slowest_repricing() -> float:
     """Milliseconds for the lesson's sliders, with every lever on."""
     replay, times = Replay(load_profile("long-session-1h-cache").threads), []
-    for trigger in (50_000, 100_000, 300_000):
-        clear = ClearToolResults(50_000, clear_at_least=12_500)
+    for trigger in (100_000, 150_000, 300_000):
         start = time.perf_counter()
-        replay.outcome(Change(Policy(cap=CapOutput(1_000), clear=clear, compact=Compact(trigger)), "5m"), 0.5)
+        replay.outcome(Change(read_cap=1_000, compact=trigger, ttl="5m", model="claude-sonnet-5-6"))
         times.append(time.perf_counter() - start)
     return max(times) * 1e3
+
+
+def write_session(path: Path, requests: int) -> None:
+    """One made-up session that reads a file at each step, and is compacted after every 100."""
+    lines = []
+    for number in range(requests):
+        step, call = number % 100, {"type": "tool_use", "id": f"t{number}", "name": "Read", "input": {}}
+        cached = 20_000 + 1_500 * (step - 1) if step else 15_000
+        usage = Usage(0, 20_000 + 1_500 * step - cached, 0, cached, 100).to_api()
+        reply = {"id": f"m{number}", "model": "claude-opus-4-7", "usage": usage, "content": [call]}
+        result = {"type": "tool_result", "tool_use_id": call["id"], "content": "x" * 4_000}
+        records = [
+            {"type": "assistant", "message": reply},
+            {"type": "user", "message": {"content": [result]}},
+        ]
+        records += [{"type": "system", "subtype": "compact_boundary"}] * (step == 99)
+        lines += [record | {"sessionId": "s", "timestamp": 1.78e9 + 10 * number} for record in records]
+    path.write_text("".join(json.dumps(line | {"uuid": str(n)}) + "\n" for n, line in enumerate(lines)))
+
+
+def explaining() -> None:
+    seconds = []
+    with tempfile.TemporaryDirectory() as scratch:
+        for requests in (2_000, 20_000):
+            write_session(path := Path(scratch, "s.jsonl"), requests)
+            _, cpu, report = timed([*AUDIT, str(path)], own_home(scratch))
+            if report["threads"][0]["requests"] != requests or not report["replay"]["options"]:
+                sys.exit(f"The session of {requests:,} requests was not explained and replayed.")
+            seconds.append(cpu)
+    few, many = seconds
+    print(f"Explaining 20,000 requests takes {many:.1f} s of CPU, {many / few:.1f} times as long as 2,000.")
+
+
+def whole_report(folder: Path) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        command = [*AUDIT, str(folder), "--html", f"{scratch}/page.html"]
+        wall, cpu, report = timed(command, own_home(scratch))
+        memory = peak_megabytes(command, own_home(scratch))
+        print(
+            f"The report and page on {report['total']['requests']:,} requests in {len(report['by_session'])} "
+            f"sessions: {wall:.1f} s wall, {cpu:.1f} s CPU, {memory:.0f} MB."
+        )
+
+
+def own_home(scratch: str) -> dict[str, str]:
+    kept = {name: os.environ[name] for name in ("PATH", "PYTHONPATH") if name in os.environ}
+    return kept | {"HOME": scratch, "CLAUDE_CONFIG_DIR": scratch}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("logs", type=Path, help="a folder of logs to multiply")
     parser.add_argument("--ccusage", default=shutil.which("ccusage"), help="its executable")
+    parser.add_argument("--fleet", type=Path, help="a team's logs, for the whole report")
     parser.add_argument("--megabytes", type=int, default=500)
     parser.add_argument("--runs", type=int, default=5)
     options = parser.parse_args()
@@ -109,14 +157,16 @@ def main() -> None:
     for copies in (tenth, 10 * tenth):
         with tempfile.TemporaryDirectory() as scratch:
             multiply(options.logs, files, copies, Path(scratch))
-            environment = {"PATH": os.environ["PATH"], "HOME": scratch, "CLAUDE_CONFIG_DIR": scratch}
-            commands = {"ctxlab": [*AUDIT, f"{scratch}/projects"]}
+            commands = {"ctxlab": [*AUDIT, "--totals", f"{scratch}/projects"]}
             if options.ccusage:
                 commands["ccusage"] = [options.ccusage, "claude", "daily", "--offline", "--json"]
             print(f"{copies * megabytes:,.0f} MB")
-            seconds.append(compare(commands, environment, options.runs))
+            seconds.append(compare(commands, own_home(scratch), options.runs))
     print(f"Ten times the logs take {seconds[1] / seconds[0]:.1f} times as long.")
     print(f"Re-pricing 284 requests takes at most {slowest_repricing():.0f} ms.")
+    explaining()
+    if options.fleet:
+        whole_report(options.fleet)
 
 
 if __name__ == "__main__":

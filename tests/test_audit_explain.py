@@ -1,33 +1,29 @@
 import json
 import re
-from itertools import pairwise
 
 import pytest
 from claude_code_logs import MODEL, Log, agent, main
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ctxlab.accounting.policies import CapOutput, ClearToolResults, Compact, Policy
 from ctxlab.accounting.usage import Usage, price
-from ctxlab.audit import command, explain
-from ctxlab.audit.bill import charge_of
+from ctxlab.audit import explain
+from ctxlab.audit.exchange import Detail, Exchange, Piece, billed
+from ctxlab.audit.levers import Change
 from ctxlab.audit.read import read_bill, read_threads
-from ctxlab.audit.replay import Change, Replay
-from ctxlab.audit.report import recommended
-from ctxlab.audit.threads import Exchange, Piece, thread_of
+from ctxlab.audit.replay import Replay
+from ctxlab.audit.report import audit
+from ctxlab.audit.text import as_text
+from ctxlab.audit.threads import thread_of
 
 
 def threads(log, folder):
     return read_threads(read_bill(log.save(folder)))
 
 
-def saved(replay, change, reread=0.0):
-    return replay.unchanged.usd - replay.outcome(change, reread).usd
-
-
 def test_a_result_is_written_once_and_read_by_every_later_request(tmp_path):
     [thread] = threads(agent(10), tmp_path)
-    first = explain.dearest_results(thread)[0]
+    first = explain.summary(thread)["dearest_results"][0]
     assert (first["tool"], first["line"], first["first_request"], first["requests"]) == ("Read", 3, 2, 9)
     assert first["tokens"] == pytest.approx(5_000, rel=0.01)
     assert first["usd"] == pytest.approx(first["tokens"] * (6.25 + 8 * 0.5) / 1e6)
@@ -51,7 +47,7 @@ def test_each_miss_has_its_cause_and_its_dollars(tmp_path):
     log.user("summary")
     log.reply(Usage(cache_write_5m=100_000), model="claude-opus-4-8")
     [thread] = threads(log, tmp_path)
-    misses = explain.cache_misses(thread)
+    misses = sorted(explain.cache_misses(thread), key=lambda miss: miss["request"])
     causes = ["expiry", "tools_changed", "unexplained", "model switch", "compaction"]
     assert [(miss["request"], miss["cause"]) for miss in misses] == list(enumerate(causes, start=2))
     assert [miss["usd"] for miss in misses] == pytest.approx([0.1 * (6.25 - 0.5)] * 5)
@@ -76,6 +72,7 @@ def test_a_compaction_by_the_server_is_a_compaction_too(tmp_path):
     log.reply(answer | {"iterations": [summary, answer]})
     [thread] = threads(log, tmp_path)
     assert [miss["cause"] for miss in explain.cache_misses(thread)] == ["compaction"]
+    assert sum(explain.pooled([thread])["usd_by_class"].values()) == pytest.approx(thread.usd)
     assert [row["kind"] for row in explain.in_context(thread, 6)] == ["system", "text"]
     assert Replay([thread]).check()["unchanged_error"] == pytest.approx(0, abs=1e-6)
 
@@ -126,8 +123,9 @@ def test_whatever_is_logged_the_parts_add_up_and_the_replay_returns_the_bill(req
         usage = Usage(uncached, written - for_an_hour, for_an_hour, read, 50)
         response = {"model": model, "usage": usage.to_api() | {"speed": speed}}
         at += pause
-        exchanges.append(Exchange(at, response, charge_of(response, "", "", True), arrived, compacted))
-    thread = thread_of("main", exchanges)
+        exchanges.append(Exchange("", "", "", "", at, *billed(response)))
+        exchanges[-1].detail = Detail(response, at, 0, arrived, compacted)
+    thread = thread_of(exchanges)
     sizes = [sum(parts.values()) for parts in explain.context_by_request(thread)]
     assert sizes == [request.usage.prompt for request in thread.requests]
     paid = sum(price(r.usage._replace(output=0), r.model) * r.multiplier for r in thread.requests)
@@ -138,9 +136,9 @@ def test_whatever_is_logged_the_parts_add_up_and_the_replay_returns_the_bill(req
 def test_a_longer_ttl_prevents_an_expiry_and_pays_more_for_every_write(tmp_path):
     dearer_writes = 65_000 * (10 - 6.25) / 1e6
     steady = Replay(threads(agent(10), tmp_path))
-    assert saved(steady, Change(ttl="1h")) == pytest.approx(-dearer_writes)
+    assert steady.saved(Change(ttl="1h")) == pytest.approx(-dearer_writes)
     paused = Replay(threads(agent(10, pauses={10: 600}), tmp_path))
-    assert saved(paused, Change(ttl="1h")) == pytest.approx(60_000 * (6.25 - 0.5) / 1e6 - dearer_writes)
+    assert paused.saved(Change(ttl="1h")) == pytest.approx(60_000 * (6.25 - 0.5) / 1e6 - dearer_writes)
 
 
 def test_an_unexplained_miss_is_carried_over_and_no_ttl_prevents_it(tmp_path):
@@ -150,68 +148,13 @@ def test_an_unexplained_miss_is_carried_over_and_no_ttl_prevents_it(tmp_path):
     check = replay.check()
     assert check["unchanged_usd"] == pytest.approx(check["logged_usd"])
     assert check["logged_usd"] - check["rules_only_usd"] == pytest.approx(60_000 * (6.25 - 0.5) / 1e6)
-    assert replay.rows(Change(ttl="1h"))[0][-1].usage.cache_read == 0
+    assert replay.saved(Change(ttl="1h")) == pytest.approx(-125_000 * (10 - 6.25) / 1e6)
 
 
 def test_another_model_counts_with_its_own_tokenizer(tmp_path):
     replay = Replay(threads(agent(10, model="claude-opus-4-6"), tmp_path))
     moved = replay.outcome(Change(model="claude-opus-4-7"))  # At the same prices.
     assert moved.usd == pytest.approx(1.3 * replay.unchanged.usd, rel=1e-3)
-
-
-def test_reading_again_eats_the_saving_and_a_loss_is_shown_as_one(tmp_path):
-    replay = Replay(threads(agent(20), tmp_path))
-    cap = Change(Policy(cap=CapOutput(1_000)))
-    assert (
-        saved(replay, cap) > saved(replay, cap, 0.5) > saved(replay, cap, 1.0) == pytest.approx(0, abs=1e-3)
-    )
-    assert saved(replay, Change(Policy(clear=ClearToolResults(110_000))), reread=1.0) < 0
-    options = replay.ranking()
-    assert all(a["saved_usd"] >= b["saved_usd"] for a, b in pairwise(options))
-    by_name = {" + ".join(option["levers"]): option for option in options}
-    assert by_name["1h cache"]["saved_usd"] < 0
-    assert by_name["1h cache"]["parameters"] == {"cache_control": {"type": "ephemeral", "ttl": "1h"}}
-    tried = {
-        trigger: saved(replay, Change(Policy(compact=Compact(trigger))), 0.5)
-        for trigger in (50_000, 75_000, 100_000)
-    }
-    best = max(tried, key=tried.get)
-    compact = by_name[f"compact at {best // 1000}k"]
-    assert Policy.from_request(compact["parameters"]) == Policy(compact=Compact(best))
-    assert compact["saved_usd"] == tried[best] and compact["peak_context"] < 115_000
-
-
-def test_no_parameter_is_offered_that_the_model_would_refuse(tmp_path):
-    options = Replay(threads(agent(20, model="claude-opus-4-5"), tmp_path)).ranking()
-    [compact] = [option for option in options if option["levers"][0].startswith("compact")]
-    assert compact["parameters"] == {} and "your own code" in compact["by_hand"][0]
-
-
-def test_the_recommendation_is_the_simplest_that_nearly_matches_the_best():
-    def option(saved, levers, model=None, fits=True):
-        return {"saved_usd": saved, "levers": list(levers), "model": model, "fits_window": fits}
-
-    ranking = [option(90, "m", "m"), option(50, "x", fits=False), option(30, "abc"), option(28, "ab")]
-    assert recommended([*ranking, option(26, "a")])["levers"] == ["a", "b"]
-    assert recommended([*ranking, option(27.5, "a")])["levers"] == ["a"]
-    assert recommended([option(90, "m", "m"), option(-1, "a")]) is None
-
-
-def test_the_advice_comes_first_and_its_parameters_can_be_pasted(tmp_path, capsys):
-    path = str(agent(40).save(tmp_path))
-    main([path, "--json"])
-    parameters = json.loads(capsys.readouterr().out)["replay"]["recommended"]["parameters"]
-    main([path])
-    printed = capsys.readouterr().out
-    code = re.search(r"settings\):\n(.*?)\n\nThread main", printed, re.DOTALL)[1]
-    assert eval(f"dict({code})") == parameters != {}
-    assert max(map(len, code.splitlines())) <= 110
-
-
-def test_a_session_that_ran_with_a_longer_window_is_not_said_to_overflow(tmp_path):
-    options = Replay(threads(agent(5, growth=60_000, model="claude-sonnet-4-5[1m]"), tmp_path)).ranking()
-    [longer_ttl] = [option for option in options if option["levers"] == ["1h cache"]]
-    assert longer_ttl["peak_context"] == 260_000 and longer_ttl["fits_window"]
 
 
 def test_minor_threads_get_one_row_each_dearest_first(tmp_path, capsys):
@@ -234,7 +177,7 @@ def test_reports_hold_no_text_unless_asked_and_names_stay_text(tmp_path, capsys)
     printed, html = capsys.readouterr().out, page.read_text(encoding="utf-8")
     assert "PRIVATE" not in printed + html and "\x1b" not in printed
     assert "<script" not in html and "&lt;script" in html
-    assert html.count("src=") == html.count('src="data:image/png') == 3 and "href=" not in html
+    assert html.count("src=") == html.count('src="data:image/png') >= 3 and "href=" not in html
     main([str(path), "--text"])
     assert "PRIVATE" in capsys.readouterr().out
     assert path.read_bytes() == before
@@ -261,17 +204,85 @@ def test_many_sessions_are_ranked_and_one_can_be_chosen(tmp_path, capsys):
         assert main([str(tmp_path), *wrong]) == 1
 
 
-def test_a_very_large_session_is_explained_only_when_asked_for(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(command, "LARGE_SESSION_REQUESTS", 2)
-    path = str(agent(3).save(tmp_path))
-    main([path])
-    assert capsys.readouterr().out.endswith("--session s1\n")
-    main([path, "--session", "s1"])
-    assert "Thread main" in capsys.readouterr().out
-
-
 def test_a_session_with_no_response_costs_nothing(tmp_path, capsys):
     log = Log()
     log.user()
     assert main([str(log.save(tmp_path))]) == 0
     assert "$0.00 for 0 requests" in capsys.readouterr().out
+
+
+def test_misses_are_listed_by_cost_without_those_that_lost_nothing_and_long_pauses_get_a_line(tmp_path):
+    log = agent(10, pauses={3: 600, 9: 7_200})
+    log.lines[9]["message"]["diagnostics"] = {"cache_miss_reason": {"type": "unavailable"}}
+    report = audit(log.save(tmp_path))
+    assert [miss["request"] for miss in report["threads"][0]["cache_misses"]] == [9, 3]
+    assert report["misses"]["first"]["request"] == 3
+    assert report["misses"]["long_pauses"] == {"count": 1, "tokens": 55_000, "usd": pytest.approx(0.31625)}
+    assert "$0.32 went on 1 pause of over an hour" in as_text(report)
+
+
+def test_an_advisor_is_named_and_its_passes_are_in_every_sum(tmp_path):
+    log, first = Log(), Usage(cache_write_5m=2_000, cache_read=490_000, output=100).to_api()
+    log.reply(Usage(cache_read=490_000, output=300), model="claude-opus-5")
+    log.result("ok")
+    advice = Usage(input=497_522, output=2_000).to_api() | {
+        "type": "advisor_message",
+        "model": "claude-fable-5-1",
+    }
+    answer = Usage(cache_write_5m=2_590, cache_read=492_000, output=300).to_api()
+    log.reply(answer | {"iterations": [first, advice, answer]}, model="claude-opus-5")
+    report = audit(log.save(tmp_path))
+    [thread] = report["threads"]
+    assert report["advisors"]["usd"] == pytest.approx(4.97522 + 0.1)
+    assert (thread["peak_context"], thread["cache_misses"]) == (494_590, [])
+    assert sum(sum(row.values()) for row in thread["usd_by_request"]) == pytest.approx(report["total"]["usd"])
+    output = report["usd_by_class"]["output"] + 0.1
+    assert sum(thread["input_usd_by_part"].values()) == pytest.approx(report["total"]["usd"] - output)
+    assert "the largest rise is in the advisor" in as_text(report)
+
+
+def test_one_unpriced_response_leaves_the_rest_explained_and_replayed(tmp_path):
+    log = agent(60)
+    whole = audit(log.save(tmp_path))
+    log.lines[21]["message"]["model"] = "claude-next"
+    report = audit(log.save(tmp_path))
+    assert report["threads"][0]["usd"] == pytest.approx(report["total"]["usd"])
+    assert next(iter(report["usd_by_class"])) == "cache_read" and report["misses"]["count"] == 0
+    saved = [each["replay"]["recommended"]["saved_usd"] for each in (whole, report)]
+    assert saved[1] == pytest.approx(saved[0], rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("cause", "later", "usd"),
+    [
+        ("more_requests", {"count": 8}, 4 * 0.0525),
+        ("longer_contexts", {"usage": Usage(cache_read=300_000, output=100)}, 4 * 0.1),
+        ("more_output", {"usage": Usage(cache_read=100_000, output=1_100)}, 4 * 0.025),
+        ("dearer_models", {"model": "claude-fable-5"}, 4 * 0.0525),
+        ("more_misses", {"last": Usage(cache_write_5m=100_000, output=100)}, 0.575),
+    ],
+)
+def test_a_change_between_periods_is_put_down_to_the_one_thing_that_changed(tmp_path, cause, later, usd):
+    def day(number, count=4, usage=Usage(cache_read=100_000, output=100), model=MODEL, last=None):  # noqa: B008
+        log = Log(f"day{number}")
+        log.user(after=number * 86_400)
+        for each in [usage] * (count - 1) + [last or usage]:
+            log.reply(each, model=model)
+        log.save(tmp_path)
+
+    day(0)
+    day(1, **later)
+    parts = audit(tmp_path)["change"]["usd_by_cause"]
+    assert parts == pytest.approx(dict.fromkeys(parts, 0) | {cause: usd}, abs=1e-9)
+
+
+def test_a_page_opens_with_the_bill_its_cause_and_the_change_and_holds_no_hint_or_path(tmp_path):
+    folder, page = tmp_path / "home" / "ann", tmp_path / "page.html"
+    agent(40, cwd="/home/ann/shop").save(folder)
+    agent(2, session="s2", cwd="/home/ann/blog").save(folder)
+    (folder / "notes.jsonl").write_text("words")
+    main([str(folder), "--html", str(page)])
+    html = re.sub(r'src="[^"]*"', "", page.read_text(encoding="utf-8"))
+    assert re.findall(r"<h[12]>(\w+)", html)[:3] == ["Bill", "Why", "Try"]
+    assert "2 sessions in shop, blog, 2026-05-01." in html and "notes.jsonl" in html
+    assert "home" not in html and not re.search(r"--[a-z]", html)

@@ -1,16 +1,21 @@
-"""The audit on six published sessions. Run this file as a script to write the shipped profiles again."""
+"""The audit on published logs. Run this file as a script to write the shipped profiles again."""
 
+import csv
 import json
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from statistics import median
 
 import msgspec
 import pytest
 
-from ctxlab.audit import explain
+from ctxlab.audit import compactions, explain, periods
+from ctxlab.audit.compactions import Calibration, Restart
+from ctxlab.audit.exchange import CHARS_PER_TOKEN
 from ctxlab.audit.read import read_bill, read_threads
 from ctxlab.audit.replay import Replay
-from ctxlab.audit.report import bill_report
+from ctxlab.audit.report import audit, bill_report
 from ctxlab.audit.threads import PROFILES, Profile, load_profile
 
 # The error of the cache rules alone on each input bill, as docs/audit.md gives it.
@@ -28,18 +33,22 @@ CREDITS = {
     "model-switch-broken-line": "Computed from a log published by Entire Inc. (github.com/entireio/cli, "
     "commit 394f81fab87f, MIT licence).",
 }
+COMPACTIONS_CREDIT = (
+    "Source: the published Claude Code logs of entireio/cli, FSM1/cipher-box, marot/spotter and "
+    "JanDeDobbeleer/oh-my-posh (MIT) and PackmindHub/context-evaluator (Apache-2.0), on GitHub."
+)
 
 
 @cache
 def audited(folder):
     bill = read_bill(folder)
-    return bill_report(bill), read_threads(bill)
+    return bill, bill_report(bill), read_threads(bill)
 
 
 @pytest.fixture(params=RULES_ONLY_ERROR)
 def case(request, shared):
     expected = json.loads((shared / "transcripts" / "expected.json").read_text())["cases"][request.param]
-    return request.param, expected, *audited(shared / "transcripts" / request.param)
+    return request.param, expected, *audited(shared / "transcripts" / request.param)[1:]
 
 
 def test_totals_are_exact(case):
@@ -54,16 +63,23 @@ def test_totals_are_exact(case):
 
 
 def test_threads_and_misses_are_those_observed(case):
-    _, expected, _, (main, *others) = case
+    _, expected, report, (main, *others) = case
     assert len(main.requests) == expected["main"]["requests"]
     assert sum(len(thread.requests) for thread in others) == expected["sidechain"]["requests"]
     assert sum(request.compacted for request in main.requests) == len(expected["compactions"])
-    found = [(miss["request"], miss["logged_reason"]) for miss in explain.cache_misses(main)]
-    assert found == [(drop["main_request"], drop["logged_reason"]) for drop in expected["cache_read_drops"]]
+    found = {miss["request"]: miss["logged_reason"] for miss in explain.cache_misses(main)}
+    drops = {drop["main_request"]: drop["logged_reason"] for drop in expected["cache_read_drops"]}
+    assert found.items() <= drops.items()
+    for number in drops.keys() - found.keys():  # Only those that lost next to nothing are left out.
+        before, usage = (request.usage for request in main.requests[number - 2 : number])
+        assert min(before.prompt - before.input, usage.prompt) - usage.cache_read <= explain.SMALLEST_MISS
     for thread in (main, *others):
         parts = explain.context_by_request(thread)
         assert [sum(row.values()) for row in parts] == [request.usage.prompt for request in thread.requests]
         assert not any("unknown tool results" in row for row in parts)
+    assert sum(explain.pooled([main, *others])["usd_by_class"].values()) == pytest.approx(
+        report["total"]["usd"]
+    )
 
 
 def test_the_unchanged_replay_returns_the_bill_and_the_rules_alone_do_not(case):
@@ -73,8 +89,66 @@ def test_the_unchanged_replay_returns_the_bill_and_the_rules_alone_do_not(case):
     assert check["rules_only_error"] == pytest.approx(RULES_ONLY_ERROR[name], abs=0.0005)
 
 
+def test_claude_code_is_advised_only_what_it_can_set(shared):
+    replay = audit(shared / "transcripts" / "compaction-with-subagents")["replay"]
+    windows = [option["settings"].get("autoCompactWindow") for option in replay["options"]]
+    assert min(filter(None, windows)) >= 100_000
+    assert all(option["settings"] and not option["parameters"] for option in replay["options"])
+    assert replay["recommended"]["saved_usd_range"][0] > 0
+    assert replay["compactions"] == replay["calibration"]["compactions"] == 1
+
+
+def test_a_team_s_gzipped_logs(shared):
+    bill, report, threads = audited(shared / "fleet")
+    total = report["total"]
+    written = total["cache_write_5m"] + total["cache_write_1h"]
+    counts = [total["requests"], total["input"], written, total["cache_read"], total["output"]]
+    assert counts == [17_445, 431_893, 66_498_258, 1_713_602_811, 3_192_540]
+    assert (len(report["by_day"]), set(report["by_project"])) == (64, {"cli", "entire-graph", "skills"})
+    assert report["period"] == {"from": "2026-01-05", "to": "2026-07-23"}
+    for groups in (report["by_day"], report["by_project"]):
+        assert sum(row["usd"] for row in groups.values()) == pytest.approx(total["usd"])
+    change = periods.change(bill.exchanges, threads)
+    assert change["before"]["usd"] + change["after"]["usd"] == pytest.approx(total["usd"])
+    assert sum(change["usd_by_cause"].values()) == pytest.approx(change["usd"])
+
+
+def test_the_back_test_is_as_the_docs_give_it(shared):
+    found = compactions.back_test(audited(shared / "fleet")[2])
+    docs = (Path(__file__).parents[1] / "docs" / "audit.md").read_text(encoding="utf-8")
+    for name in ("calibrated", "summary_alone"):
+        assert f"| {found[name]['median_error']:.1%} | {found[name]['bias']:+.1%} |".replace("-", "−") in docs
+    assert f"{found['within_range']} of the {found['compactions']}" in docs
+
+
 def profile_of(folder):
-    return Profile(CREDITS[folder.name], tuple(audited(folder)[1]))
+    def bare(request):
+        return replace(request, added=tuple(piece._replace(file=0) for piece in request.added))
+
+    threads = (replace(each, requests=tuple(map(bare, each.requests))) for each in audited(folder)[2])
+    return Profile(CREDITS[folder.name], tuple(threads))
+
+
+def calibration_of(table):
+    with table.open(encoding="utf-8") as file:
+        rows = [{k: int(v) if v.isdecimal() else v for k, v in row.items()} for row in csv.DictReader(file)]
+    # A first prompt of over 60,000 tokens holds history as well as the fixed prefix.
+    kept = [row for row in rows if row["first_prompt_tokens"] <= 60_000]
+    restarts = [
+        Restart(
+            row["prompt_tokens_after"] - row["first_prompt_tokens"],
+            0,
+            min(row["cache_read_after"] / row["first_prompt_tokens"], 1),
+            row["summary_chars"] / CHARS_PER_TOKEN,
+        )
+        for row in kept
+    ]
+    pairs = [(row["reread_chars_after"], row["reread_chars_before"]) for row in kept]
+    rereads = [(after - before) / CHARS_PER_TOKEN for after, before in pairs if "" not in (after, before)]
+    headroom = 200_000 - median(row["logged_pre_tokens"] for row in rows if row["trigger"] == "auto")
+    return Calibration(
+        COMPACTIONS_CREDIT, len(kept), compactions.cases(restarts, rereads), round(headroom, -3)
+    )
 
 
 @pytest.mark.parametrize("name", CREDITS)
@@ -82,15 +156,21 @@ def test_a_shipped_profile_is_what_its_log_gives(shared, name):
     assert load_profile(name) == profile_of(shared / "transcripts" / name)
 
 
+def test_the_shipped_calibration_is_what_the_published_compactions_give(shared):
+    assert compactions.published() == calibration_of(shared / "published" / "claude_code_compactions.csv")
+
+
 @pytest.mark.parametrize("name", CREDITS)
 def test_a_shipped_profile_holds_no_text(name):
     pieces = [piece for request in load_profile(name).threads[0].requests for piece in request.added]
-    assert {piece.text for piece in pieces} == {""}
+    assert {(piece.text, piece.file) for piece in pieces} == {("", 0)}
     assert all(piece.tool.isidentifier() for piece in pieces if piece.tool)
 
 
 if __name__ == "__main__":
+    SHARED = Path(__file__).resolve().parents[2] / "shared"
     for name in CREDITS:
-        profile = profile_of(Path(__file__).resolve().parents[2] / "shared" / "transcripts" / name)
-        data = msgspec.json.encode(profile).replace(b'{"at"', b'\n{"at"')
+        data = msgspec.json.encode(profile_of(SHARED / "transcripts" / name)).replace(b'{"at"', b'\n{"at"')
         (PROFILES / f"{name}.json").write_bytes(data + b"\n")
+    measured = calibration_of(SHARED / "published" / "claude_code_compactions.csv")
+    (PROFILES / "compactions.json").write_bytes(msgspec.json.encode(measured) + b"\n")

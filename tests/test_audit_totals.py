@@ -1,3 +1,4 @@
+import gzip
 import json
 import subprocess
 import sys
@@ -9,9 +10,10 @@ from hypothesis import strategies as st
 
 import ctxlab
 from ctxlab.accounting.usage import Usage
-from ctxlab.audit import logs, read
+from ctxlab.audit import read
 from ctxlab.audit.read import read_bill, read_threads
-from ctxlab.audit.report import bill_report
+from ctxlab.audit.readers import lines as logs
+from ctxlab.audit.report import audit, bill_report
 
 
 def report(*paths, **options):
@@ -142,11 +144,14 @@ def test_where_a_file_is_cut_into_shares_changes_nothing(torn_log, share):
 
 
 @pytest.mark.filterwarnings("ignore:.*use of fork")
-def test_workers_agree_with_one_process_and_long_reads_show_progress(torn_log, monkeypatch, capsys):
+def test_workers_agree_with_one_process_and_only_a_terminal_shows_progress(torn_log, monkeypatch, capsys):
     alone = report(torn_log)
     for name, value in {"SHARE": 1_000, "LONG_READ": 0, "PROGRESS_AFTER": 0}.items():
         monkeypatch.setattr(read, name, value)
     assert report(torn_log, workers=2) == alone
+    assert capsys.readouterr().err == ""
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    report(torn_log)
     assert "Reading logs: 100%" in capsys.readouterr().err
 
 
@@ -267,7 +272,7 @@ def test_responses_with_no_id_at_all_are_told_apart_by_what_they_hold(tmp_path):
     for line in log.lines:
         line["uuid"] = line["parentUuid"] = line["message"]["id"] = None
     bill = read_bill(log.save(tmp_path), log.save(tmp_path / "copy"))
-    assert len(bill.charges) == len(read_threads(bill)[0].requests) == 4
+    assert len(bill.exchanges) == len(read_threads(bill)[0].requests) == 4
 
 
 def test_subagent_files_that_were_not_named_are_pointed_out_and_not_read(tmp_path):
@@ -305,6 +310,103 @@ def test_recordings_are_billed_as_they_were_paid_for(tmp_path, server):
     torn = report(tmp_path)
     assert torn["total"]["usd"] == pytest.approx(paid)
     assert torn["skipped"][0]["line"] == len(file.read_bytes().splitlines())
+
+
+def relayed(session):
+    log = Log(session)
+    for tokens in (10_000, 20_000, 30_000):
+        log.user()
+        for output in (9, 101):
+            log.reply(Usage(input=tokens, output=output), id="relay")
+    return log
+
+
+def test_a_gateway_that_reuses_one_id_hides_no_response_and_a_fork_s_copies_count_once(tmp_path):
+    relayed("a").save(tmp_path)
+    relayed("b").save(tmp_path)
+    for _ in range(2):
+        total = report(tmp_path)["total"]
+        assert (total["requests"], total["input"], total["usd"]) == (6, 120_000, pytest.approx(0.61515))
+        assert [len(thread.requests) for thread in read_threads(read_bill(tmp_path))] == [3, 3]
+        fork = relayed("a")
+        fork.lines = [line | {"sessionId": "fork"} for line in fork.lines]
+        fork.save(tmp_path, "fork")
+
+
+def test_a_response_whose_input_grows_as_it_streams_is_still_one(tmp_path):
+    log = Log()
+    log.reply(Usage(input=100, output=1), id="one", requestId="r")
+    log.result("done")
+    log.reply(Usage(input=900, output=50), id="one", requestId="r")
+    assert [report(log.save(tmp_path))["total"][key] for key in ("requests", "input")] == [1, 900]
+
+
+@pytest.mark.parametrize("marked", [True, False], ids=["forkedFrom", "by its times"])
+def test_a_fork_pays_only_for_what_it_added_even_if_it_is_the_smaller_file(tmp_path, marked):
+    agent(30, session="parent").save(tmp_path)
+    fork = agent(10, session="parent")
+    copied = {"sessionId": "fork"} | ({"forkedFrom": {"sessionId": "parent"}} if marked else {})
+    fork.lines, fork.session = [line | copied for line in fork.lines], "fork"
+    fork.now += 0 if marked else 3_600
+    fork.reply(Usage(cache_write_5m=5_000, cache_read=65_000))
+    fork.save(tmp_path)
+    sessions = report(tmp_path)["by_session"]
+    assert (sessions["parent"]["requests"], sessions["fork"]["usd"]) == (30, pytest.approx(0.06375))
+    [thread] = read_threads(read_bill(tmp_path).of_session("fork"))
+    assert thread.requests[0].added[0].tokens == pytest.approx(20_000, rel=0.05)
+
+
+def test_a_workflow_s_journal_and_other_json_files_leave_the_bill_exact(tmp_path):
+    agent(2).save(tmp_path)
+    helper, folder = Log(), tmp_path / "s1" / "subagents" / "workflows" / "wf_1"
+    helper.reply(Usage(input=1_000), id="helper", agentId="a1", isSidechain=True)
+    helper.save(folder, "agent-a1")
+    (folder / "journal.jsonl").write_text('{"type":"started","key":"k","agentId":"a1"}\n')
+    (folder / "agent-a1.meta.json").write_text('{"agentType":"general"}')
+    found = report(tmp_path)
+    assert (found["total"]["requests"], found["total"]["usd_is_lower_bound"]) == (3, False)
+    assert found["subagents"]["share"] == pytest.approx(0.005 / found["total"]["usd"])
+
+
+@pytest.mark.parametrize(("category", "usd"), [("cyber", 0.125), ("bio", 0.325)])
+def test_a_declined_attempt_is_free_unless_its_category_is_billed(tmp_path, category, usd):
+    declined = {"type": "message", "model": "claude-fable-5", "input_tokens": 20_000, "output_tokens": 0}
+    answer = {"input_tokens": 20_000, "output_tokens": 1_000}
+    usage = answer | {"iterations": [declined, answer | {"type": "fallback_message"}]}
+    block = {"type": "fallback", "from": {"model": "claude-fable-5"}, "trigger": {"category": category}}
+    log = Log()
+    log.reply(usage, id="one", model="claude-opus-4-8", message={"content": [block]})
+    log.reply(usage, id="one", model="claude-opus-4-8")
+    found = audit(log.save(tmp_path))
+    assert found["total"]["usd"] == pytest.approx(usd) == sum(found["usd_by_class"].values())
+
+
+def test_a_gzipped_log_counts_like_a_plain_one_and_its_damage_is_reported(tmp_path):
+    plain, zipped = agent(30).save(tmp_path / "a" / "logs"), tmp_path / "b" / "logs" / "s1.jsonl.gz"
+    zipped.parent.mkdir(parents=True)
+    zipped.write_bytes(data := gzip.compress(plain.read_bytes()))
+    assert audit(zipped.parent) == audit(plain.parent)
+    zipped.write_bytes(data[: len(data) // 2])
+    cut = report(zipped)
+    assert 0 < cut["total"]["requests"] < 30 and "gzip" in cut["skipped"][0]["why"]
+
+
+def test_days_and_projects_add_up_and_a_period_includes_both_its_ends(tmp_path, capsys):
+    log = Log("a")
+    for folder in ("/home/ann/shop", "/home/ann/shop/src", "/tmp"):
+        log.reply(Usage(input=200_000), cwd=folder)
+        log.user(after=86_400)
+    log.save(tmp_path)
+    agent(1, session="b", cwd="C:\\Users\\bo\\blog").save(tmp_path)
+    found = report(tmp_path)
+    assert {name: row["usd"] for name, row in found["by_project"].items()} == {"shop": 3, "blog": 0.1275}
+    days = {day: row["usd"] for day, row in found["by_day"].items()}
+    assert days == {"2026-05-01": 1.1275, "2026-05-02": 1, "2026-05-03": 1}
+    main([str(tmp_path), "--json", "--since", "2026-05-02", "--until", "2026-05-02"])
+    assert list(json.loads(capsys.readouterr().out)["by_day"]) == ["2026-05-02"]
+    assert main([str(tmp_path), "--since", "2027-01-01"]) == 0
+    assert "$0.00 for 0 requests" in capsys.readouterr().out
+    assert main([str(tmp_path), "--since", "2026-05-03", "--until", "2026-05-02"]) == 1
 
 
 def test_json_needs_no_heavy_library(tmp_path):

@@ -1,154 +1,116 @@
-"""Count every response once, price it, and add up by model and by session."""
+"""Count every response once, in the session that paid for it, and add up."""
 
-import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from datetime import date, timedelta
 from functools import cache
-from math import fsum
+from math import fsum, inf
+from operator import attrgetter
 from pathlib import Path
-from sys import intern
 from typing import Any
 
-import msgspec
+from ctxlab.accounting.usage import Usage
+from ctxlab.audit.exchange import Exchange
+from ctxlab.audit.readers.lines import Skipped
 
-from ctxlab.accounting.models import UnknownModel
-from ctxlab.accounting.usage import Usage, cost, multiplier_of, passes, price
-from ctxlab.audit.logs import Lines, LoggedUsage, Message, Record, Skipped
-
-# Before this version, Claude Code logged the output count that it had seen so far, not the last one.
-FINAL_OUTPUT_SINCE = (2, 1, 97)
-_NO_MESSAGE = Message()
-# As in us.anthropic.claude-opus-4-5-20251101-v1:0 and claude-opus-4-5@20251101.
-_CLOUD_ID = re.compile(r"(?:.*anthropic[./])?(claude-[\w-]+?)(?:-v\d+)?(?::\d+|@\d{8})?(\[1m\])?")
-_decode_usage = msgspec.json.Decoder(LoggedUsage, strict=False).decode
-
-
-class Charge(msgspec.Struct, gc=False):
-    """One response. `usd` is None for a model with no known price."""
-
-    file: str
-    session: str
-    model: str
-    usage: Usage
-    usd: float | None
-    final: bool  # Whether the output count is known to be the last one.
-
-    def supersedes(self, other: "Charge") -> bool:
-        return (self.usage.output, self.final) > (other.usage.output, other.final)
+UNDATED = "undated"
 
 
 @dataclass
 class Bill:
-    charges: dict[str, Charge] = field(default_factory=dict)  # By response id.
+    exchanges: list[Exchange] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
-    # The session of each compaction, and of each logged call that wrote a summary.
-    compactions: dict[str, str] = field(default_factory=dict)
-    summarisers: dict[str, str] = field(default_factory=dict)
+    compactions: dict[str, tuple[str, float | None]] = field(default_factory=dict)  # As in `Lines`.
 
-    def add(self, other: "Bill") -> None:
-        for key, charge in other.charges.items():
-            if key not in self.charges or charge.supersedes(self.charges[key]):
-                self.charges[key] = charge
-        self.skipped += other.skipped
-        self.compactions |= other.compactions
-        self.summarisers |= other.summarisers
-
-    def session(self, start: str) -> str:
-        """The id of the one session that begins this way."""
-        names = {charge.session for charge in self.charges.values()}
+    def of_session(self, start: str) -> "Bill":
+        """The part of the one session whose id begins this way."""
+        names = {each.session for each in self.exchanges}
         matches = [start] if start in names else [name for name in names if name.startswith(start)]
         if len(matches) != 1:
             raise ValueError(f"{len(matches) or 'No'} sessions have an id that starts with {start!r}.")
-        return matches[0]
+        bill = self._where(lambda session, _: session == matches[0])
+        files = {each.file for each in bill.exchanges}
+        bill.skipped = [s for s in self.skipped if s.file in files or matches[0] in Path(s.file).parts]
+        return bill
 
-    def of_session(self, session: str) -> "Bill":
-        charges = {key: charge for key, charge in self.charges.items() if charge.session == session}
-        files = {charge.file for charge in charges.values()}
+    def between(self, since: date | None, until: date | None) -> "Bill":
+        """The part from one day to another, both included."""
+        first, last = str(since or date.min), str(until or date.max)
+        if first > last:
+            raise ValueError(f"The period starts on {first}, after its end on {last}.")
+        bill = self._where(lambda _, at: first <= day_of(at) <= last)
+        undated = sorted({each.file for each in self.exchanges if each.at is None})
+        bill.skipped += [Skipped(file, 0, "responses with no time fall in no period") for file in undated]
+        return bill
+
+    def _where(self, wanted: Callable[[str, float | None], bool]) -> "Bill":
         return Bill(
-            charges,
-            [each for each in self.skipped if each.file in files or session in Path(each.file).parts],
-            {key: owner for key, owner in self.compactions.items() if owner == session},
-            {key: owner for key, owner in self.summarisers.items() if owner == session},
+            [each for each in self.exchanges if wanted(each.session, each.at)],
+            list(self.skipped),
+            {key: place for key, place in self.compactions.items() if wanted(*place)},
         )
 
-    def by(self, attribute: str) -> dict[str, dict[str, Any]]:
-        """Totals for each model or session, dearest first."""
-        groups = defaultdict(list)
-        for charge in self.charges.values():
-            groups[getattr(charge, attribute)].append(charge)
-        rows = {name: totals(group) for name, group in groups.items()}
-        return dict(sorted(rows.items(), key=lambda row: (-(row[1]["usd"] or 0), row[0])))
+
+def day_of(at: float | None) -> str:
+    """The date in UTC, so that a team's report is the same wherever it is made."""
+    return UNDATED if at is None else _date(at // 86_400)
 
 
-def totals(charges: Sequence[Charge]) -> dict[str, Any]:
+@cache
+def _date(days: float) -> str:
+    return str(date(1970, 1, 1) + timedelta(days))
+
+
+def grouped[T, K](items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
+
+
+def totals(exchanges: Sequence[Exchange]) -> dict[str, Any]:
     """`usd` covers the priced requests, and is None if there are only unpriced ones."""
-    prices = [charge.usd for charge in charges if charge.usd is not None]
-    usage = Usage(*map(sum, zip(*[charge.usage for charge in charges], strict=True)))
+    prices = [each.usd for each in exchanges if each.usd is not None]
+    usage = Usage(*map(sum, zip(*[each.usage for each in exchanges], strict=True)))
     return {
-        "requests": len(charges),
+        "requests": len(exchanges),
         **usage._asdict(),
-        "usd": round(fsum(prices), 9) if prices or not charges else None,
-        "unpriced_requests": len(charges) - len(prices),
-        "output_is_lower_bound": not all(charge.final for charge in charges),
+        "usd": round(fsum(prices), 9) if prices or not exchanges else None,
+        "cache_hit_rate": usage.cache_read / (usage.prompt or 1),
+        "unpriced_requests": len(exchanges) - len(prices),
+        "output_is_lower_bound": not all(each.final for each in exchanges),
     }
 
 
-def charge_of(response: Mapping[str, Any], file: str, session: str, final: bool) -> Charge:
-    (model, usage), *others = passes(response)
-    for _, counts in others:
-        usage = usage.plus(counts)
-    logged = response["usage"]
-    # Most responses are one pass with no fees. `cost` would read their counts a second time.
-    plain = not others and not any((logged.get("server_tool_use") or {}).values())
-    try:
-        usd = price(usage, model) * multiplier_of(logged) if plain else cost(response)
-    except UnknownModel:
-        usd = None
-    return Charge(file, intern(session), intern(response["model"]), usage, usd, final)
+def counted_once(sightings: Sequence[Exchange]) -> list[Exchange]:
+    """Each response once. A forked or resumed session's file repeats those of the session it came from."""
+    responses = [
+        same for group in grouped(sightings, attrgetter("id")).values() for same in _told_apart(group)
+    ]
+    # An original went on before its copy did, or else did not go on at all.
+    went_on: dict[str, float] = {}
+    for first, *others in responses:
+        if not others and (first.at or 0) < went_on.get(first.file, inf):
+            went_on[first.file] = first.at or 0
+    sizes = {file: len(group) for file, group in grouped(sightings, attrgetter("file")).items()}
+    kept = []
+    for same in responses:
+        if len(same) > 1:
+            same.sort(key=lambda each: (each.copied, went_on.get(each.file, -inf), sizes[each.file]))
+            for other in same[1:]:
+                same[0].take_counts(other)
+        kept.append(same[0])
+    return kept
 
 
-def response_of(record: Record) -> dict[str, Any]:
-    """A logged response in the API's shape."""
-    message = record.message or _NO_MESSAGE
-    usage = _decode_usage(message.usage)
-    for entry in usage.get("iterations") or ():
-        if name := entry.get("model"):
-            entry["model"] = _api_id(name)
-    return {"model": _api_id(message.model or "unnamed model"), "usage": usage}
-
-
-@cache
-def _api_id(model: str) -> str:
-    found = _CLOUD_ID.fullmatch(model)
-    return found[1] + (found[2] or "") if found else model
-
-
-@cache
-def _logs_final_output(version: str | None) -> bool:
-    numbers = tuple(map(int, re.findall(r"\d{1,9}", version or "")))
-    return not numbers or numbers >= FINAL_OUTPUT_SINCE
-
-
-def log_bill(lines: Lines) -> Bill:
-    bill, file, stem, previous = Bill(skipped=lines.skipped), str(lines.path), lines.path.stem, None
-    for record in lines.records(Record):
-        if record.subtype == "compact_boundary":
-            bill.compactions[record.response_id()] = record.session_id or stem
-        if record.type != "assistant" or (message := record.message or _NO_MESSAGE).model == "<synthetic>":
-            continue
-        key = record.response_id()
-        # One response takes a line for each content block, and most of them repeat the same counts.
-        if previous == (previous := (key, message.usage, message.stop_reason)):
-            continue
-        final = message.stop_reason is not None and _logs_final_output(record.version)
-        try:
-            charge = charge_of(response_of(record), file, record.session_id or stem, final)
-        except ValueError as error:
-            lines.skip(f"a response with no usable counts: {error}")
-            continue
-        if key not in bill.charges or charge.supersedes(bill.charges[key]):
-            bill.charges[key] = charge
-        if record.agent_id and record.agent_id.startswith("acompact"):
-            bill.summarisers[record.agent_id] = charge.session
-    return bill
+def _told_apart(sightings: list[Exchange]) -> Iterator[list[Exchange]]:
+    """The sightings of each response that has this id. Some gateways give every response the same one."""
+    first = sightings[0]
+    if len(sightings) == 1 or all(
+        each.usage.prompt == first.usage.prompt or (first.request_id and each.request_id == first.request_id)
+        for each in sightings
+    ):
+        yield sightings
+    else:
+        yield from grouped(sightings, lambda each: (each.mark, each.usage.prompt)).values()

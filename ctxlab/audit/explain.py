@@ -1,56 +1,118 @@
-"""Where a thread's tokens and dollars went. Each answer is a list of plain rows; unpriced dollars are NaN."""
+"""Where the tokens and dollars went, in one thread and in many. Each answer is made of plain rows."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator
-from itertools import accumulate, count, pairwise
-from math import nan
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from heapq import nlargest
+from itertools import accumulate, count
+from operator import itemgetter
 from statistics import fmean
-from typing import Any
 
 from ctxlab.accounting.cache import SECONDS
-from ctxlab.accounting.models import model
-from ctxlab.accounting.prompt import TTL
-from ctxlab.accounting.usage import Usage, price
-from ctxlab.audit.threads import Piece, Request, Thread
+from ctxlab.accounting.content import Json
+from ctxlab.accounting.usage import Rates, Usage, rates
+from ctxlab.audit.bill import grouped
+from ctxlab.audit.exchange import Piece
+from ctxlab.audit.threads import Step, Thread
 
-type Row = dict[str, Any]
-
-PREFIX, CONVERSATION = "fixed prefix", "conversation"
+PREFIX, CONVERSATION, OTHER_PASSES = "fixed prefix", "conversation", "other passes"
+ADVISOR, FEES = "advisor", "fees"
 SMALLEST_MISS = 1_000  # Tokens. Below this, the client has only moved its marker or dropped a reminder.
+LISTED = 20
 
 
-def summary(thread: Thread, turn: int | None = None) -> Row:
-    """All the answers below. `turn` picks the request whose context is listed; by default, the largest."""
-    requests, parts = thread.requests, context_by_request(thread)
+def summary(thread: Thread, turn: int | None = None) -> Json:
+    """All about one thread. `turn` picks the request whose context is listed; by default, the largest."""
+    requests, pieces = thread.requests, lifetimes(thread)
     sizes = [request.usage.prompt for request in requests]
     number = sizes.index(max(sizes)) + 1 if turn is None else turn
-    pieces, results = in_context(thread, number), dearest_results(thread)
-    usd_by_part: dict[str, float] = defaultdict(float)
-    for row in lifetimes(thread):
-        usd_by_part[row["part"]] += row["usd"]
+    results = [row for row in pieces if row["kind"] == "tool_result"]
+    paid = [usd_by_class(request) for request in requests]
     return {
         "name": thread.name,
         "models": list(dict.fromkeys(request.model for request in requests)),
         "requests": len(requests),
-        "usd": sum(nan if request.usd is None else request.usd for request in requests),
+        "usd": thread.usd if thread.priced else None,
         "peak_context": max(sizes),
-        "input_usd_by_part": dict(usd_by_part),
-        "early_and_late": early_and_late(thread),
-        "dearest_results": results[:20],
+        "input_usd_by_part": _usd_by_part(thread, pieces),
+        "early_and_late": _early_and_late(thread, paid),
+        "dearest_results": _dearest(results),
         "cache_misses": cache_misses(thread),
         "at_request": {
             "request": number,
             "chosen": turn is not None,
             "results_so_far": sum(row["first_request"] <= number for row in results),
-            "pieces": pieces,
+            "pieces": in_context(thread, number),
         },
-        "context_by_request": parts,
-        "usd_by_request": [_dollars(request) for request in requests],
+        "context_by_request": context_by_request(thread),
+        "usd_by_request": paid,
     }
+
+
+def pooled(threads: Sequence[Thread]) -> Json:
+    """The causes of the bill of any number of threads, from any number of sessions."""
+    misses: list[Json] = []
+    parts, results, test_usd = [], [], 0.0
+    for thread in threads:
+        place, pieces = {"session": thread.session, "thread": thread.name}, lifetimes(thread)
+        own_results = [row for row in pieces if row["kind"] == "tool_result"]
+        parts.append(_usd_by_part(thread, pieces))
+        test_usd += sum(row["usd"] for row in own_results if row["tests"])
+        results += [place | row for row in _dearest(own_results)]
+        misses += [place | row for row in cache_misses(thread)]
+    requests = [request for thread in threads for request in thread.requests]
+    advised = [[p for p in request.other_passes if p.kind.startswith(ADVISOR)] for request in requests]
+    causes = {cause: _tally(rows) for cause, rows in grouped(misses, itemgetter("cause")).items()}
+    return {
+        "usd_by_class": _added_up(map(usd_by_class, requests)),
+        "input_usd_by_part": _added_up(parts),
+        "dearest_results": _dearest(results),
+        "test_output_usd": test_usd,
+        "advisors": {
+            "calls": sum(map(len, advised)),
+            "models": sorted({each.model for calls in advised for each in calls}),
+            "usd": sum(each.usd for calls in advised for each in calls),
+        },
+        "misses": _tally(misses)
+        | {
+            "by_cause": dict(sorted(causes.items(), key=lambda cause: -cause[1]["usd"])),
+            "long_pauses": _tally(
+                [m for m in misses if m["cause"] == "expiry" and m["pause_seconds"] >= SECONDS["1h"]]
+            ),
+            "first": min(misses, key=lambda miss: (miss["time"] or 0, miss["line"]), default=None),
+            "dearest": nlargest(LISTED, misses, key=itemgetter("usd", "tokens")),
+        },
+    }
+
+
+def _tally(misses: Sequence[Json]) -> Json:
+    return {"count": len(misses)} | {key: sum(miss[key] for miss in misses) for key in ("tokens", "usd")}
+
+
+def _added_up(rows: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    sums: dict[str, float] = {}
+    for row in rows:
+        for key, usd in row.items():
+            sums[key] = sums.get(key, 0) + usd
+    return dict(sorted(sums.items(), key=lambda item: -item[1]))
+
+
+def _dearest(results: Sequence[Json]) -> list[Json]:
+    """Tool results by size times the requests that carried them."""
+    return nlargest(LISTED, results, key=lambda row: row["tokens"] * row["requests"])
 
 
 def part_of(piece: Piece) -> str:
     return {"system": PREFIX, "tool_result": f"{piece.tool} results"}.get(piece.kind, CONVERSATION)
+
+
+def _usd_by_part(thread: Thread, pieces: Sequence[Json]) -> dict[str, float]:
+    """They add up to all that the thread paid for input."""
+    others = (
+        {ADVISOR if each.kind.startswith(ADVISOR) else OTHER_PASSES: each.usd - _split(*each[1:])["output"]}
+        for request in thread.requests
+        for each in request.other_passes
+    )
+    return _added_up([*({row["part"]: row["usd"]} for row in pieces), *others])
 
 
 def context_by_request(thread: Thread) -> list[dict[str, int]]:
@@ -66,124 +128,135 @@ def context_by_request(thread: Thread) -> list[dict[str, int]]:
     return rows
 
 
-def early_and_late(thread: Thread) -> list[Row]:
+def _early_and_late(thread: Thread, paid: Sequence[dict[str, float]]) -> list[Json]:
     """The mean request among the first 50 and among the last 50, or in each half of a shorter thread."""
-    n = min(50, len(thread.requests) // 2)
-    ends = {f"first {n}": thread.requests[:n], f"last {n}": thread.requests[-n:]} if n else {}
+    priced = [(r, usd) for r, usd in zip(thread.requests, paid, strict=True) if r.usd is not None]
+    n = min(50, len(priced) // 2)
+    ends = {f"first {n}": priced[:n], f"last {n}": priced[-n:]} if n else {}
+    kinds = dict.fromkeys(kind for row in paid for kind in row)
     return [
         {
             "requests": name,
-            "context": round(fmean(request.usage.prompt for request in requests)),
-            "usd": fmean(nan if request.usd is None else request.usd for request in requests),
-            "usd_by_class": {
-                kind: fmean(_dollars(each)[kind] for each in requests) for kind in Usage._fields
-            },
+            "context": round(fmean(request.usage.prompt for request, _ in end)),
+            "usd": fmean(request.usd or 0 for request, _ in end),
+            "usd_by_class": {kind: fmean(usd.get(kind, 0) for _, usd in end) for kind in kinds},
         }
-        for name, requests in ends.items()
+        for name, end in ends.items()
     ]
 
 
-def lifetimes(thread: Thread) -> list[Row]:
-    """Every piece with the requests that carried it. Their dollars add up to the thread's input bill."""
+def lifetimes(thread: Thread) -> list[Json]:
+    """Every piece with the requests that carried it, and what the passes that answered paid for it."""
     left_at = {number: i for i, request in enumerate(thread.requests) for number in request.removed}
-    rates = [_new_and_old_rates(request) for request in thread.requests]
-    carried = [0.0, *accumulate(old for _, old in rates)]
+    prices = [_new_and_old_rates(request) for request in thread.requests]
+    carried = [0.0, *accumulate(old for _, old in prices)]
     rows, numbers = [], count()
     for first, request in enumerate(thread.requests):
         for piece in request.added:
             end = left_at.get(next(numbers), len(thread.requests))
             row = {"part": part_of(piece), **piece._asdict()}
+            del row["file"]
             if not piece.text:
                 del row["text"]
-            usd = piece.tokens * (rates[first][0] + carried[end] - carried[first + 1])
+            usd = piece.tokens * (prices[first][0] + carried[end] - carried[first + 1])
             rows.append(row | {"first_request": first + 1, "requests": end - first, "usd": usd})
     return rows
 
 
-def dearest_results(thread: Thread) -> list[Row]:
-    """Tool results by size times the requests that carried them."""
-    results = [row for row in lifetimes(thread) if row["kind"] == "tool_result"]
-    return sorted(results, key=lambda row: -row["tokens"] * row["requests"])
-
-
-def in_context(thread: Thread, request: int) -> list[Row]:
+def in_context(thread: Thread, request: int) -> list[Json]:
     """What was in the prompt of one request, counting from 1, oldest first."""
     if not 1 <= request <= len(thread.requests):
         raise ValueError(f"Thread {thread.name} has requests 1 to {len(thread.requests)}, not {request}.")
     return [row for row in lifetimes(thread) if 0 <= request - row["first_request"] < row["requests"]]
 
 
-def cache_misses(thread: Thread) -> list[Row]:
-    """Requests that read less than the one before had left in the cache, and what that added to the bill."""
-    rows = []
-    steps = zip(pairwise(thread.requests), ttls(thread), strict=False)
-    for number, ((before, request), ttl) in enumerate(steps, start=2):
-        usage, pause = request.usage, request.at - before.at
-        unread = before.usage.prompt - before.usage.input - usage.cache_read
-        if unread <= SMALLEST_MISS and not request.reason:
+def cache_misses(thread: Thread) -> list[Json]:
+    """Requests that did not read what an earlier one had sent, with what that cost, the dearest first."""
+    rows, ttls = [], list(thread.ttls())
+    for index, request in enumerate(thread.requests):
+        before, usage, found = thread.requests[max(index - 1, 0)], request.opening, request.cause
+        cached = before.usage.prompt - before.usage.input if index else 0
+        lost = min(found.could_read if found else cached, usage.prompt) - usage.cache_read
+        if lost <= (0 if request.reason else SMALLEST_MISS):
             continue
+        pause = request.at - before.at
         if request.compacted:
             cause = "compaction"
         elif request.model != before.model:
             cause = "model switch"
-        elif pause >= SECONDS[ttl]:
+        elif cached and pause >= SECONDS[ttls[index - 1]]:
             cause = "expiry"
+        elif found and (found.name != "unexplained" or not request.reason):
+            cause = found.name
         else:
             cause = request.reason or "unexplained"
-        lost = max(0, min(unread, usage.prompt - usage.cache_read))
-        rows.append(
-            {
-                "request": number,
-                "cause": cause,
-                "tokens": lost,
-                "usd": _usd_between(request, usage.cache_read, usage.cache_read + lost)
-                - lost * _rates(request)["cache_read"],
-                "pause_seconds": round(pause),
-                "shrank_by": max(0, before.usage.prompt - usage.prompt),
-                "logged_reason": request.reason or None,
-            }
-        )
-    return rows
+        per_token = _rates(request)
+        row = {
+            "request": index + 1,
+            "line": request.line,
+            "time": None if thread.started is None else thread.started + request.at,
+            "cause": cause,
+            "tokens": lost,
+            "usd": _usd_between(usage, per_token, usage.cache_read, usage.cache_read + lost)
+            - lost * per_token.cache_read,
+            "pause_seconds": round(pause),
+            "shrank_by": max(0, before.usage.prompt - usage.prompt),
+            "logged_reason": request.reason or None,
+            "where": found and found.where,
+            "why": found and found.why,
+        }
+        rows.append(row | ({"was": found.texts[0], "now": found.texts[1]} if found and found.texts else {}))
+    return sorted(rows, key=itemgetter("usd", "tokens"), reverse=True)
 
 
-def ttls(thread: Thread) -> Iterator[TTL]:
-    """The lifetime of the newest cache entry after each request."""
-    ttl: TTL = "1h" if any(request.usage.cache_write_1h for request in thread.requests) else "5m"
-    for request in thread.requests:
-        if request.usage.cache_write_5m or request.usage.cache_write_1h:
-            ttl = "5m" if request.usage.cache_write_5m else "1h"
-        yield ttl
+def usd_by_class(request: Step) -> dict[str, float]:
+    """What a request paid for each class of token, for an advisor and in fees. They add up to its price."""
+    per_token = _rates(request)
+    paid = {kind: n * rate for kind, n, rate in zip(Usage._fields, request.usage, per_token, strict=True)}
+    for each in request.other_passes:
+        shares = {ADVISOR: each.usd} if each.kind.startswith(ADVISOR) else _split(*each[1:])
+        for kind, usd in shares.items():
+            paid[kind] = paid.get(kind, 0) + usd
+    fees = (request.usd or 0) - sum(paid.values())
+    return paid | ({FEES: fees} if fees > 1e-9 else {})
 
 
-def _rates(request: Request) -> dict[str, float]:
-    """Dollars per token of each class, with the tier and the options that this request was billed at."""
-    if request.usd is None:
-        return dict.fromkeys(Usage._fields, nan)
-    facts, prompt = model(request.model), Usage(input=request.usage.prompt)
-    # A long prompt raises every input price by one factor, and the output price by another.
-    tier = price(prompt, facts) / (prompt.input * facts.input / 1e6 or 1) * request.multiplier
-    rates = {kind: getattr(facts, kind) / 1e6 * tier for kind in Usage._fields}
-    rates["output"] = (price(prompt._replace(output=1), facts) - price(prompt, facts)) * request.multiplier
-    return rates
+def _split(model: str, usage: Usage, usd: float) -> dict[str, float]:
+    """A pass's dollars by class of token."""
+    listed = (
+        [n * rate for n, rate in zip(usage, rates(model, usage.prompt), strict=True)] if usd else [0.0] * 5
+    )
+    return {kind: usd * part / (sum(listed) or 1) for kind, part in zip(Usage._fields, listed, strict=True)}
 
 
-def _dollars(request: Request) -> dict[str, float]:
-    """What a request paid for each class of token."""
-    return {kind: rate * getattr(request.usage, kind) for kind, rate in _rates(request).items()}
+def _rates(request: Step) -> Rates:
+    """Dollars per token, with the options that this request was billed at. Zero where no price is known."""
+    if not request.multiplier:
+        return Rates(0, 0, 0, 0, 0)
+    return Rates(*(rate * request.multiplier / 1e6 for rate in rates(request.model, request.usage.prompt)))
 
 
-def _usd_between(request: Request, start: int, end: int) -> float:
+def _usd_between(usage: Usage, per_token: Rates, start: int, end: int) -> float:
     """The price of a stretch of the prompt, which is read, then written, then uncached, in that order."""
-    rates, usd, position = _rates(request), 0.0, 0
+    usd, position = 0.0, 0
     for kind in ("cache_read", "cache_write_1h", "cache_write_5m", "input"):
-        tokens = getattr(request.usage, kind)
-        usd += rates[kind] * max(0, min(end, position + tokens) - max(start, position))
+        tokens = getattr(usage, kind)
+        usd += getattr(per_token, kind) * max(0, min(end, position + tokens) - max(start, position))
         position += tokens
     return usd
 
 
-def _new_and_old_rates(request: Request) -> tuple[float, float]:
+def _new_and_old_rates(request: Step) -> tuple[float, float]:
     """The mean price of a token that has just arrived, and of one carried over."""
-    size = request.usage.prompt
+    usage, per_token, size = request.usage, _rates(request), request.usage.prompt
     old = size - sum(piece.tokens for piece in request.added)
-    return _usd_between(request, old, size) / (size - old or 1), _usd_between(request, 0, old) / (old or 1)
+    new_usd, old_usd = _usd_between(usage, per_token, old, size), _usd_between(usage, per_token, 0, old)
+    return new_usd / (size - old or 1), old_usd / (old or 1)
+
+
+def reading(usage: Usage, tokens: int) -> Usage:
+    """The same request, had it read this many tokens from the cache."""
+    more = max(min(tokens, usage.prompt) - usage.cache_read, 0)
+    hour = min(more, usage.cache_write_1h)
+    minutes = min(more - hour, usage.cache_write_5m)
+    return usage.plus(Usage(hour + minutes - more, -minutes, -hour, more))

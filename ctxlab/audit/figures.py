@@ -1,24 +1,28 @@
-"""The audit's figures. They take the rows of `ctxlab.audit.explain.summary` and `Replay.ranking`."""
+"""The audit's figures. Each takes a part of the report."""
 
-from collections.abc import Mapping, Sequence
+import textwrap
+from collections.abc import Sequence
 
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ctxlab.audit.explain import CONVERSATION, PREFIX, Row
-from ctxlab.audit.text import headline_options, printable, usd
+from ctxlab.accounting.content import Json
+from ctxlab.audit.bill import UNDATED
+from ctxlab.audit.explain import CONVERSATION, PREFIX
+from ctxlab.audit.text import printable
 from ctxlab.views import style
+from ctxlab.views.text import dollars
 
 _RESULT_COLOURS = (style.RED, style.ORANGE, style.PURPLE, style.GREEN)
+_CLASS_COLOURS = {"cache_read": "", **style.USAGE_COLOURS, "advisor": style.PURPLE, "fees": style.BLACK}
 
 
-def context(thread: Row, credit: str = "") -> Figure:
+def context(thread: Json, evidence: str, credit: str = "") -> Figure:
     parts = pd.DataFrame(thread["context_by_request"]).fillna(0)
-    tools = (
-        parts.drop(columns=[PREFIX, CONVERSATION], errors="ignore").sum().sort_values(ascending=False).index
-    )
+    results = parts.drop(columns=[PREFIX, CONVERSATION], errors="ignore")
+    tools = results.sum().sort_values(ascending=False).index
     shown = parts.reindex(columns=[PREFIX, CONVERSATION, *tools[:3]], fill_value=0)
     if len(tools) > 3:
         shown["other results"] = parts[tools[3:]].sum(axis="columns")
@@ -26,26 +30,22 @@ def context(thread: Row, credit: str = "") -> Figure:
     _stack(ax, shown, [style.GREY, style.BLUE, *_RESULT_COLOURS])
     style.in_tokens(ax.yaxis)
     ax.set_ylabel("Tokens in the prompt")
-    share = parts[tools].to_numpy().sum() / max(parts.to_numpy().sum(), 1)
-    title = (
-        f"The context peaked at {thread['peak_context']:,} tokens; {share:.0%} of all input was tool results"
-    )
-    return style.finish(made, title, _logged(thread, "Totals are as billed; the split is estimated.", credit))
+    share = results.to_numpy().sum() / max(parts.to_numpy().sum(), 1)
+    title = f"The context peaked at {thread['peak_context']:,} tokens; {share:.0%} of input was tool results"
+    method = "Totals are as billed; the split is estimated."
+    return style.finish(made, title, _caption(f"{evidence} usage", thread, method, credit))
 
 
-def cost_by_request(thread: Row, credit: str = "") -> Figure:
-    classes = ["cache_read", "cache_write_5m", "cache_write_1h", "input", "output"]
-    paid = pd.DataFrame(thread["usd_by_request"])[classes]
-    paid = paid.loc[:, (paid.sum() > 0.002 * paid.to_numpy().sum()) | (paid.columns == "output")]
+def cost_by_request(thread: Json, evidence: str, credit: str = "") -> Figure:
+    paid = pd.DataFrame(thread["usd_by_request"], columns=list(_CLASS_COLOURS)).astype(float).fillna(0)
+    paid = paid.loc[:, paid.sum() > 0.002 * paid.to_numpy().sum()]
     made, ax = style.figure()
     running = paid.cumsum().rename(columns=lambda name: name.replace("_", " "))
-    _stack(ax, running, [style.USAGE_COLOURS[str(name)] for name in paid])
-    totals = running.sum(axis="columns")
-    for miss in sorted(thread["cache_misses"], key=lambda miss: -miss["usd"])[:1]:
-        label = f"dearest miss: {printable(miss['cause'])}, {usd(miss['usd'])}"
+    _stack(ax, running, [_CLASS_COLOURS[str(name)] for name in paid])
+    for miss in thread["cache_misses"][:1]:
         ax.annotate(
-            label,
-            (miss["request"], totals[miss["request"] - 1]),
+            f"dearest miss: {printable(miss['cause'])}, {dollars(miss['usd'])}",
+            (miss["request"], running.iloc[miss["request"] - 1].sum()),
             xytext=(0.03, 0.92),  # A running total leaves this corner empty.
             textcoords="axes fraction",
             arrowprops={"arrowstyle": "->"},
@@ -53,49 +53,64 @@ def cost_by_request(thread: Row, credit: str = "") -> Figure:
         )
     style.in_dollars(ax.yaxis)
     ax.set_ylabel("Spent so far")
-    largest = running.iloc[-1].idxmax()
-    title = (
-        f"The largest part of the bill is {largest}: {usd(running.iloc[-1].max())} of {usd(thread['usd'])}"
-    )
-    return style.finish(made, title, _logged(thread, "At API list prices.", credit))
+    last = running.iloc[-1]
+    title = f"The largest part is {last.idxmax()}: {dollars(last.max())} of {dollars(thread['usd'])}"
+    return style.finish(made, title, _caption(f"{evidence} usage", thread, "At API list prices.", credit))
 
 
-def savings(options: Sequence[Row], models: Sequence[str], credit: str = "") -> Figure:
-    shown = headline_options(options)
+def days(by_day: Json, evidence: str) -> Figure:
+    costs = pd.Series({day: row["usd"] or 0.0 for day, row in by_day.items() if day != UNDATED})
+    made, ax = style.figure(size=(8.5, 3.2))
+    ax.bar(pd.to_datetime(costs.index), costs, color=style.BLUE)
+    ticks = pd.date_range(costs.index[0], costs.index[-1], periods=6).normalize().unique()
+    ax.set_xticks(ticks, ticks.strftime("%Y-%m-%d"))
+    style.in_dollars(ax.yaxis)
+    title = f"The dearest of {len(costs):,} days was {costs.idxmax()}: {dollars(costs.max())}"
+    return style.finish(made, title, f"{evidence.capitalize()} usage by UTC day, at API list prices")
+
+
+def savings(replay: Json, credit: str = "") -> Figure:
+    shown = [option for option in replay["options"] if not option["model"]]
     made, ax = style.figure(size=(8.5, 1.9 + 0.45 * len(shown)))
-    for height, option in enumerate(shown):
-        saved, span = option["saved_usd"], option["saved_usd_by_reread"].values()
-        ax.barh(height, saved, 0.6, color=style.GREEN if saved > 0 else style.RED)
-        ax.plot([min(span), max(span)], [height, height], "|-", color=style.BLACK)
-    ax.set_yticks(range(len(shown)), [_two_lines(option["levers"]) for option in shown], fontsize=9)
+    saved, heights = [option["saved_usd"] for option in shown], range(len(shown))
+    ax.barh(heights, saved, 0.6, color=[style.GREEN if usd > 0 else style.RED for usd in saved])
+    style.interval(ax, heights, *_ranges(shown), style.BLACK, shape="across")
+    names = [textwrap.fill(printable(" + ".join(option["levers"])), 40) for option in shown]
+    ax.set_yticks(heights, names, fontsize=9, parse_math=False)
     ax.invert_yaxis()
     ax.axvline(0, color=style.GREY)
     ax.set_xlabel("Saved (left of zero: lost)")
     style.in_dollars(ax.xaxis)
-    best = shown[0]["saved_usd"] if shown else 0
-    losers = sum(option["saved_usd"] < 0 for option in shown)
+    best = max(saved, default=0)
     title = (
-        f"On this model the best change saves {usd(best)}"
-        if best > 0
-        else "No change that was tried saves money"
+        f"On the same model the best change saves {dollars(best)}" if best > 0 else "No change saves money"
     )
-    title += f"; {losers} of these {len(shown)} would lose" if best > 0 and losers else ""
-    method = "Bars: half of the dropped tool output is read again. Lines: from none of it to all."
-    return style.finish(
-        made, title, f"Simulated replay of a log: {', '.join(models)}. {method} {credit}".strip()
-    )
+    method = "Bars: the middle case. Lines: the kind case to the harsh one."
+    return style.finish(made, title, _caption("simulated replay", replay, method, credit))
 
 
-def sessions(by_session: Mapping[str, Row]) -> Figure:
-    costs = pd.Series({name: row["usd"] or 0.0 for name, row in by_session.items()})
-    dearest = costs.nlargest(10)
-    made, ax = style.figure(size=(8.5, 1.6 + 0.3 * len(dearest)))
-    ax.barh(range(len(dearest)), dearest, color=style.BLUE)
-    ax.set_yticks(range(len(dearest)), [printable(name[:24]) for name in dearest.index], parse_math=False)
-    ax.invert_yaxis()
-    style.in_dollars(ax.xaxis)
-    title = f"The dearest of {len(costs):,} sessions cost {usd(dearest.iloc[0])} of {usd(costs.sum())}"
-    return style.finish(made, title, "From logged usage, at API list prices. Unpriced requests are left out")
+def triggers(replay: Json, credit: str = "") -> Figure:
+    sizes, options = [int(size) for size in replay["by_trigger"]], list(replay["by_trigger"].values())
+    made, ax = style.figure(size=(8.5, 3.8))
+    low, high = _ranges(options)
+    ax.plot(sizes, [option["saved_usd"] for option in options], **style.line_style(1))
+    style.interval(ax, sizes, low, high, style.BLUE, shape="band")
+    ax.axhline(0, color=style.GREY)
+    ax.set(
+        xlabel="autoCompactWindow" if replay["agent"] == "Claude Code" else "Compaction trigger",
+        ylabel="Saved",
+    )
+    style.in_tokens(ax.xaxis)
+    style.in_dollars(ax.yaxis)
+    title = (
+        f"Compacting pays even in the harsh case at {sum(usd > 0 for usd in low)} of these {len(low)} sizes"
+    )
+    method = "Line: the median real compaction. Band: their quartiles."
+    return style.finish(made, title, _caption("simulated replay", replay, method, credit))
+
+
+def _ranges(options: Sequence[Json]) -> tuple[list[float], list[float]]:
+    return [each["saved_usd_range"][0] for each in options], [each["saved_usd_range"][1] for each in options]
 
 
 def _stack(ax: Axes, layers: pd.DataFrame, colours: Sequence[str]) -> None:
@@ -105,14 +120,9 @@ def _stack(ax: Axes, layers: pd.DataFrame, colours: Sequence[str]) -> None:
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     middles = layers.iloc[-1].cumsum() - layers.iloc[-1] / 2
     ends = zip(middles.items(), colours, strict=False)
-    style.label_lines(
-        ax, {printable(str(name))[-32:]: (last, middle, colour) for (name, middle), colour in ends}
-    )
+    labels = {printable(str(name))[-32:]: (last, middle, colour) for (name, middle), colour in ends}
+    style.label_lines(ax, labels)
 
 
-def _two_lines(levers: Sequence[str]) -> str:
-    return "\n+ ".join(" + ".join(levers[start : start + 2]) for start in range(0, len(levers), 2))
-
-
-def _logged(thread: Row, method: str, credit: str) -> str:
-    return printable(f"Logged usage: {', '.join(thread['models'])}. {method} {credit}".strip())
+def _caption(origin: str, part: Json, method: str, credit: str) -> str:
+    return printable(f"{origin.capitalize()}: {', '.join(part['models'])}. {method} {credit}".strip())

@@ -1,48 +1,58 @@
 """The report as one HTML file with its figures inside: no script, and nothing to fetch."""
 
+import re
 from html import escape
 from pathlib import Path
 
-from ctxlab.audit import figures as draw
-from ctxlab.audit import text
-from ctxlab.audit.report import Report
+from ctxlab.accounting.content import Json
+from ctxlab.audit import figures, text
 from ctxlab.views.style import png
+from ctxlab.views.text import html_table
 
 MOST_THREADS = 6  # In full. The others get one row.
-HEAD = """<!doctype html><!-- ctxlab audit -->
-<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
-<title>ctxlab audit</title>
-<style>
-body { font: 16px/1.5 system-ui, sans-serif; max-width: 56rem; margin: 2rem auto; padding: 0 1rem; }
-h2 { margin-top: 2.5rem; border-bottom: 1px solid #ccc; }
+MARK = "<!doctype html><!-- ctxlab audit -->"
+STYLE = """
+body { font: 16px/1.5 system-ui, sans-serif; max-width: 56rem; margin: 1.5rem auto; padding: 0 1rem; }
+h1, h2, h3, p { overflow-wrap: anywhere; line-height: 1.35; }
+h1 { font-size: 1.6rem; }
+h2 { font-size: 1.25rem; margin-top: 2rem; border-bottom: 1px solid #ccc; }
+h3 { font-size: 1rem; margin-bottom: .3rem; }
 img { max-width: 100%; margin-top: 1rem; }
 table { display: block; overflow-x: auto; border-collapse: collapse; font-size: 14px; }
-th, td { padding: .2rem .7rem; border-bottom: 1px solid #e5e5e5; text-align: right; }
-th:first-child, td:first-child { text-align: left; padding-left: 0; }
-pre { background: #f5f5f5; padding: .7rem; white-space: pre-wrap; }
-</style>
-<h1>ctxlab audit</h1>
+th, td { padding: .2rem .7rem; border-bottom: 1px solid #e5e5e5; text-align: right; white-space: nowrap; }
+tr > :first-child { text-align: left; padding-left: 0; white-space: normal; overflow-wrap: anywhere; }
+tr > :first-child { min-width: 10rem; }
+pre { background: #f5f5f5; padding: .7rem; white-space: pre-wrap; overflow-wrap: anywhere; }
 """
+_HOOK_PATH = re.compile(r'(?<="command": ").*(?= hook")')
 
 
-def write_page(report: Report, path: Path) -> None:
+def write_page(report: Json, path: Path) -> None:
     if path.exists() and path.stat().st_size:
         with path.open("rb") as file:
-            if file.readline(100).strip() != HEAD.splitlines()[0].encode():
+            if file.readline(100).strip() != MARK.encode():
                 raise ValueError(f"{path} exists and is not an audit page, so it was left alone.")
-    page = HEAD + "\n".join(map(_html, text.items(report, MOST_THREADS))) + "\n</html>\n"
-    path.write_text(page, encoding="utf-8", errors="replace")
+    # A page gets passed around, so it names files without their folders.
+    skipped = [each | {"file": Path(each["file"]).name} for each in report["skipped"]]
+    bill, *rest = text.items(report | {"skipped": skipped}, MOST_THREADS)
+    title = escape(f"ctxlab audit: {', '.join(list(report['by_project'])[: text.TOP])}")
+    page = [
+        MARK,
+        '<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">',
+        f"<title>{title}</title><style>{STYLE}</style><h1>{escape(str(bill))}</h1>",
+        *(_html(item) for item in rest if not isinstance(item, text.Hint)),
+        "</html>\n",
+    ]
+    path.write_text("\n".join(page), encoding="utf-8", errors="replace")
 
 
 def _html(item: text.Item) -> str:
     if isinstance(item, text.Drawing):
-        figure = getattr(draw, item.name)(*item.arguments)
+        figure = getattr(figures, item.name)(*item.arguments)
         return f'<img alt="{escape(str(figure.get_label()))}" src="data:image/png;base64,{png(figure)}">'
     if isinstance(item, text.Table):
-        tags = ["th", *["td"] * (len(item.rows) - 1)]
-        rows = (
-            "".join(f"<{t}>{escape(c)}</{t}>" for c in row) for t, row in zip(tags, item.rows, strict=True)
-        )
-        return f"<h3>{escape(item.title)}</h3><table><tr>{'</tr>\n<tr>'.join(rows)}</tr></table>"
-    tag = {text.Heading: "h2", text.Code: "pre"}.get(type(item), "p")
+        return f"<h3>{escape(item.title)}</h3>{html_table(item.rows)}"
+    if isinstance(item, text.Code):
+        return f"<pre>{escape(_HOOK_PATH.sub('ctxlab', item))}</pre>"
+    tag = "h2" if isinstance(item, text.Heading) else "p"
     return f"<{tag}>{escape(item)}</{tag}>"

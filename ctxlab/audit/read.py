@@ -1,89 +1,113 @@
-"""From the paths that the user names to a bill, and from a bill to the threads of one session."""
+"""From the paths that the user names to a bill, and from a bill to its threads."""
 
 import os
-import re
 import sys
 import time
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from itertools import chain
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, islice
+from operator import attrgetter
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from ctxlab.audit.bill import Bill, Charge, log_bill
-from ctxlab.audit.logs import Lines, NotALog, Skipped
+from ctxlab.audit.bill import Bill, counted_once, grouped
+from ctxlab.audit.exchange import Depth, Exchange, Piece
+from ctxlab.audit.readers import claude_code, messages, recordings, telemetry
+from ctxlab.audit.readers.lines import Lines, NotALog, Skipped
 
 if TYPE_CHECKING:
     from ctxlab.audit.threads import Thread
 
-SHARE = 16 * 2**20  # Bytes of a log that one worker reads at a time.
+SHARE = 16 * 2**20  # Bytes of a Claude Code log that one worker reads at a time.
 LONG_READ = 32 * 2**20  # Bytes. Below this, starting workers takes longer than it saves.
+MAX_LEADING_JUNK = 1_000  # Lines. A file that has shown no record by then is not a log.
 PROGRESS_AFTER = 1  # Seconds.
+LOGS = (".jsonl", ".ndjson", ".gz")
+MAYBE_LOGS = (".json", ".log")  # Read if they are logs, and passed over in silence if not.
 
-# The bill of a share, or why its file is refused, and the number of its lines.
-type _Read = tuple[Bill | str, int]
+type Reader = Callable[[Lines, Depth], Iterator[Exchange]]
 
 
 def read_bill(*paths: Path | str, workers: int = 1) -> Bill:
-    """Read files, and every `.jsonl` file under folders. Each path must hold a log or a recording."""
-    bill = Bill()
+    """Read files, and the logs under folders. Each path must hold a log or a recording."""
+    bill, sightings = Bill(), []
     files = {Path(path).expanduser(): _files(Path(path).expanduser(), bill.skipped) for path in paths}
     sizes = {file: file.stat().st_size for found in files.values() for file in found}
-    # A resumed session's file repeats the file it came from. The smaller goes first and keeps its responses.
-    shares = [
-        Lines(file, at, at + SHARE)
-        for file in sorted(sizes, key=sizes.__getitem__)
-        for at in range(0, sizes[file] or 1, SHARE)
-    ]
+    shares = [share for file in sorted(sizes, key=sizes.__getitem__) for share in _shares(file, sizes[file])]
     lines_before: Counter[Path] = Counter()
     refused: dict[Path, str] = {}
-    results = _with_progress(_read_all(shares, sum(sizes.values()), workers), shares, sizes)
-    for share, (part, lines) in zip(shares, results, strict=True):
-        if isinstance(part, str):
-            refused[share.path] = part
+    results = _read_all(shares, sizes, workers)
+    for share, found in with_progress("Reading logs", results, len(shares)):
+        if isinstance(found, str):
+            refused[share.path] = found
         elif share.path not in refused:
-            part.skipped = [each._replace(line=each.line + lines_before[share.path]) for each in part.skipped]
-            lines_before[share.path] += lines
-            bill.add(part)
-    for path, found in files.items():
-        if all(file in refused for file in found):
-            raise NotALog(
-                refused.get(path) or f"{path} holds no Claude Code log or ctxlab recording (*.jsonl)."
-            )
+            bill.skipped += [s._replace(line=s.line + lines_before[share.path]) for s in share.skipped]
+            lines_before[share.path] += share.count
+            bill.compactions |= share.compactions
+            sightings += found
+    for path, within in files.items():
+        if all(file in refused for file in within):
+            raise NotALog(refused.get(path) or f"{path} holds no Claude Code log, API log or recording.")
     for file, why in refused.items():
-        if sizes[file]:  # Claude Code leaves empty files behind, and they hide no cost.
+        # Claude Code leaves empty files and workflows' journals behind, and they hide no cost.
+        if sizes[file] and file.suffix not in MAYBE_LOGS and not file.name.startswith("journal.jsonl"):
             bill.skipped.append(Skipped(str(file), 0, why.removeprefix(f"{file} ")))
-    folders = {file.parent for file in sizes}
-    for beside in (file.with_suffix("") / "subagents" for file in files if file in sizes):
+    folders = {folder for file in sizes for folder in file.parents}
+    for beside in (file.parent / Lines(file).name / "subagents" for file in files if file in sizes):
         if beside not in folders and beside.is_dir():
             bill.skipped.append(Skipped(str(beside), 0, "this session's subagents; name the folder too"))
     bill.skipped.sort()
+    bill.exchanges = counted_once(sightings)
+    # An agent changes folder as it works. A session's project is where it started.
+    for session in grouped(bill.exchanges, attrgetter("session")).values():
+        first = min(session, key=lambda each: each.at or 0)
+        project = first.project or Path(first.file).absolute().parent.name
+        for exchange in session:
+            exchange.project = project
     return bill
 
 
-def read_threads(bill: Bill, session: str | None = None, text: bool = False) -> list["Thread"]:
-    """The threads of a session, by default the dearest. The main thread is first, then the dearest."""
-    from ctxlab.audit.recorded import recording_threads
-    from ctxlab.audit.transcript import log_threads
+def read_threads(bill: Bill, text: bool = False) -> list["Thread"]:
+    """The threads of every session in the bill, the main ones first and then the dearest."""
+    from ctxlab.audit.causes import diagnose
+    from ctxlab.audit.threads import thread_of
 
-    session = bill.session(session) if session else next(iter(bill.by("session")), None)
-    files: dict[str, dict[str, Charge]] = defaultdict(dict)
-    for key, charge in bill.charges.items():
-        if charge.session == session:
-            files[charge.file][key] = charge
-    threads, names = [], Counter[str]()
-    for file, charges in files.items():
-        reader = recording_threads if _is_recording(Path(file)) else log_threads
-        for thread in reader(Path(file), charges, text):
-            names[thread.name] += 1
-            repeat = names[thread.name]
-            threads.append(replace(thread, name=f"{thread.name}-{repeat}") if repeat > 1 else thread)
-    if not threads:
-        raise NotALog("The log holds no response from a model, so there is nothing to explain.")
-    return sorted(
-        threads, key=lambda t: (t.name != "main", -sum(r.usd or 0 for r in t.requests), -len(t.requests))
-    )
+    threads, with_requests, names = [], [], Counter[tuple[str, str]]()
+    files = grouped(bill.exchanges, attrgetter("file"))
+    for file, billed in with_progress("Explaining", files.items(), len(files)):
+        for exchanges in _conversations(Lines(Path(file)), billed, "text" if text else "blocks"):
+            first = exchanges[0]
+            names[first.session, first.thread] += 1
+            if (repeat := names[first.session, first.thread]) > 1:
+                first.thread += f"-{repeat}"
+            if any(each.detail and each.detail.request for each in exchanges):
+                with_requests.append(exchanges)
+            else:
+                threads.append(thread_of(exchanges))
+    threads += diagnose(with_requests, text)
+    return sorted(threads, key=lambda each: (each.name != "main", -each.usd, -len(each.requests)))
+
+
+def _conversations(lines: Lines, billed: Sequence[Exchange], depth: Depth) -> Iterator[list[Exchange]]:
+    """The exchanges of each thread. Those that another session or period paid for are only history."""
+    paid = {(each.id, each.mark): each for each in billed}
+    for thread in grouped(_reader(lines.path)(lines, depth), attrgetter("session", "thread")).values():
+        history: list[Piece] = []
+        kept, compacted = [], False
+        for exchange in thread:
+            assert exchange.detail
+            history = (
+                exchange.detail.arrived if exchange.detail.compacted else history + exchange.detail.arrived
+            )
+            compacted = compacted or exchange.detail.compacted
+            # A failed call is logged with counts of zero, which say nothing about the context.
+            if (charge := paid.pop((exchange.id, exchange.mark), None)) and any(charge.usage):
+                exchange.take_counts(charge)
+                exchange.detail.arrived, exchange.detail.compacted = history, compacted
+                kept.append(exchange)
+                history, compacted = [], False
+        if kept:
+            yield kept
 
 
 def _files(path: Path, skipped: list[Skipped]) -> list[Path]:
@@ -96,46 +120,63 @@ def _files(path: Path, skipped: list[Skipped]) -> list[Path]:
     for link in filter(os.path.isdir, found):  # The walk lists a link to a folder among the files.
         if not link.resolve().is_relative_to(path.resolve()):
             skipped.append(Skipped(str(link), 0, "a link to a folder elsewhere; name it too"))
-    return [file for file in found if file.suffix.lower() == ".jsonl" and file.is_file()]
+    return [file for file in found if file.suffix.lower() in LOGS + MAYBE_LOGS and file.is_file()]
 
 
-def _is_recording(path: Path) -> bool:
-    with path.open("rb") as file:
-        return re.search(rb'"format"\s*:\s*"ctxlab-recording"', file.read(100)) is not None
+def _reader(path: Path) -> Reader:
+    lines = Lines(path)
+    for line in islice(lines, MAX_LEADING_JUNK):
+        record = lines.second_try(line, dict[str, Any]) or {}
+        for module in (recordings, messages, claude_code, telemetry):
+            if module.recognises(record):
+                reader: Reader = module.exchanges
+                return reader
+    why = (
+        "it holds no record of a known format in UTF-8 JSON"
+        if lines.count or lines.skipped
+        else "it is empty"
+    )
+    raise NotALog(f"{path} is not a log or a recording: {why}.")
 
 
-def _read(share: Lines) -> _Read:
+def _shares(file: Path, size: int) -> list[Lines]:
+    """Only a session log can be read from the middle. The other formats refer back to earlier lines."""
+    large = size > SHARE and file.suffix == ".jsonl" and os.access(file, os.R_OK)
+    if large and any(b'"parentUuid"' in line for line in islice(Lines(file), 20)):
+        return [Lines(file, at, at + SHARE) for at in range(0, size, SHARE)]
+    return [Lines(file)]
+
+
+def _read(share: Lines) -> tuple[Lines, list[Exchange] | str]:
+    """The share with its notes, and its exchanges or the reason why its file is refused."""
     try:
-        if not _is_recording(share.path):
-            return log_bill(share), share.count
-        from ctxlab.audit.recorded import recording_bill
-
-        return Bill() if share.start else recording_bill(share.path), 0
+        return share, list(_reader(share.path)(share, "totals"))
     except NotALog as error:
-        return str(error), 0
+        return share, str(error)
     except OSError as error:
-        return f"{share.path} cannot be read: {error.strerror}.", 0
+        return share, f"{share.path} cannot be read: {error.strerror}."
 
 
-def _read_all(shares: Sequence[Lines], size: int, workers: int) -> Iterator[_Read]:
-    if size < LONG_READ or workers == 1:
+def _read_all(
+    shares: Sequence[Lines], sizes: dict[Path, int], workers: int
+) -> Iterator[tuple[Lines, list[Exchange] | str]]:
+    if sum(sizes.values()) < LONG_READ or workers == 1:
         yield from map(_read, shares)
         return
     from concurrent.futures import ProcessPoolExecutor
 
     with ProcessPoolExecutor(workers) as pool:
         # Small files go in batches. The large ones come last, and go singly so that workers end together.
-        small = sum(share.path.stat().st_size < 2**20 for share in shares)
+        small = sum(sizes[share.path] < 2**20 for share in shares)
         yield from chain(pool.map(_read, shares[:small], chunksize=32), pool.map(_read, shares[small:]))
 
 
-def _with_progress(
-    results: Iterator[_Read], shares: Sequence[Lines], sizes: dict[Path, int]
-) -> Iterator[_Read]:
-    started, done, total, shown = time.monotonic(), 0, sum(sizes.values()), None
-    for share, result in zip(shares, results, strict=True):
-        done += min(SHARE, sizes[share.path] - share.start)
-        if time.monotonic() - started >= PROGRESS_AFTER and shown != (percent := 100 * done // (total or 1)):
-            shown = percent
-            print(f"\rReading logs: {shown}%", end="\n" * (shown == 100), file=sys.stderr, flush=True)
-        yield result
+def with_progress[T](doing: str, items: Iterable[T], total: int) -> Iterator[T]:
+    """On a terminal, show how far a long job has come."""
+    started, shown = time.monotonic(), None
+    for done, item in enumerate(items, start=1):
+        yield item
+        late = time.monotonic() - started >= PROGRESS_AFTER
+        if late and shown != 100 * done // total and sys.stderr.isatty():
+            shown = 100 * done // total
+            print(f"\r{doing}: {shown}%", end="\n" * (shown == 100), file=sys.stderr, flush=True)

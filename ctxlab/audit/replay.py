@@ -1,200 +1,224 @@
-"""Price a logged session again under other policies, through the shared cache model."""
+"""Price logged work again under a change, through the shared cache model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import count, pairwise, product
-from typing import Any, NamedTuple
+from dataclasses import replace
+from itertools import count, pairwise
+from statistics import median
+from typing import Literal, NamedTuple
 
-from ctxlab.accounting import models
 from ctxlab.accounting.cache import SECONDS
-from ctxlab.accounting.policies import MIN_COMPACTION_TRIGGER, CapOutput, ClearToolResults, Compact, Policy
+from ctxlab.accounting.policies import Compact, Policy
 from ctxlab.accounting.prompt import TTL, Block
-from ctxlab.accounting.session import KEEP_EVERYTHING, Observed, Row, Turn, on_model, run_session
-from ctxlab.accounting.usage import price
-from ctxlab.audit.explain import ttls
-from ctxlab.audit.threads import Request, Thread
+from ctxlab.accounting.session import Observed, Row, Turn, on_model, run_session
+from ctxlab.accounting.usage import Usage, price
+from ctxlab.agent.output_filter import MAX_CHARACTERS
+from ctxlab.audit.compactions import calibration
+from ctxlab.audit.exchange import CHARS_PER_TOKEN, Piece
+from ctxlab.audit.explain import reading
+from ctxlab.audit.levers import MARKERS, Change
+from ctxlab.audit.threads import Step, Thread
 
-REREADS = (0.0, 0.5, 1.0)  # Shares of the dropped tool output that the agent fetches again.
-RANK_AT = 0.5
-TRIGGERS = (30_000, 50_000, 75_000, 100_000, 150_000, 200_000, 300_000, 500_000)
-CAPS = (1_000, 2_500, 5_000, 10_000)
+type Case = Literal["kind", "middle", "harsh"]
 
-
-@dataclass(frozen=True)
-class Change:
-    """What to do differently. `Change()` is the session as it was."""
-
-    policy: Policy = KEEP_EVERYTHING
-    ttl: TTL | None = None
-    model: str | None = None
-
-    def levers(self) -> list[str]:
-        cap, clear, compact = self.policy.cap, self.policy.clear, self.policy.compact
-        words = [
-            self.model,
-            self.ttl and f"{self.ttl} cache",
-            cap and f"cap results at {cap.tokens / 1000:g}k",
-            clear and f"clear {clear.clear_at_least / 1000:g}k or more at {clear.trigger / 1000:g}k",
-            compact and f"compact at {compact.trigger / 1000:g}k",
-        ]
-        return [word for word in words if word]
-
-    def parameters(self) -> dict[str, Any]:
-        """For `client.beta.messages.create`. A cap has no parameter: it belongs in your tools."""
-        stated = {"model": self.model, "cache_control": self.ttl and {"type": "ephemeral", "ttl": self.ttl}}
-        return {name: value for name, value in stated.items() if value} | self.policy.parameters()
+# No log shows how the agent would have coped with less. For each case: the share of the tool output that was
+# capped or cleared which it fetches again. Each also has its own restart after a compaction.
+REREAD: dict[Case, float] = {"kind": 0.0, "middle": 0.5, "harsh": 1.0}
+AS_LOGGED = Change()
+LARGEST_PREFIX = 60_000  # In published Claude Code logs, a larger first prompt holds history too.
+_TESTS, _MCP = "a test run", "an MCP tool"
 
 
 class Outcome(NamedTuple):
     usd: float
     peak_context: int
     fits: bool
-    compactions: int
+    compactions: int  # Those in the log included.
 
 
-AS_LOGGED = Change()
+class _Rules(NamedTuple):
+    """A change as it falls on one thread. What would do nothing there is left out, to save a replay."""
+
+    model: str | None
+    ttl: TTL | None
+    caps: tuple[tuple[str, int], ...]  # By tool.
+    policy: Policy
+    reread: float
 
 
 class Replay:
-    """The threads of one session, ready to be priced many times. Unpriced threads are left out."""
+    """Threads of one kind of agent, ready to be priced many times. Those with no price are left out."""
 
     def __init__(self, threads: Sequence[Thread]) -> None:
-        self.threads = [each for each in threads if all(r.usd is not None for r in each.requests)]
-        self._turns = [_with_observed_reads(thread, _turns(thread)) for thread in self.threads]
-        requests = [request for thread in self.threads for request in thread.requests]
-        self.logged_usd = sum(request.usd or 0 for request in requests)
-        self._output_usd = sum(
-            (price(r.usage, r.model) - price(r.usage._replace(output=0), r.model)) * r.multiplier
-            for r in requests
-        )
-        # Search fees and the server's own extra passes, which no policy here would change.
-        self._other_usd = self.logged_usd - sum(price(r.usage, r.model) * r.multiplier for r in requests)
-        self._mixed_ttl_usd = sum(_mixed_ttl_usd(request) for request in requests)
-        self._outcomes: dict[tuple[Change, float], Outcome] = {}
+        priced = [thread for thread in threads if thread.priced]
+        self.claude_code = sum(each.usd * (1 if each.claude_code else -1) for each in priced) > 0
+        self.threads = [thread for thread in priced if thread.claude_code == self.claude_code]
+        self.logged_usd = sum(thread.usd for thread in self.threads)
+        self.calibration = calibration(self.threads)
+        self._versions = {AS_LOGGED.mends: [_Replayed(thread) for thread in self.threads]}
+        self._usual_prefix = median([each.prefix for each in self._versions[()]] or [0])
         self.unchanged = self.outcome(AS_LOGGED)
 
-    def rows(self, change: Change = AS_LOGGED, reread: float = 0.0) -> list[list[Row]]:
-        """One row for each request of each thread."""
-        threads = []
-        for turns in self._turns:
-            turns = on_model(turns, change.model) if change.model else turns
-            turns = _without_outlived_hits(turns, change.ttl) if change.ttl else turns
-            # A lone request, such as the one that wrote a summary, has no later ones to make room for.
-            policy = change.policy if len(turns) > 1 else KEEP_EVERYTHING
-            threads.append(run_session(turns, policy, change.ttl or "logged", reread))
-        return threads
+    def outcome(self, change: Change, case: Case = "middle") -> Outcome:
+        if change.mends not in self._versions:
+            self._versions[change.mends] = [each.mended(change.mends) for each in self._versions[()]]
+        parts = [each.outcome(self._rules(each, change, case)) for each in self._versions[change.mends]]
+        # A lone request, such as the one that wrote a summary, is as long as it is under any change.
+        grown = [part for part, each in zip(parts, self.threads, strict=True) if len(each.requests) > 1]
+        return Outcome(
+            sum(part.usd for part in parts),
+            max((part.peak_context for part in grown or parts), default=0),
+            all(part.fits for part in parts),
+            sum(part.compactions for part in parts),
+        )
 
-    def outcome(self, change: Change, reread: float = 0.0) -> Outcome:
-        key = change, 0.0 if change.policy == KEEP_EVERYTHING else reread
-        if key not in self._outcomes:
-            self._outcomes[key] = self._total(self.rows(change, reread), change.ttl)
-        return self._outcomes[key]
+    def saved(self, change: Change, case: Case = "middle") -> float:
+        return self.unchanged.usd - self.outcome(change, case).usd
 
     def check(self) -> dict[str, float]:
         """How far from the logged input bill the replay is, and how far the cache rules would be alone."""
-        by_rules = self._total(
-            [run_session(_turns(each, events=False), ttl="logged") for each in self.threads]
+        by_rules = sum(
+            each.total(run_session(_turns(each.thread, events=False), ttl="logged")).usd
+            for each in self._versions[()]
         )
-        input_usd = (self.logged_usd - self._output_usd) or 1
+        requests = (request for thread in self.threads for request in thread.requests)
+        input_usd = sum(_usd(request, request.usage._replace(output=0)) for request in requests) or 1
         return {
             "logged_usd": self.logged_usd,
             "unchanged_usd": self.unchanged.usd,
             "unchanged_error": (self.unchanged.usd - self.logged_usd) / input_usd,
-            "rules_only_usd": by_rules.usd,
-            "rules_only_error": (by_rules.usd - self.logged_usd) / input_usd,
+            "rules_only_usd": by_rules,
+            "rules_only_error": (by_rules - self.logged_usd) / input_usd,
         }
 
-    def ranking(self) -> list[dict[str, Any]]:
-        """The best setting of each lever, their combinations, and other models; the largest saving first."""
-        best = {lever: self._best(lever, settings) for lever, settings in self._settings().items()}
-        mixes = [_change(**dict(zip(best, mix, strict=True))) for mix in product(*best.values())]
-        # A lever that adds nothing to a combination is dropped: the simplest change keeps each outcome.
-        simplest: dict[Outcome, Change] = {}
-        for change in sorted(mixes, key=lambda change: len(change.levers())):
-            simplest.setdefault(self.outcome(change, RANK_AT), change)
-        changes, winner = list(simplest.values()), simplest[min(simplest)]
-        used = {models.model(request.model) for thread in self.threads for request in thread.requests}
-        for other in models.models():
-            if other.status == "current" and used - {other} and all(each.is_claude for each in used):
-                changes += [Change(model=other.id), replace(winner, model=other.id)]
-        options = [self._option(change) for change in dict.fromkeys(changes) if change != AS_LOGGED]
-        return sorted(options, key=lambda option: -option["saved_usd"])
-
-    def _settings(self) -> dict[str, list[Any]]:
-        triggers = [trigger for trigger in TRIGGERS if trigger < self.unchanged.peak_context]
-        return {
-            "ttl": list(SECONDS),
-            "cap": [CapOutput(tokens) for tokens in CAPS],
-            "clear": [ClearToolResults(t, clear_at_least=t // part) for t in triggers for part in (10, 4, 2)],
-            "compact": [Compact(trigger) for trigger in triggers if trigger >= MIN_COMPACTION_TRIGGER],
-        }
-
-    def _best(self, lever: str, settings: list[Any]) -> list[Any]:
-        """None, and the cheapest of the settings that change anything, even if it loses money."""
-        outcomes = {setting: self.outcome(_change(**{lever: setting}), RANK_AT) for setting in settings}
-        effective = [setting for setting in settings if outcomes[setting] != self.unchanged]
-        return [None, *sorted(effective, key=outcomes.__getitem__)[:1]]
-
-    def _option(self, change: Change) -> dict[str, Any]:
-        outcomes = {share: self.outcome(change, share) for share in REREADS}
-        ranked, by_hand, pasted = outcomes[RANK_AT], [], change
-        if change.policy.cap:
-            by_hand.append("apply the cap in your tools")
-        running = models.model(change.model or self.threads[0].requests[-1].model)
-        if change.policy.compact and not running.compaction:
-            by_hand.append("compact in your own code, since this model's server cannot")
-            pasted = replace(change, policy=replace(change.policy, compact=None))
-        return {
-            "levers": change.levers(),
-            "model": change.model,
-            "saved_usd": self.unchanged.usd - ranked.usd,
-            "saved_usd_by_reread": {
-                f"{s:.0%}": self.unchanged.usd - each.usd for s, each in outcomes.items()
-            },
-            "peak_context": ranked.peak_context,
-            # A log that is itself over the usual window was made with a longer one.
-            "fits_window": ranked.fits or not (change.model or self.unchanged.fits),
-            "compactions": ranked.compactions,
-            "parameters": pasted.parameters(),
-            "by_hand": by_hand,
-        }
-
-    def _total(self, threads: Sequence[Sequence[Row]], ttl: TTL | None = None) -> Outcome:
-        usd = self._other_usd + (0 if ttl else self._mixed_ttl_usd)
-        rows = [row for thread in threads for row in thread]
-        requests = (request for thread in self.threads for request in thread.requests)
-        usd += sum(row.usd * request.multiplier for row, request in zip(rows, requests, strict=True))
-        grown = [row for thread in threads if len(thread) > 1 for row in thread] or rows
-        peak, fits = max((row.context for row in grown), default=0), all(row.fits for row in rows)
-        return Outcome(usd, peak, fits, sum("compact" in row.edit for row in rows))
+    def _rules(self, replayed: "_Replayed", change: Change, case: Case) -> _Rules:
+        thread = replayed.thread
+        model = (thread.subagent and change.subagent_model) or change.model
+        ttl = change.subagent_ttl if thread.subagent else change.ttl
+        if replayed.ttls == {ttl} or thread.started is None:  # With no times, no expiry can be foreseen.
+            ttl = None
+        bash = change.bash_cap and round(change.bash_cap / CHARS_PER_TOKEN)
+        hook = change.hook and round(MAX_CHARACTERS / CHARS_PER_TOKEN)
+        limits = {"Bash": [bash], _TESTS: [bash, hook], "Read": [change.read_cap], _MCP: [change.mcp_cap]}
+        caps = []
+        for tool, largest in replayed.largest_results.items():
+            if (cap := min(filter(None, [change.cap, *limits.get(tool, ())]), default=largest)) < largest:
+                caps.append((tool, cap))
+        # A lone request has no later ones to make room for. Another model may count more tokens.
+        reach = 0 if len(thread.requests) == 1 else replayed.peak * (2 if model else 1)
+        trigger = change.compact and change.compact - self.calibration.headroom * self.claude_code
+        if self.claude_code and replayed.prefix > max(LARGEST_PREFIX, 2 * self._usual_prefix):
+            trigger = None  # Its log begins in mid-conversation, so what a compaction would leave is unknown.
+        restart = self.calibration.cases[list(REREAD).index(case)]
+        clear = change.clearing() if change.clear and change.clear < reach else None
+        policy = Policy(clear=clear, compact=restart.policy(trigger) if trigger and trigger < reach else None)
+        return _Rules(model, ttl, tuple(caps), policy, REREAD[case] if caps or clear else 0.0)
 
 
-def _change(ttl: TTL | None = None, **policies: Any) -> Change:
-    return Change(Policy(**policies), ttl)
+class _Replayed:
+    """One thread as the turns of a session, with the outcomes found so far."""
+
+    def __init__(self, thread: Thread) -> None:
+        self.thread, requests = thread, thread.requests
+        self.turns = _with_observed_reads(thread, _turns(thread))
+        self.prefix = requests[0].added[0].tokens
+        self.peak = max(request.usage.prompt for request in requests)
+        self.ttls = {turn.observed.ttl for turn in self.turns if turn.observed}
+        self.largest_results: dict[str, int] = {}
+        for block in (block for turn in self.turns for block in turn.blocks if block.kind == "tool_result"):
+            self.largest_results[block.tool] = max(block.tokens, self.largest_results.get(block.tool, 0))
+        # Fees and the server's own extra passes, which no change here would touch.
+        self._other_usd = thread.usd - sum(_usd(request, request.usage) for request in requests)
+        self._mixed_ttl_usd = sum(_mixed_ttl_usd(request) for request in requests)
+        if self._mixed_ttl_usd:
+            self.ttls |= SECONDS.keys()
+        self._outcomes: dict[_Rules, Outcome] = {}
+
+    def mended(self, mends: tuple[str, ...]) -> "_Replayed":
+        """The thread as it would have been logged with these things kept the same, or its markers moved."""
+        requests = list(self.thread.requests)
+        for index, (request, ttl) in enumerate(zip(requests, ["5m", *self.thread.ttls()], strict=False)):
+            usage, cause = request.usage, request.cause
+            if cause and cause.mend in mends:
+                expired = index and request.at - requests[index - 1].at >= SECONDS[ttl]
+                usage = usage if expired else reading(usage, cause.mended_read)
+                request = replace(request, cause=None, reason="")
+            usage = (MARKERS in mends and request.remarked) or usage
+            usd = request.usd and request.usd + _usd(request, usage) - _usd(request, request.usage)
+            requests[index] = replace(request, usage=usage, usd=usd)
+        thread = replace(self.thread, requests=tuple(requests))
+        return self if thread == self.thread else _Replayed(thread)
+
+    def outcome(self, rules: _Rules) -> Outcome:
+        if rules not in self._outcomes:
+            turns, spared = self._without_needless_compactions(rules.policy.compact)
+            turns = _capped(turns, dict(rules.caps), rules.reread) if rules.caps else turns
+            turns = on_model(turns, rules.model) if rules.model else turns
+            turns = _without_outlived_hits(turns, rules.ttl) if rules.ttl else turns
+            rows = run_session(turns, rules.policy, rules.ttl or "logged", rules.reread)
+            usd, peak, fits, compactions = self.total(rows, rules.ttl)
+            self._outcomes[rules] = Outcome(usd - sum(spared), peak, fits, compactions - len(spared))
+        return self._outcomes[rules]
+
+    def _without_needless_compactions(self, rule: Compact | None) -> tuple[list[Turn], list[float]]:
+        """A lower trigger takes the place of a logged compaction. Also returns what each one's call cost."""
+        turns, spared = list(self.turns), []
+        for index, (before, request) in enumerate(pairwise(self.thread.requests), start=1):
+            if rule and request.compacted and before.usage.prompt > rule.trigger:
+                seen = turns[index].observed
+                assert seen
+                turns[index] = turns[index]._replace(blocks=[], observed=Observed(seen.context, ttl=seen.ttl))
+                spared.append(_usd(before, Usage(cache_read=before.usage.prompt, output=rule.summary_tokens)))
+        return turns, spared
+
+    def total(self, rows: Sequence[Row], ttl: TTL | None = None) -> Outcome:
+        requests = self.thread.requests
+        usd = sum(row.usd * request.multiplier for row, request in zip(rows, requests, strict=True))
+        return Outcome(
+            usd + self._other_usd + (0 if ttl else self._mixed_ttl_usd),
+            max(row.context for row in rows),
+            all(row.fits for row in rows),
+            sum("compact" in row.edit for row in rows) + sum(request.compacted for request in requests),
+        )
 
 
-def _mixed_ttl_usd(request: Request) -> float:
+def _usd(request: Step, usage: Usage) -> float:
+    """The price of this usage on the terms of that request."""
+    return request.multiplier and price(usage, request.model) * request.multiplier
+
+
+def _mixed_ttl_usd(request: Step) -> float:
     """A request that wrote with both TTLs is replayed with 5 minutes. This is what it paid on top of that."""
     usage = request.usage
-    if not usage.cache_write_5m:
+    if not usage.cache_write_5m or not usage.cache_write_1h:
         return 0.0
     short = usage._replace(cache_write_5m=usage.cache_write_5m + usage.cache_write_1h, cache_write_1h=0)
-    return (price(usage, request.model) - price(short, request.model)) * request.multiplier
+    return _usd(request, usage) - _usd(request, short)
+
+
+def _tool(piece: Piece) -> str:
+    return _TESTS if piece.tests else _MCP if piece.tool.startswith("mcp__") else piece.tool
 
 
 def _turns(thread: Thread, events: bool = True) -> list[Turn]:
     """Without `events`, only what a rule could know: times, models, new blocks, TTLs and compactions."""
     turns, numbers = [], count()
-    for request, ttl in zip(thread.requests, ttls(thread), strict=True):
+    model = next(request.model for request in thread.requests if request.usd is not None)
+    for request, ttl in zip(thread.requests, thread.ttls(), strict=True):
         usage = request.usage
         cached = usage.prompt > usage.input
-        blocks = [Block(piece.kind, next(numbers), piece.tokens, tool=piece.tool) for piece in request.added]
+        # A request with no price still adds to the context. Its multiplier of zero keeps it off the bill.
+        model = model if request.usd is None else request.model
+        blocks = [
+            Block(piece.kind, next(numbers), piece.tokens, tool=_tool(piece)) for piece in request.added
+        ]
         seen = Observed(usage.prompt, restart=request.compacted, ttl=ttl if cached else None)
-        if events or any(piece.kind == "system" for piece in request.added):
+        if request.removed and (events or any(piece.kind == "system" for piece in request.added)):
             seen = seen._replace(removed=frozenset(request.removed))
         if events and cached:
             seen = seen._replace(uncached=usage.input)
-        turns.append(Turn(request.at, request.model, blocks, usage.output, seen))
+        if request.opening is not usage:  # The answer read what an earlier pass of the same request wrote.
+            seen = seen._replace(read_at_least=usage.cache_read)
+        turns.append(Turn(request.at, model, blocks, usage.output, seen))
     return turns
 
 
@@ -207,12 +231,25 @@ def _with_observed_reads(thread: Thread, turns: Sequence[Turn]) -> list[Turn]:
     for request, turn, row in zip(thread.requests, turns, run_session(turns, ttl="logged"), strict=True):
         seen, logged = turn.observed, request.usage.cache_read
         assert seen is not None
-        if logged < row.usage.cache_read or request.reason in ("tools_changed", "system_changed"):
+        changed = request.reason in ("tools_changed", "system_changed") or (
+            request.cause and request.cause.where
+        )
+        if logged < row.cache_read or changed:
             seen = seen._replace(read_at_most=logged)
-        if logged > row.usage.cache_read:
+        if logged > row.cache_read:
             seen = seen._replace(read_at_least=logged)
         corrected.append(turn._replace(observed=seen))
     return corrected
+
+
+def _capped(turns: Sequence[Turn], caps: dict[str, int], reread: float) -> list[Turn]:
+    """Each tool has its own limit. The share of the excess that is fetched again arrives with the rest."""
+
+    def cut(block: Block) -> Block:
+        excess = block.tokens - caps.get(block.tool, block.tokens) if block.kind == "tool_result" else 0
+        return block._replace(tokens=block.tokens - round(excess * (1 - reread))) if excess > 0 else block
+
+    return [turn._replace(blocks=[cut(block) for block in turn.blocks]) for turn in turns]
 
 
 def _without_outlived_hits(turns: Sequence[Turn], ttl: TTL) -> list[Turn]:

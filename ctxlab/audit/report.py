@@ -1,71 +1,122 @@
 """The audit as plain data: what `--json` prints, and what the text and the page are made from."""
 
-from collections.abc import Sequence
-from typing import Any
+import json
+from collections.abc import Iterable, Mapping
+from datetime import date
+from operator import attrgetter
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any
 
-from ctxlab.audit.bill import Bill, totals
+from ctxlab.accounting.content import Json
+from ctxlab.audit.bill import UNDATED, Bill, day_of, grouped, totals
+from ctxlab.audit.read import read_bill, read_threads
+from ctxlab.audit.readers.claude_code import SUMMARISER
+from ctxlab.audit.readers.lines import Lines
+
+if TYPE_CHECKING:
+    from ctxlab.audit.levers import Change
 
 REPORT_VERSION = 1
-NEARLY_BEST = 0.9  # A further lever is worth its trouble only if it adds a tenth of the saving.
-
-type Report = dict[str, Any]
 
 
-def bill_report(bill: Bill) -> Report:
-    total, by_model = totals(list(bill.charges.values())), bill.by("model")
+def audit(source: Path | str | Iterable[Mapping[str, Any]], *, text: bool = False) -> Json:
+    """The bill of some traffic, its causes and what to change, as `ctxlab audit --json` prints them.
+
+    `source` is a log, a folder of logs, or dicts of `timestamp`, `request` and `response`. With `text`, the
+    report quotes the start of messages, and the words that changed before a cache miss.
+    """
+    if isinstance(source, Path | str):
+        return full_report(read_bill(source), text=text)
+    with TemporaryDirectory() as folder:
+        path = Path(folder, "traffic", "traffic.jsonl")
+        path.parent.mkdir()
+        with path.open("w", encoding="utf-8") as file:
+            file.writelines(json.dumps(entry, default=_plain) + "\n" for entry in source)
+        answered = any(b'"usage"' in line for line in Lines(path))
+        return full_report(read_bill(path) if answered else Bill(), text=text)
+
+
+def _plain(value: Any) -> Any:
+    """An SDK object, or a date."""
+    return value.to_dict(mode="json") if hasattr(value, "to_dict") else str(value)
+
+
+def bill_report(bill: Bill) -> Json:
+    exchanges = bill.exchanges
+
+    def dearest_first(rows: Json) -> Json:
+        return dict(sorted(rows.items(), key=lambda row: (-(row[1]["usd"] or 0), row[0])))
+
+    def by(attribute: str) -> Json:
+        return dearest_first(
+            {k: totals(group) for k, group in grouped(exchanges, attrgetter(attribute)).items()}
+        )
+
+    sessions = {
+        name: totals(group) | {"project": group[0].project, "day": min(day_of(each.at) for each in group)}
+        for name, group in grouped(exchanges, attrgetter("session")).items()
+    }
+    days = {day: totals(group) for day, group in sorted(grouped(exchanges, lambda e: day_of(e.at)).items())}
+    total, by_model, dated = totals(exchanges), by("model"), [day for day in days if day != UNDATED]
+    subagents = totals([each for each in exchanges if each.subagent])
     unpriced = [name for name, row in by_model.items() if row["unpriced_requests"]]
-    unlogged = len(bill.compactions) - len(bill.summarisers)
+    unlogged = len(bill.compactions) - len({e.thread for e in exchanges if e.thread.startswith(SUMMARISER)})
     shortfalls = {
         "The log may hold only part of some output counts.": total["output_is_lower_bound"],
         f"Compactions whose own call is not in the logs: {unlogged:,}.": unlogged > 0,
+        "Cache writes of unknown lifetime are priced for five minutes.": not all(
+            e.ttl_known for e in exchanges
+        ),
         f"Unpriced, so counted in tokens only: {', '.join(unpriced)}. Add prices to models.toml.": unpriced,
         f"Lines or files skipped: {len(bill.skipped):,}.": bill.skipped,
     }
     reasons = [reason for reason, applies in shortfalls.items() if applies]
     return {
         "version": REPORT_VERSION,
+        "evidence": evidence(each.simulated for each in exchanges),
+        "period": {"from": dated[0], "to": dated[-1]} if dated else None,
         "total": total | {"usd_is_lower_bound": bool(reasons)},
         "lower_bound_because": reasons,
         "unpriced_models": unpriced,
         "skipped": [each._asdict() for each in bill.skipped],
+        "subagents": subagents | {"share": (subagents["usd"] or 0) / (total["usd"] or 1)},
         "by_model": by_model,
-        "by_session": bill.by("session"),
+        "by_project": by("project"),
+        "by_day": days,
+        "by_session": dearest_first(sessions),
     }
 
 
-def recommended(options: Sequence[Report]) -> Report | None:
-    """Of a ranking, the fewest levers that make nearly the best saving on the same model."""
-    own = [
-        each for each in options if not each["model"] and each["fits_window"] and each["saved_usd"] >= 0.005
-    ]
-    near = [each for each in own if each["saved_usd"] >= NEARLY_BEST * own[0]["saved_usd"]]
-    return min(near, key=lambda each: len(each["levers"]), default=None)
+def evidence(simulated: Iterable[bool]) -> str:
+    return " and ".join(sorted({"simulated" if each else "logged" for each in simulated})) or "logged"
 
 
-def session_report(bill: Bill, session: str, thread: str | None, turn: int | None, text: bool) -> Report:
-    """Explain each thread of a session, or one of them, and replay it."""
+def full_report(
+    bill: Bill,
+    *,
+    thread: str | None = None,
+    turn: int | None = None,
+    text: bool = False,
+    split: date | None = None,
+    tried: "Change | None" = None,
+) -> Json:
+    """The totals, their causes and the replay. The report of one session also has its `threads`."""
     # Imported here because totals, which need none of this, are often all that is wanted.
-    from ctxlab.audit import explain
-    from ctxlab.audit.read import read_threads
-    from ctxlab.audit.replay import Replay
+    from ctxlab.audit import advice, explain, periods
 
-    threads = read_threads(bill, session, text)
+    report, threads = bill_report(bill), read_threads(bill, text)
+    sessions = list(report["by_session"])
+    if (thread or turn is not None) and len(sessions) != 1:
+        raise ValueError(f"These paths hold {len(sessions)} sessions. Choose one with --session ID.")
+    report["change"] = periods.change(bill.exchanges, threads, split)
     if thread:
         names = [each.name for each in threads]
         if thread not in names:
             raise ValueError(f"This session has no thread {thread!r}. It has: {', '.join(names[:20])}.")
         threads = [threads[names.index(thread)]]
-    replay = Replay(threads)
-    left_out = sorted({each.name for each in threads} - {each.name for each in replay.threads})
-    options = replay.ranking()
-    return {
-        "session": session,
-        "threads": [explain.summary(each, turn if each is threads[0] else None) for each in threads],
-        "replay": {
-            **replay.check(),
-            "models": sorted({request.model for each in replay.threads for request in each.requests}),
-            "unpriced_threads": left_out,
-            "recommended": recommended(options),
-            "options": options,
-        },
-    }
+    report |= explain.pooled(threads) | {"replay": advice.advise(threads, tried)}
+    if len(sessions) == 1:
+        summaries = [explain.summary(each, turn if each is threads[0] else None) for each in threads]
+        report |= {"session": sessions[0], "threads": summaries}
+    return report

@@ -1,23 +1,26 @@
-"""The report in words and tables, for the terminal and for the page."""
+"""The report as a run of headings, sentences and tables, and as text for the terminal."""
 
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
-from math import inf, isnan
-from pprint import pformat
+from collections.abc import Iterator, Sequence
+from math import inf
 from typing import Any, NamedTuple
 
+from ctxlab.accounting.content import Json
 from ctxlab.accounting.usage import Usage
-from ctxlab.audit.report import Report, recommended
+from ctxlab.audit import findings
+from ctxlab.audit.findings import counted
+from ctxlab.views.text import dollars
 
 WIDTH = 110
 TOP = 5
+MOST_DAYS = 14
 MAJOR_SHARE = 0.25  # Of the bill. A thread that costs less gets one row in the terminal.
 _PARAGRAPH = textwrap.TextWrapper(WIDTH, break_long_words=False, break_on_hyphens=False)
 _KINDS = {"system": "fixed prefix", "tool_use": "call", "tool_result": "result"}
 
 
 class Table(NamedTuple):
-    """The first row is the header. The first column is words, and the others are set to the right."""
+    """The first row is the header. Dollars come second, where a narrow screen still shows them."""
 
     title: str
     rows: Sequence[Sequence[str]]
@@ -29,6 +32,10 @@ class Heading(str): ...
 class Code(str): ...
 
 
+class Hint(str):
+    """About the command's options, so of no use on a page."""
+
+
 class Drawing(NamedTuple):
     """Where the page puts a figure: the name of a function in `audit.figures`, and its arguments."""
 
@@ -36,19 +43,19 @@ class Drawing(NamedTuple):
     arguments: tuple[Any, ...]
 
 
-type Item = Heading | Table | Code | Drawing | str
+type Item = Table | Drawing | str
 
 
-def as_text(report: Report) -> str:
+def as_text(report: Json) -> str:
     lines = []
     for item in items(report):
         if isinstance(item, Table):
             cells = [[printable(cell) for cell in row] for row in item.rows]
             first, *widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-            lines += ["", item.title]
+            lines += ["", printable(item.title)]
             lines += ["  ".join(["", row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in cells]
         elif isinstance(item, Heading):
-            lines += ["", printable(item), "=" * len(item)]
+            lines += ["", printable(item), "=" * min(len(item), WIDTH)]
         elif isinstance(item, Code):
             lines.append(textwrap.indent(item, "  "))
         elif isinstance(item, str):
@@ -56,221 +63,259 @@ def as_text(report: Report) -> str:
     return "\n".join(line.rstrip() for line in lines[1:])
 
 
-def items(report: Report, in_full: int | None = None) -> Iterator[Item]:
-    """`in_full` is how many threads to detail. By default, the first and any others that cost much."""
-    yield from _bill_items(report)
-    if not (threads := report.get("threads")):
-        return
-    yield from _advice(report["replay"])
-    major = MAJOR_SHARE * (report["total"]["usd"] or inf)
-    detailed = [
-        thread
-        for rank, thread in enumerate(threads)
-        if len(threads) == 1
-        or thread["at_request"]["chosen"]
-        or (thread["requests"] > 1 and (rank < (in_full or 1) or thread["usd"] > major))
-    ]
-    for thread in detailed:
-        yield from _thread_items(thread)
-    names = {thread["name"] for thread in detailed}
-    if others := [thread for thread in threads if thread["name"] not in names]:
-        header = ["thread", "requests", "peak context", "cache misses", "cost"]
+def items(report: Json, in_full: int = 1) -> Iterator[Item]:
+    """The bill, its cause and the change, then the evidence. `in_full` is how many threads to detail."""
+    yield from _opening(report)
+    priced = "replay" in report and report["replay"]["logged_usd"]
+    if priced:
+        yield Heading("Why")
+        yield from findings.causes(report)
+        yield from _advice(report["replay"])
+    yield from _totals(report)
+    if priced and (misses := report["misses"])["count"]:
+        yield Heading(f"Cache misses: {misses['count']:,}, which added {dollars(misses['usd'])}")
         rows = [
-            [
-                t["name"],
-                *(f"{n:,}" for n in (t["requests"], t["peak_context"], len(t["cache_misses"]))),
-                usd(t["usd"]),
-            ]
-            for t in others[: 2 * TOP]
+            [cause, dollars(row["usd"]), *_counts(row, "count", "tokens")]
+            for cause, row in misses["by_cause"].items()
         ]
-        yield Heading(f"{'Other threads' if detailed else 'Threads'}: {len(others):,}")
-        yield Table("The dearest; --thread NAME explains one", [header, *rows])
-    yield from _replay_items(report["replay"])
+        yield Table("By cause", [["cause", "extra cost", "misses", "tokens"], *rows])
+        header = ["cause", "extra cost", "tokens", "pause", "request", "of"]
+        yield Table(
+            "The dearest",
+            [header, *(_miss(miss, "threads" in report) for miss in misses["dearest"][: 2 * TOP])],
+        )
+    yield from _threads(report, in_full)
+    if priced:
+        yield from _replay(report["replay"])
 
 
-def _bill_items(report: Report) -> Iterator[Item]:
-    total, sessions = report["total"], report["by_session"]
+def _opening(report: Json) -> Iterator[Item]:
+    total, projects, period = report["total"], list(report["by_project"]), report["period"]
     at_least = "at least " if total["usd_is_lower_bound"] and total["usd"] is not None else ""
-    yield Heading(f"Bill: {at_least}{usd(total['usd'])} for {_requests(total)}, at API list prices")
-    yield _totals("By model", report["by_model"])
-    if len(sessions) > 1:
-        title = f"The dearest of {len(sessions):,} sessions; --session ID explains one (its start is enough)"
-        yield _totals(title, dict(list(sessions.items())[: 2 * TOP]))
-        yield Drawing("sessions", (sessions,))
-    elif total["output"] and sessions and "threads" not in report:
-        yield f"To explain and replay this session, pass --session {next(iter(sessions))}"
+    bill = "Bill" if report["evidence"] == "logged" else f"Bill ({report['evidence']})"
+    yield Heading(f"{bill}: {at_least}{dollars(total['usd'])} for {counted(total['requests'], 'request')}")
+    if not total["requests"]:
+        return
+    sessions = list(report["by_session"])
+    scope = f"Session {sessions[0]}" if len(sessions) == 1 else counted(len(sessions), "session")
+    more = f" and {len(projects) - TOP:,} more" if len(projects) > TOP else ""
+    days = f", {' to '.join(dict.fromkeys(period.values()))}" if period else ""
+    yield (
+        f"{scope} in {', '.join(projects[:TOP])}{more}{days}. {report['evidence'].capitalize()} usage, "
+        f"at API list prices. {total['cache_hit_rate']:.0%} of the input was read from the cache."
+    )
+
+
+def _advice(replay: Json) -> Iterator[Item]:
+    pick = replay["recommended"]
+    if not pick:
+        yield Heading("Try first: nothing")
+        yield "On the same model, none of the settings that were replayed is sure to save a cent."
+    shown = {"Try first": pick, "Your setting": replay["tried"]}
+    for option in replay["options"]:
+        alone = len(option["levers"]) == 1 and "hooks" in option["settings"]
+        wanted = alone and option["saved_usd"] > findings.NOTABLE * replay["logged_usd"]
+        if wanted and not (pick and "hooks" in pick["settings"]):
+            shown["For the test output"] = option
+    for title, option in shown.items():
+        if option:
+            yield Heading(f"{title}: {' + '.join(option['levers'])}")
+            yield findings.saving(option, replay)
+            if code := findings.to_paste(option):
+                yield Code(code)
+
+
+def _totals(report: Json) -> Iterator[Item]:
+    if report["by_model"]:
+        yield Heading("Totals")
+        yield _groups("By model", report["by_model"])
+    if len(report["by_project"]) > 1:
+        yield _groups("By project", dict(list(report["by_project"].items())[: 4 * TOP]))
+    if len(days := report["by_day"]) > 1:
+        yield Drawing("days", (days, report["evidence"]))
+        title = (
+            "By day, in UTC"
+            if len(days) <= MOST_DAYS
+            else f"The last {MOST_DAYS} of {len(days):,} days, in UTC"
+        )
+        yield _groups(title, dict(list(days.items())[-MOST_DAYS:]))
+    if change := report.get("change"):
+        periods = [change["before"], change["after"]]
+        rows = [
+            [f"{p['from']} to {p['to']}", dollars(p["usd"]), *_counts(p, "requests", "mean_context")]
+            for p in periods
+        ]
+        yield Table("Two periods", [["", "cost", "requests", "mean context"], *rows])
+        rows = [
+            [findings.CHANGES[cause][usd < 0], dollars(usd)] for cause, usd in change["usd_by_cause"].items()
+        ]
+        yield Table("What changed between them", [["", "dollars"], *rows, ["in all", dollars(change["usd"])]])
+        yield Hint("--split DATE moves the line between them, and --since and --until their ends.")
+    if len(sessions := report["by_session"]) > 1:
+        dearest = {
+            f"{name[:18]} ({row['project'][:20]})": row for name, row in list(sessions.items())[: 2 * TOP]
+        }
+        yield _groups(f"The dearest of {len(sessions):,} sessions", dearest)
+        yield Hint("--session ID explains one in detail. The start of its id is enough.")
     if reasons := report["lower_bound_because"]:
         yield f"The bill is a lower bound. {' '.join(reasons)}"
     for each in report["skipped"][:TOP]:
         yield f"Skipped {each['file']}{f', line {each["line"]}' if each['line'] else ''}: {each['why']}"
     if len(report["skipped"]) > TOP:
-        yield f"--json lists the other {len(report['skipped']) - TOP:,}."
+        yield Hint(f"--json lists the other {len(report['skipped']) - TOP:,}.")
 
 
-def _thread_items(thread: Report) -> Iterator[Item]:
-    yield Heading(f"Thread {thread['name']}: {_requests(thread)}, {usd(thread['usd'])}")
-    if thread["early_and_late"]:
-        yield Drawing("context", (thread,))
-        if thread["usd"] > 0:
-            yield Drawing("cost_by_request", (thread,))
-        early, late = thread["early_and_late"]
-        header = ["requests", "context", "cost", "cache reads", "cache writes", "uncached", "output"]
-        yield Table(_why_late_differs(early, late), [header, _mean_request(early), _mean_request(late)])
+def _threads(report: Json, in_full: int) -> Iterator[Item]:
+    threads, others = report.get("threads", []), []
+    major = MAJOR_SHARE * (report["total"]["usd"] or inf)
+    for rank, thread in enumerate(threads):
+        notable = thread["requests"] > 1 and (rank < in_full or (thread["usd"] or 0) > major)
+        if notable or len(threads) == 1 or thread["at_request"]["chosen"]:
+            yield from _thread(thread, report["evidence"])
+        else:
+            others.append(thread)
+    if others:
+        rows = [
+            [t["name"], dollars(t["usd"]), *_counts(t, "requests", "peak_context")] for t in others[: 2 * TOP]
+        ]
+        yield Heading(f"{'Other threads' if len(others) < len(threads) else 'Threads'}: {len(others):,}")
+        yield Table("The dearest", [["thread", "cost", "requests", "peak context"], *rows])
+        yield Hint("--thread NAME explains one.")
 
+
+def _thread(thread: Json, evidence: str) -> Iterator[Item]:
+    yield Heading(
+        f"Thread {thread['name']}: {counted(thread['requests'], 'request')}, {dollars(thread['usd'])}"
+    )
+    if thread["requests"] > 1:
+        yield Drawing("context", (thread, evidence))
+    if thread["early_and_late"] and thread["usd"]:
+        yield Drawing("cost_by_request", (thread, evidence))
+        yield early_and_late(*thread["early_and_late"])
     yield _context(thread)
-    at = thread["at_request"]
+    at, priced = thread["at_request"], thread["usd"] is not None
     conversation = [piece for piece in at["pieces"] if piece["kind"] != "system"]
     yield (
         f"The context of request {at['request']} reached back to request "
         f"{min((piece['first_request'] for piece in conversation), default=at['request'])} and held "
         f"{sum(piece['kind'] == 'tool_result' for piece in conversation):,} of the {at['results_so_far']:,} "
-        f"tool results so far.{'' if at['chosen'] else ' --turn N lists the blocks of request N.'}"
+        "tool results so far."
     )
     if at["chosen"]:
-        yield _pieces("Its largest blocks", sorted(at["pieces"], key=lambda p: -p["tokens"])[: 2 * TOP])
+        yield _pieces(
+            "Its largest blocks", sorted(at["pieces"], key=lambda p: -p["tokens"])[: 2 * TOP], priced
+        )
+    else:
+        yield Hint("--turn N lists the blocks of request N.")
     if results := thread["dearest_results"][:TOP]:
-        yield _pieces("The tool results that cost most over their lifetime (tokens times requests)", results)
-    if misses := thread["cache_misses"]:
-        header = ["cause", "request", "pause", "tokens", "extra cost"]
-        title = f"Cache misses: {len(misses)}, which added {usd(sum(miss['usd'] for miss in misses))}"
-        yield Table(title, [header, *map(_miss, misses)])
+        yield _pieces("The tool results that cost most over their lifetime", results, priced)
 
 
-def _advice(replay: Report) -> Iterator[Item]:
-    if not (option := replay["recommended"]):
-        if replay["logged_usd"]:
-            yield "On the same model, none of the settings that were replayed saves a cent."
-        return
-    yield Heading(f"Try first: {' + '.join(option['levers'])}")
-    low, high = (usd(bound(option["saved_usd_by_reread"].values())) for bound in (min, max))
-    span = low if low == high else f"{low} to {high}"
-    advice = [
-        f"In a simulated replay this saves {span} of {usd(replay['logged_usd'])}, and the context peaks at "
-        f"{option['peak_context']:,} tokens."
-    ]
-    if option["compactions"]:
-        advice.append(
-            f"Summaries written: {option['compactions']:,}. Each can lose detail that the agent needs."
-        )
-    if option["by_hand"]:
-        advice.append(f"You would {' and '.join(option['by_hand'])}.")
-    if option["parameters"]:
-        advice.append("Add to your client.beta.messages.create calls (these are not Claude Code settings):")
-    yield " ".join(advice)
-    if option["parameters"]:
-        yield Code("\n".join(_argument(name, value) for name, value in option["parameters"].items()))
-
-
-def _argument(name: str, value: Any) -> str:
-    written = pformat(value, width=WIDTH - len(name) - 5, sort_dicts=False)
-    return f"{name}={written},".replace("\n", "\n" + " " * (len(name) + 1))
-
-
-def _replay_items(replay: Report) -> Iterator[Item]:
+def _replay(replay: Json) -> Iterator[Item]:
     yield Heading("Replay: the same work under other settings (simulated)")
-    if left_out := replay["unpriced_threads"]:
-        yield f"Threads left out because they used an unpriced model: {len(left_out):,}."
-    if not replay["logged_usd"]:
-        yield "There is no cost to replay."
-        return
+    if left_out := replay["threads_left_out"]:
+        yield f"Threads left out, as unpriced, of another kind of agent or beyond the sample: {left_out:,}."
     yield (
-        f"With nothing changed, the replay gives {usd(replay['unchanged_usd'])} for the logged "
-        f"{usd(replay['logged_usd'])} ({replay['unchanged_error']:+z.1%} on input), because it carries "
+        f"With nothing changed, the replay gives {dollars(replay['unchanged_usd'])} for the bill of "
+        f"{dollars(replay['logged_usd'])} ({replay['unchanged_error']:+z.1%} on input), because it carries "
         "over the misses and shrinkages that the log shows. The cache rules alone give "
-        f"{usd(replay['rules_only_usd'])} ({replay['rules_only_error']:+z.1%}). Savings depend on how much "
-        "dropped tool output the agent reads again, and are ranked at 50%. A minus is a loss. No replay can "
-        "tell whether the work would have been as good."
+        f"{dollars(replay['rules_only_usd'])} ({replay['rules_only_error']:+z.1%})."
     )
-    if own := headline_options(replay["options"]):
-        shares = [f"re-read {share}" for share in own[0]["saved_usd_by_reread"]]
-        rows = [_option(option, option["saved_usd_by_reread"].values()) for option in own]
-        yield Table("Saved on the same model", [["change", *shares, "peak context"], *rows])
-        yield Drawing("savings", (replay["options"], replay["models"]))
-    if moved := [option for option in replay["options"] if option["levers"] == [option["model"]]]:
-        rows = [_option(option, [option["saved_usd"]]) for option in moved]
-        yield Table(
-            "Saved on another model, if it took the same steps", [["model", "saved", "peak context"], *rows]
+    yield (
+        "A minus is a loss. The range runs from none to all of the capped or cleared tool output being read "
+        "again. No replay can tell whether the work would have been as good."
+    )
+    if replay["by_trigger"]:
+        yield findings.calibration(replay["calibration"])
+    if own := [option for option in replay["options"] if not option["model"]]:
+        yield options_table("Saved on the same model", own)
+        yield Drawing("savings", (replay,))
+    if len(replay["by_trigger"]) > 1:
+        yield options_table("Saved by compacting at each size", list(replay["by_trigger"].values()))
+        yield Drawing("triggers", (replay,))
+    if moved := [option for option in replay["options"] if option["model"]]:
+        yield options_table("Saved on another model, if it took the same steps", moved)
+    yield Hint("--try NAME=VALUE prices a setting of your own, such as --try compact=175k.")
+
+
+def options_table(title: str, options: Sequence[Json]) -> Table:
+    rows = [["change", "saved", "at worst", "at best", "peak context"]]
+    for option in options:
+        peak = f"{option['peak_context']:,}{'' if option['fits_window'] else ' (over the window)'}"
+        rows.append(
+            [
+                " + ".join(option["levers"]),
+                *map(dollars, [option["saved_usd"], *option["saved_usd_range"]]),
+                peak,
+            ]
         )
+    return Table(title, rows)
 
 
-def headline_options(options: Sequence[Report]) -> list[Report]:
-    """On the same model: the best, the recommended, and each lever by itself."""
-    own, pick = [option for option in options if not option["model"]], recommended(options)
-    return [option for option in own if option in (own[0], pick) or len(option["levers"]) == 1]
+def _counts(row: Json, *keys: str) -> list[str]:
+    return [f"{row[key]:,}" for key in keys]
 
 
-def usd(amount: float | None, decimals: int = 2) -> str:
-    if amount is None or isnan(amount):
-        return "unpriced"
-    decimals = 4 if 0.00005 <= abs(amount) < 0.01 else decimals
-    return f"{'-' if round(amount, decimals) < 0 else ''}${abs(amount):,.{decimals}f}"
-
-
-def _requests(row: Report) -> str:
-    return f"{row['requests']:,} request{'s' * (row['requests'] != 1)}"
-
-
-def _totals(title: str, groups: dict[str, Any]) -> Table:
-    rows = [["", "requests", "uncached", "written 5m", "written 1h", "read", "output", "cost"]]
+def _groups(title: str, groups: Json) -> Table:
+    rows = [["", "cost", "requests", "uncached", "written 5m", "written 1h", "read", "output"]]
     for name, row in groups.items():
-        counts = [f"{row[key]:,}" for key in ("requests", *Usage._fields)]
+        counts = _counts(row, "requests", *Usage._fields)
         counts[-1] += "+" * row["output_is_lower_bound"]
         short = row["usd"] is not None and (row["output_is_lower_bound"] or row["unpriced_requests"] > 0)
-        rows.append([name, *counts, usd(row["usd"]) + "+" * short])
+        rows.append([name, dollars(row["usd"]) + "+" * short, *counts])
     return Table(title, rows)
 
 
-def _why_late_differs(early: Report, late: Report) -> str:
-    if not (early["usd"] > 0 and late["usd"] > 1.1 * early["usd"]):
-        return "Late requests cost little or no more than early ones" if early["usd"] > 0 else "Mean requests"
-    rises = {kind: late["usd_by_class"][kind] - early["usd_by_class"][kind] for kind in Usage._fields}
-    causes = {"cache_read": "reading a longer history", "output": "longer replies", "input": "uncached input"}
-    cause = causes.get(max(rises, key=rises.__getitem__), "writing to the cache")
-    ratio = late["usd"] / early["usd"]
-    return f"A late request cost {ratio:.1f} times an early one; the largest rise is in {cause}"
+def early_and_late(early: Json, late: Json) -> Table:
+    before, after = (findings.by_class(end["usd_by_class"]) for end in (early, late))
+    title = "Late requests cost little or no more than early ones"
+    if late["usd"] > 1.1 * early["usd"] > 0:
+        rise = max(after, key=lambda kind: after[kind] - before[kind])
+        ratio = late["usd"] / early["usd"]
+        title = f"A late request cost {ratio:.1f} times an early one; the largest rise is in {rise}"
+    rows = [["mean request", early["requests"], late["requests"]]]
+    rows += [
+        [kind, dollars(before[kind], 4), dollars(after[kind], 4)]
+        for kind in after
+        if before[kind] + after[kind]
+    ]
+    rows += [["in all", dollars(early["usd"], 4), dollars(late["usd"], 4)]]
+    return Table(title, [*rows, ["context", f"{early['context']:,}", f"{late['context']:,}"]])
 
 
-def _mean_request(mean: Report) -> list[str]:
-    uncached, five_minutes, one_hour, read, output = mean["usd_by_class"].values()
-    costs = [mean["usd"], read, five_minutes + one_hour, uncached, output]
-    return [mean["requests"], f"{mean['context']:,}", *(usd(cost, 4) for cost in costs)]
-
-
-def _context(thread: Report) -> Table:
+def _context(thread: Json) -> Table:
     sizes, cost = thread["context_by_request"], thread["input_usd_by_part"]
     numbers = sorted({thread["at_request"]["request"], *(1 + (len(sizes) - 1) * n // 3 for n in range(4))})
-    parts = sorted(cost, key=lambda part: -sum(row.get(part, 0) for row in sizes))
+    parts = list(cost)
     groups = {part: [part] for part in parts[:TOP]} | {"other": parts[TOP:], "total": parts}
-    rows = [["request", *map(str, numbers), "cost in all"]]
+    rows = [["", "cost in all", *(f"request {number}" for number in numbers)]]
     for name, group in groups.items():
         tokens = [f"{sum(sizes[number - 1].get(part, 0) for part in group):,}" for number in numbers]
-        rows += [[name, *tokens, usd(sum(cost[part] for part in group))]] if group else []
-    return Table("Context by request, in tokens (totals as billed, parts estimated)", rows)
+        usd = None if thread["usd"] is None else sum(cost[part] for part in group)
+        rows += [[name, dollars(usd), *tokens]] if group else []
+    return Table("The context, in tokens (totals as billed, parts estimated)", rows)
 
 
-def _pieces(title: str, pieces: Sequence[Report]) -> Table:
-    rows = [["", "tokens", "from request", "requests", "cost"]]
+def _pieces(title: str, pieces: Sequence[Json], priced: bool) -> Table:
+    rows = [["", "cost", "tokens", "from request", "requests"]]
     for piece in pieces:
         kind = _KINDS.get(piece["kind"], piece["kind"])
-        name = f"{piece['tool']} {kind}{f', line {piece["line"]}' if piece['line'] else ''}"
-        counts = [f"{piece[key]:,}" for key in ("tokens", "first_request", "requests")]
-        rows.append([f"{name} {piece.get('text', '')}".strip(), *counts, usd(piece["usd"])])
+        line = f", line {piece['line']}" if piece["line"] else ""
+        name = f"{piece['tool']} {kind}{line} {piece.get('text', '')}"
+        usd = dollars(piece["usd"] if priced else None)
+        rows.append([name.strip(), usd, *_counts(piece, "tokens", "first_request", "requests")])
     return Table(title, rows)
 
 
-def _miss(miss: Report) -> list[str]:
+def _miss(miss: Json, one_session: bool) -> list[str]:
     cause, seconds = miss["cause"], miss["pause_seconds"]
-    if miss["logged_reason"]:
-        cause = f"logged: {cause}" if cause == miss["logged_reason"] else cause
+    if cause == miss["logged_reason"]:
+        cause = f"logged: {cause}"
     elif cause == "unexplained" and miss["shrank_by"]:
         cause += f" (context shrank by {miss['shrank_by']:,})"
     pause = f"{seconds / 3600:.1f} h" if seconds > 7200 else f"{seconds // 60} min {seconds % 60:02} s"
-    return [cause, str(miss["request"]), pause, f"{miss['tokens']:,}", usd(miss["usd"])]
-
-
-def _option(option: Report, savings: Iterable[float]) -> list[str]:
-    peak = f"{option['peak_context']:,}{'' if option['fits_window'] else ' (over the window)'}"
-    return [" + ".join(option["levers"]), *map(usd, savings), peak]
+    place = miss["thread"] if one_session else f"{miss['session'][:8]} {miss['thread']}"
+    return [cause, dollars(miss["usd"]), f"{miss['tokens']:,}", pause, str(miss["request"]), place]
 
 
 def printable(words: str) -> str:

@@ -4,7 +4,6 @@ Logs give the text of the conversation and the exact size of each prompt. The te
 each prompt's growth among the blocks that arrived, so the parts always add up to the logged size.
 """
 
-import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, count, pairwise, takewhile
@@ -13,30 +12,33 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from ctxlab.accounting.models import UnknownModel, model
-from ctxlab.accounting.usage import Usage, multiplier_of, passes
-from ctxlab.audit.bill import Charge
+from ctxlab.accounting.content import Json
+from ctxlab.accounting.models import UnknownModel, api_id, model
+from ctxlab.accounting.prompt import TTL
+from ctxlab.accounting.usage import Pass, Usage, multiplier_of, passes, priced_passes
+from ctxlab.audit.exchange import FRAME_TOKENS, Exchange, Piece
 
 PROFILES = Path(__file__).parents[1] / "data" / "profiles"
-PROFILE_VERSION = 1
-CHARS_PER_TOKEN = 2.8  # Between the two tokenizer generations, on code and tool output.
-FRAME_TOKENS = 15
-OPAQUE_TOKENS = 1_500  # A guess for an image, a document or a loaded tool definition.
 MAX_SCALE = 2.0  # Growth beyond this multiple of the visible text is put down to text that was not logged.
+ANSWERS = ("message", "fallback_message")  # The kinds of pass that read the conversation and reply to it.
 
 
-class Piece(NamedTuple):
-    """A block of the context. `kind` is as in `Block`; the fixed prefix is one piece of kind "system"."""
+class Cause(NamedTuple):
+    """What comparing a request with an earlier one shows about its cache miss."""
 
-    kind: str
-    tokens: int
-    tool: str = ""
-    line: int = 0
-    text: str = ""  # The start of the block, or of the call that a result answers. Empty unless asked for.
+    name: str
+    why: str
+    could_read: int  # Tokens that an earlier request had already sent.
+    where: str | None = None  # The first block that differs.
+    mend: str = ""  # What to keep the same, if that would help.
+    mended_read: int = 0  # What it would read then, with its markers where they are.
+    texts: tuple[str, ...] = ()  # The block before and after, around the difference. Only if asked for.
 
 
 @dataclass(frozen=True)
-class Request:
+class Step:
+    """One request of a thread, with its response."""
+
     at: float  # Seconds since the thread began.
     model: str
     usage: Usage  # Like `model`, of the pass that wrote the answer.
@@ -45,13 +47,46 @@ class Request:
     removed: tuple[int, ...] = ()  # Pieces are numbered from 0 in the order of their arrival.
     compacted: bool = False
     reason: str = ""  # The API's own word on a cache miss.
-    multiplier: float = 1.0
+    multiplier: float = 1.0  # On the answer's list price. Zero if it was free, or has no known price.
+    line: int = 0
+    other_passes: tuple[Pass, ...] = ()
+    cause: Cause | None = None
+    remarked: Usage | None = None  # Its usage with the thread's `better_markers`.
+
+    @property
+    def opening(self) -> Usage:
+        """The pass that met the cache as the previous request left it."""
+        earlier = (each for each in self.other_passes if each.kind in ANSWERS and each.model == self.model)
+        return next((each.usage for each in earlier), self.usage)
 
 
 @dataclass(frozen=True)
 class Thread:
     name: str
-    requests: tuple[Request, ...]
+    requests: tuple[Step, ...]
+    session: str = ""
+    started: float | None = None  # Seconds since 1970. None if the log has no times.
+    claude_code: bool = False
+    subagent: bool = False
+    simulated: bool = False
+    better_markers: tuple[tuple[str, TTL], ...] = ()
+
+    @property
+    def usd(self) -> float:
+        """Of the requests that have a price."""
+        return sum(request.usd or 0 for request in self.requests)
+
+    @property
+    def priced(self) -> bool:
+        return any(request.usd is not None for request in self.requests)
+
+    def ttls(self) -> Iterator[TTL]:
+        """The lifetime of the newest cache entry after each request."""
+        ttl: TTL = "1h" if any(request.usage.cache_write_1h for request in self.requests) else "5m"
+        for request in self.requests:
+            if request.usage.cache_write_5m or request.usage.cache_write_1h:
+                ttl = "5m" if request.usage.cache_write_5m else "1h"
+            yield ttl
 
 
 @dataclass(frozen=True)
@@ -60,78 +95,33 @@ class Profile:
 
     credit: str
     threads: tuple[Thread, ...]
-    version: int = PROFILE_VERSION
-
-
-class Exchange(NamedTuple):
-    """A request as a reader finds it. The sizes of `arrived` are still estimates."""
-
-    at: float
-    response: Mapping[str, Any]
-    charge: Charge
-    arrived: Sequence[Piece]
-    compacted: bool = False
 
 
 def load_profile(name: str) -> Profile:
     """One of the profiles that ship with the lessons."""
-    path = PROFILES / f"{name}.json"
-    profile = msgspec.json.decode(path.read_bytes(), type=Profile)
-    if profile.version != PROFILE_VERSION:
-        raise ValueError(f"{path}: format version {profile.version} needs a newer ctxlab.")
-    return profile
+    return msgspec.json.decode((PROFILES / f"{name}.json").read_bytes(), type=Profile)
 
 
-def pieces_of(content: Any, calls: dict[str, Piece], line: int, text: bool) -> Iterator[Piece]:
-    """Estimate the blocks of a message. `calls` remembers tool calls, to name the results that follow."""
-    for block in content if isinstance(content, list) else [content or ""]:
-        fields = block if isinstance(block, dict) else {}
-        kind, words = str(fields.get("type")), _words(block)
-        excerpt = " ".join(words[:400].split())[:80] if text else ""
-        piece = Piece("text", _estimate(block), "", line, excerpt)
-        if kind == "tool_use":
-            piece = calls[str(fields.get("id"))] = piece._replace(kind=kind, tool=str(fields.get("name")))
-        elif kind == "tool_result":
-            call = calls.get(str(fields.get("tool_use_id")), piece._replace(tool="unknown tool"))
-            piece = piece._replace(kind=kind, tool=call.tool, text=call.text)
-        elif kind.endswith("thinking"):
-            piece = piece._replace(kind="thinking")
-        yield piece
-
-
-def _words(block: Any) -> str:
-    if isinstance(block, dict):
-        block = next((block[key] for key in ("text", "thinking", "input", "content") if key in block), block)
-    return block if isinstance(block, str) else json.dumps(block, ensure_ascii=False)
-
-
-def _estimate(block: Any) -> int:
-    if isinstance(block, dict):
-        if block.get("type") in ("image", "document", "tool_reference"):
-            return OPAQUE_TOKENS
-        if isinstance(block.get("content"), list):
-            return FRAME_TOKENS + sum(map(_estimate, block["content"]))
-    return FRAME_TOKENS + round(len(_words(block)) / CHARS_PER_TOKEN)
-
-
-def thread_of(name: str, exchanges: Sequence[Exchange]) -> Thread:
+def thread_of(exchanges: Sequence[Exchange]) -> Thread:
     """Fit what arrived before each request to the prompt size that it was billed for."""
-    requests: list[Request] = []
+    requests: list[Step] = []
     held: dict[int, Piece] = {}
-    numbers, size, at, reply = count(), 0, 0.0, None
+    tokenizer: str | None = None
+    numbers, size, at, reply, started = count(), 0, 0.0, None, None
     for exchange in exchanges:
-        response, arrived = exchange.response, _with_reply_size(exchange.arrived, reply)
-        answerer, usage = passes(response)[-1]
-        summary = _server_summary(response)
-        if summary is not None:
-            arrived = [summary]
-        compacted = exchange.compacted or summary is not None
+        detail = exchange.detail
+        assert detail
+        answer, others = _passes(exchange, detail.response)
+        usage, arrived = answer.usage, _with_reply_size(detail.arrived, reply)
+        summaries = [Piece("text", each.usage.output) for each in others if each.kind == "compaction"]
+        arrived, compacted = summaries[-1:] or arrived, detail.compacted or bool(summaries)
         removed = [n for n, piece in held.items() if piece.kind != "system"] if compacted else []
         size -= sum(held.pop(number).tokens for number in removed)
+        counted_with, tokenizer = tokenizer, _tokenizer(answer.model) or tokenizer
         if not requests:
             opening = _scaled(arrived, min(_tokens(arrived), usage.prompt))
             added = [Piece("system", usage.prompt - _tokens(opening)), *opening]
-        elif _tokenizer(answerer) != _tokenizer(requests[-1].model):
+        elif counted_with and counted_with != tokenizer:
             # Another tokenizer gives every piece a new size.
             added, removed = _scaled([*held.values(), *arrived], usage.prompt), removed + list(held)
             held.clear()
@@ -139,33 +129,53 @@ def thread_of(name: str, exchanges: Sequence[Exchange]) -> Thread:
             added = _scaled(arrived, usage.prompt - size)
         else:
             added = _scaled(arrived, min(_tokens(arrived), usage.prompt - usage.cache_read))
-            first_to_go = "tool_result" if answerer == requests[-1].model else "thinking"
+            first_to_go = "tool_result" if answer.model == requests[-1].model else "thinking"
             gone, remnant = _shed(held, size + _tokens(added) - usage.prompt, usage.cache_read, first_to_go)
             removed, added = removed + gone, remnant + added
         held.update((next(numbers), piece) for piece in added)
-        size, at = usage.prompt, max(at, exchange.at - exchanges[0].at)  # Timestamps sometimes go backwards.
-        reply = usage.output if exchange.charge.final else None
-        request = Request(
+        if detail.sent_at is not None:
+            started = detail.sent_at if started is None else started
+            at = max(at, detail.sent_at - started)  # Timestamps sometimes go backwards.
+        size, reply = usage.prompt, usage.output if exchange.final else None
+        request = Step(
             round(at, 1),
-            answerer,
+            answer.model,
             usage,
-            exchange.charge.usd,
+            exchange.usd,
             tuple(added),
             tuple(removed),
             compacted,
-            _miss_reason(response),
-            multiplier_of(response["usage"]),
+            _miss_reason(detail.response),
+            multiplier_of(detail.response["usage"], answer.model) if answer.usd else 0.0,
+            detail.line,
+            tuple(others),
         )
         requests.append(request)
-    return Thread(name, tuple(requests))
+    first = exchanges[0]
+    started = started if first.at is not None else None
+    return Thread(
+        first.thread,
+        tuple(requests),
+        first.session,
+        started,
+        first.claude_code,
+        first.subagent,
+        first.simulated,
+    )
 
 
-def _server_summary(response: Mapping[str, Any]) -> Piece | None:
-    """The summary that stood in for the conversation, if the server compacted it before answering."""
-    for entry in (response["usage"].get("iterations") or ())[:-1]:
-        if entry.get("type") == "compaction":
-            return Piece("text", entry.get("output_tokens") or 0)
-    return None
+def _passes(exchange: Exchange, response: Json) -> tuple[Pass, list[Pass]]:
+    """The pass that wrote the answer, and the others: a compaction, an advisor, a declined attempt."""
+    if exchange.usd is None:
+        kinds = [entry.get("type") or "message" for entry in response["usage"].get("iterations") or [{}]]
+        every = [Pass(kind, *each, 0.0) for kind, each in zip(kinds, passes(response), strict=True)]
+    else:
+        every = priced_passes(response)
+    every = [each._replace(model=api_id(each.model)) for each in every]
+    # The bill may have seen more of the output, in another file or in a stream's result.
+    more = exchange.usage.output - sum(each.usage.output for each in every)
+    answer = every.pop(max((i for i, each in enumerate(every) if each.kind in ANSWERS), default=-1))
+    return answer._replace(usage=answer.usage._replace(output=answer.usage.output + more)), every
 
 
 def _tokenizer(name: str) -> str | None:

@@ -1,17 +1,192 @@
 """Lesson 09: auditing an agent."""
 
-from ctxlab.accounting.policies import Compact, Policy
-from ctxlab.accounting.usage import Usage, price
-from ctxlab.audit.replay import Change, Replay
-from ctxlab.audit.threads import load_profile
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from ctxlab import views
+from ctxlab.accounting.content import Json
+from ctxlab.accounting.models import models
+from ctxlab.accounting.usage import Usage, price, rates
+from ctxlab.audit import advice, explain, figures, findings, text
+from ctxlab.audit.levers import Change
+from ctxlab.audit.read import read_bill, read_threads
+from ctxlab.audit.replay import Replay
+from ctxlab.audit.report import bill_report, evidence
+from ctxlab.audit.threads import Step, Thread, load_profile
 from ctxlab.course.exercise import Exercise
 
+LONG, SECOND = "long-session-1h-cache", "model-switch-broken-line"
+RULES = " ".join(f"Rule {number}: check the order before you answer." for number in range(1, 401))
+CURRENT_MODELS = [facts.id for facts in models() if facts.status == "current"]
 _MODEL = "claude-opus-4-7"
 
 
-def _saved_by_compacting(reread: float) -> float:
-    replay = Replay(load_profile("long-session-1h-cache").threads)
-    return replay.unchanged.usd - replay.outcome(Change(Policy(compact=Compact(200_000))), reread).usd
+@dataclass(frozen=True)
+class Session:
+    """Every thread of one session, the dearest first."""
+
+    threads: list[Thread]
+    credit: str = ""
+    scope: str = ""
+
+    @cached_property
+    def replay(self) -> Replay:
+        return Replay(self.threads)
+
+    @cached_property
+    def report(self) -> Json:
+        return explain.pooled(self.threads) | {"replay": advice.advise(self.threads)}
+
+    @cached_property
+    def dearest(self) -> Json:
+        return explain.summary(self.threads[0])
+
+    @property
+    def usd(self) -> float:
+        return sum(thread.usd for thread in self.threads)
+
+    @property
+    def last_request(self) -> Step:
+        return next(each for each in reversed(self.threads[0].requests) if each.multiplier)
+
+    def figure(self, name: str) -> Figure:
+        origin = evidence(thread.simulated for thread in self.threads)
+        made: Figure = getattr(figures, name)(self.dearest, origin, self.credit)
+        return made
+
+
+def published(name: str = LONG) -> Session:
+    profile = load_profile(name)
+    return Session(list(profile.threads), profile.credit, profile.credit)
+
+
+def session_in(path: Any, session: Any = None) -> Session:
+    """A session of the reader's own, by default the dearest; or, with no path, the published one."""
+    if path is None:
+        return published()
+    bill = read_bill(str(path))
+    whole = bill_report(bill)
+    if not whole["total"]["usd"]:
+        raise ValueError(f"{path} holds no request with a price. {' '.join(whole['lower_bound_because'])}")
+    bill = bill.of_session(next(iter(whole["by_session"])) if session is None else str(session))
+    threads = sorted(read_threads(bill), key=lambda thread: -thread.usd)
+    if not threads or not threads[0].usd:
+        raise ValueError(f"Session {session} holds no request with a price.")
+    scope = [
+        f"This is session {threads[0].session}, out of {len(whole['by_session']):,} that cost "
+        f"{views.dollars(whole['total']['usd'])} in all.",
+        *bill_report(bill)["lower_bound_because"],
+    ]
+    return Session(threads, scope=" ".join(scope))
+
+
+def sentences(*lines: str) -> tuple[Any, ...]:
+    return tuple(views.say("{line}", line=line) for line in lines)
+
+
+def _table(table: text.Table) -> Any:
+    header, *rows = table.rows
+    return views.table(pd.DataFrame(rows, columns=list(header)).set_index(header[0]))
+
+
+def overview(session: Session) -> tuple[Any, ...]:
+    rows = [
+        {"thread": each.name, "requests": len(each.requests), "usd": each.usd if each.priced else None}
+        for each in session.threads
+    ]
+    requests = findings.counted(sum(len(thread.requests) for thread in session.threads), "request")
+    words = f"{requests} in {findings.counted(len(rows), 'thread')} cost {views.dollars(session.usd)}."
+    listed = views.table(pd.DataFrame(rows[:10]).set_index("thread"), {"usd": "$"}) if len(rows) > 1 else None
+    return *sentences(f"{words} {session.scope}"), listed
+
+
+def prices_of(request: Step) -> dict[str, float]:
+    """Dollars per million tokens of each class, with the options that the request was billed at."""
+    listed = rates(request.model, request.usage.prompt)._asdict()
+    return {kind: rate * request.multiplier for kind, rate in listed.items()}
+
+
+def paid_for(session: Session) -> pd.Series:
+    paid = findings.by_class(session.report["usd_by_class"])
+    return pd.Series({kind: usd for kind, usd in paid.items() if usd}, name="usd")
+
+
+def growth(session: Session) -> tuple[Any, ...]:
+    if not (ends := session.dearest["early_and_late"]):
+        return sentences("No thread is long enough to compare its early requests with its late ones.")
+    table = text.early_and_late(*ends)
+    return session.figure("cost_by_request"), *sentences(f"{table.title}."), _table(table)
+
+
+def contents(session: Session) -> tuple[Any, ...]:
+    parts = session.report["input_usd_by_part"]
+    largest, results = next(iter(parts)), sum(usd for part, usd in parts.items() if part.endswith("results"))
+    words = views.say(
+        "The dearest part of the input is **{largest}**, at {usd:$}. Tool results, which are all that "
+        "a cap or clearing can remove, make {share:.0%} of it.",
+        largest=largest,
+        usd=parts[largest],
+        share=results / (sum(parts.values()) or 1),
+    )
+    return session.figure("context"), words
+
+
+def held_at(session: Session, request: int) -> pd.DataFrame:
+    pieces = pd.DataFrame(explain.in_context(session.threads[0], request))
+    parts = pieces.groupby("part").agg(
+        blocks=("tokens", "size"), tokens=("tokens", "sum"), oldest_from_request=("first_request", "min")
+    )
+    return parts.sort_values("tokens", ascending=False)
+
+
+def dearest(rows: list[Json], *columns: str) -> Any:
+    if not rows:
+        return views.say("There are none in this log.")
+    return views.table(pd.DataFrame(rows[:5], index=range(1, len(rows[:5]) + 1))[list(columns)], {"usd": "$"})
+
+
+def misses(report: Json) -> tuple[Any, ...]:
+    return sentences(*findings.misses(report["misses"], sum(report["usd_by_class"].values())))
+
+
+def how_to(option: Json | None, replay: Json) -> tuple[Any, ...]:
+    if not option:
+        return sentences("On the same model, none of the settings that were replayed is sure to save a cent.")
+    name = " + ".join(option["levers"])
+    words = views.say(
+        "**{name}.** {saving}", name=name[0].upper() + name[1:], saving=findings.saving(option, replay)
+    )
+    return words, views.code(code) if (code := findings.to_paste(option)) else None
+
+
+def levers(session: Session) -> tuple[Any, ...]:
+    replay = session.report["replay"]
+    drawn = any(not option["model"] for option in replay["options"])
+    return figures.savings(replay, session.credit) if drawn else None, *how_to(replay["recommended"], replay)
+
+
+def triggers(session: Session) -> tuple[Any, ...]:
+    replay = session.report["replay"]
+    if not replay["by_trigger"]:
+        return sentences("This context never grows large enough to be compacted by any setting.")
+    return figures.triggers(replay, session.credit), *sentences(findings.calibration(replay["calibration"]))
+
+
+def compared(session: Session, change: Change) -> tuple[Any, ...]:
+    """The session as logged and under a change, with what to paste."""
+    replay = session.replay
+    change.check(replay.claude_code)
+    both = pd.DataFrame([replay.unchanged, replay.outcome(change)], index=["as logged", "changed"])
+    table = views.table(both[["usd", "peak_context", "compactions"]], {"usd": "$"})
+    return table, how_to(advice.option(replay, change), session.report["replay"]) if change.stated() else None
+
+
+def _saved_by_compacting(case: Any) -> float:
+    return published().replay.saved(Change(compact=300_000), case)
 
 
 one_result = Exercise(
@@ -37,11 +212,11 @@ one_miss = Exercise(
 )
 
 later_compaction = Exercise(
-    expected=lambda: _saved_by_compacting(1.0),
-    hint="Subtract long.outcome(change, reread).usd from long.unchanged.usd. The policy is a Compact.",
-    working="With reread=1.0 the tool output comes back, and what is saved is the conversation around it.",
+    expected=lambda: _saved_by_compacting("harsh"),
+    hint="Call long.replay.saved with a Change and the name of a case.",
+    working='long.replay.saved(Change(compact=300_000), "harsh").',
     misses=lambda: {
-        _saved_by_compacting(0.0): "That assumes that nothing is read again. Pass reread=1.0.",
-        _saved_by_compacting(0.5): "That is the ranking's middle case. Pass reread=1.0.",
+        _saved_by_compacting("kind"): 'That is the kind case. Pass "harsh".',
+        _saved_by_compacting("middle"): 'That is the middle case, which is the default. Pass "harsh".',
     },
 )

@@ -1,0 +1,142 @@
+"""Which change to try first: mend the misses, then add each lever that pays however the agent copes."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from ctxlab.accounting import models
+from ctxlab.accounting.content import Json
+from ctxlab.audit.causes import MOST_MARKED
+from ctxlab.audit.compactions import back_test
+from ctxlab.audit.levers import API, CLAUDE_CODE, MARKERS, Change
+from ctxlab.audit.read import with_progress
+from ctxlab.audit.replay import AS_LOGGED, REREAD, Case, Replay
+from ctxlab.audit.threads import Thread
+
+NEARLY_BEST = 0.9  # A further lever is worth its trouble only if it adds a tenth of the saving.
+WORTHWHILE = 0.005  # Dollars.
+MOST_REPLAYED = 30_000  # Requests. Beyond this, a sample of the threads stands for them all.
+
+
+def advise(threads: Sequence[Thread], tried: Change | None = None) -> Json:
+    """The `replay` of a report: every option with its saving, and the one to try first."""
+    every = -(-sum(len(thread.requests) for thread in threads) // MOST_REPLAYED) or 1
+    replay = Replay(threads[::every])
+    if tried:
+        tried.check(replay.claude_code)
+    mends = list(_mends(replay))
+    mended = max([AS_LOGGED, *mends], key=lambda change: round(replay.saved(change), 6))
+    levers = CLAUDE_CODE if replay.claude_code else API
+    best = [_best(replay, mended, name) for name in with_progress("Replaying", levers, len(levers))]
+    singles = sorted(filter(None, best), key=lambda change: -replay.saved(mended.plus(change)))
+    steps = [mended]
+    for change in singles:
+        if _pays(replay, mended, change) and _pays(replay, steps[-1], change):
+            steps.append(steps[-1].plus(change))
+    enough = NEARLY_BEST * replay.saved(steps[-1])
+    pick = next(step for step in steps if replay.saved(step) >= enough)
+    changes = [*mends, *steps, *(mended.plus(change) for change in (*singles, *_other_models(replay)))]
+    options = {change: option(replay, change) for change in changes if change != AS_LOGGED}
+    triggers = (mended.plus(Change(compact=size)) for size in levers["compact"])
+    return {
+        **replay.check(),
+        "agent": "Claude Code" if replay.claude_code else "API",
+        "models": sorted({request.model for thread in replay.threads for request in thread.requests}),
+        "unpriced_threads": sorted(thread.name for thread in threads if not thread.priced),
+        "threads_left_out": len(threads) - len(replay.threads),
+        "peak_context": replay.unchanged.peak_context,
+        "compactions": replay.unchanged.compactions,
+        "calibration": {
+            "source": replay.calibration.source,
+            "compactions": replay.calibration.compactions,
+            "headroom": replay.calibration.headroom * replay.claude_code,
+            **{case: each._asdict() for case, each in zip(REREAD, replay.calibration.cases, strict=True)},
+            "back_test": back_test(replay.threads),
+        },
+        "recommended": options.get(pick),
+        "options": sorted(options.values(), key=lambda each: -each["saved_usd"]),
+        "by_trigger": {
+            str(change.compact): option(replay, change)
+            for change in triggers
+            if replay.outcome(change) != replay.outcome(mended)
+        },
+        "tried": tried and option(replay, mended.plus(tried)),
+    }
+
+
+def _mends(replay: Replay) -> Iterator[Change]:
+    """Each thing to keep the same, all of them, and all of them with the markers moved as well."""
+    requests = [request for thread in replay.threads for request in thread.requests]
+    names = tuple(dict.fromkeys(r.cause.mend for r in requests if r.cause and r.cause.mend))
+    each_and_all = [*((name,) for name in names), names]
+    if any(request.remarked for request in requests):
+        each_and_all.append((*names, MARKERS))
+    for mends in each_and_all:
+        if replay.saved(Change(mends=mends)) >= WORTHWHILE:
+            yield Change(mends=mends)
+
+
+def _pays(replay: Replay, before: Change, added: Change) -> bool:
+    """In every case. The hook need only never lose: at worst, the agent reads the whole log that it saved."""
+    cases: list[Case] = ["middle"] if added.hook else ["middle", "harsh", "kind"]
+    return all(replay.saved(before.plus(added), c) - replay.saved(before, c) >= WORTHWHILE for c in cases)
+
+
+def _best(replay: Replay, mended: Change, lever: str) -> Change | None:
+    """The setting that saves most of those that pay, or else of those that change anything."""
+    values = (CLAUDE_CODE if replay.claude_code else API)[lever]
+    changes = [Change(**{lever: value}) for value in values]
+    if lever == "clear":
+        changes = [Change(clear=size, clear_at_least=size // part) for size in values for part in (10, 4, 2)]
+    effective = [each for each in changes if replay.outcome(mended.plus(each)) != replay.outcome(mended)]
+    effective.sort(key=lambda each: -replay.saved(mended.plus(each)))
+    return next((each for each in effective if _pays(replay, mended, each)), next(iter(effective), None))
+
+
+def _other_models(replay: Replay) -> Iterator[Change]:
+    used = {models.model(r.model) for thread in replay.threads for r in thread.requests if r.usd is not None}
+    for other in models.models():
+        if other.status == "current" and used - {other} and all(each.is_claude for each in used):
+            yield Change(model=other.id)
+            if any(thread.subagent for thread in replay.threads):
+                yield Change(subagent_model=other.id)
+
+
+def option(replay: Replay, change: Change) -> Json:
+    """What a change saves, and how to make it."""
+    saved, middle = [replay.saved(change, case) for case in REREAD], replay.outcome(change)
+    by_hand, pasted = [], change
+    if MARKERS in change.mends:
+        markers = max(thread.better_markers for thread in replay.threads)  # Those with requests share one.
+        places = " and ".join(f"{place} ({ttl})" for place, ttl in markers)
+        by_hand.append(
+            f"put cache_control on {places}, and nowhere else" if places else "remove cache_control"
+        )
+        if sum(len(thread.requests) for thread in replay.threads) > MOST_MARKED:
+            by_hand[-1] += f" (which is priced on the first {MOST_MARKED} requests only)"
+    if kept := [name for name in change.mends if name != MARKERS]:
+        by_hand.insert(
+            0, f"send {' and '.join(kept)} unchanged, with whatever varies after the last cache marker"
+        )
+    if change.cap:
+        by_hand.append("apply the cap in your tools")
+    if change.compact and not replay.claude_code:
+        latest = next(r.model for r in reversed(replay.threads[0].requests) if r.usd is not None)
+        if not models.model(change.model or latest).compaction:
+            by_hand.append("compact in your own code, since this model's server cannot")
+            pasted = replace(change, compact=None)
+    return {
+        "levers": change.levers(),
+        "model": change.model or change.subagent_model,
+        "saved_usd": replay.saved(change),
+        "saved_usd_range": [min(saved), max(saved)],
+        "saved_usd_by_reread": {
+            f"{share:.0%}": usd for share, usd in zip(REREAD.values(), saved, strict=True)
+        },
+        "peak_context": middle.peak_context,
+        # A log that is itself over the usual window was made with a longer one.
+        "fits_window": middle.fits or not (change.model or replay.unchanged.fits),
+        "compactions": middle.compactions,
+        "parameters": {} if replay.claude_code else pasted.parameters(),
+        "settings": change.settings() if replay.claude_code else {},
+        "by_hand": by_hand,
+    }

@@ -1,0 +1,185 @@
+"""Where the requests are in the log: what changed before each miss, and where the markers belong."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import zip_longest
+from typing import Any
+
+from ctxlab.accounting.cache import SECONDS, Cache
+from ctxlab.accounting.content import Json
+from ctxlab.accounting.diagnose import Served, best_markers, first_difference, why_miss
+from ctxlab.accounting.parts import parse
+from ctxlab.accounting.prompt import TTL
+from ctxlab.accounting.usage import Usage
+from ctxlab.audit.exchange import EXCERPT, Exchange, words_of
+from ctxlab.audit.explain import SMALLEST_MISS
+from ctxlab.audit.threads import Cause, Step, Thread, thread_of
+
+ALIKE = 0.8  # The share of their words that two conversations' tools and system prompts have in common.
+MOST_AGENTS = 50  # How many different such openings are remembered.
+MOST_MARKED = 500  # The search for markers prices every request under hundreds of rules.
+WORTH_MOVING = 0.02  # Of the input bill.
+
+
+@dataclass(eq=False)
+class _Sent:
+    """A logged request. `kept` is the same with the tools and system prompt that its agent first sent."""
+
+    logged: Step
+    at: float
+    request: Json
+    kept: Json
+    before: "_Sent | None"  # In its own conversation.
+    opener: "_Sent | None" = None  # The first request of that conversation, if this is a later one.
+    last_used: float = 0.0  # Of an opener: when its conversation last sent a request.
+
+    @cached_property
+    def head(self) -> dict[str, Any]:
+        """The tools, and each block of the system prompt, by place and without cache markers."""
+        system = self.request.get("system") or []
+        blocks = system if isinstance(system, list) else [system]
+        tools = self.request.get("tools") or []
+        if isinstance(tools, list):
+            tools = [tool | {"cache_control": None} if isinstance(tool, dict) else tool for tool in tools]
+        texts = {f"system.{index}": words_of(block) for index, block in enumerate(blocks)}
+        return {"tools": json.dumps(tools, ensure_ascii=False), **texts}
+
+    @cached_property
+    def words(self) -> Counter[str]:
+        return Counter(" ".join(self.head.values()).split())
+
+
+def diagnose(conversations: Sequence[Sequence[Exchange]], text: bool) -> list[Thread]:
+    """The threads of these conversations, with a `cause` on each request whose miss can be named."""
+    threads = [thread_of(exchanges) for exchanges in conversations]
+    sent: dict[tuple[int, int], _Sent] = {}
+    for number, (thread, exchanges) in enumerate(zip(threads, conversations, strict=True)):
+        for index, (logged, exchange) in enumerate(zip(thread.requests, exchanges, strict=True)):
+            if request := exchange.detail and exchange.detail.request:
+                at, before = (thread.started or 0) + logged.at, sent.get((number, index - 1))
+                opener = before and (before.opener or before)
+                sent[number, index] = _Sent(logged, at, request, request, before, opener)
+    in_order = sorted(sent.values(), key=lambda each: each.at)
+    openers: list[_Sent] = []
+    for now in in_order:
+        earlier = now.before or _same_agent(now, openers)
+        if earlier and earlier.logged.model == now.logged.model:
+            now.kept = now.request | {key: earlier.kept.get(key, []) for key in ("tools", "system")}
+            now.logged = replace(now.logged, cause=_cause(earlier, now, text))
+        (now.opener or now).last_used = now.at
+    markers = _move_markers(in_order)
+    for number, thread in enumerate(threads):
+        named = (sent[number, i].logged if (number, i) in sent else r for i, r in enumerate(thread.requests))
+        threads[number] = replace(thread, requests=tuple(named), better_markers=markers)
+    return threads
+
+
+def _same_agent(now: _Sent, openers: list[_Sent]) -> _Sent | None:
+    """The latest conversation that opened much like this one, whose place it takes among the `openers`."""
+    for index, other in reversed(list(enumerate(openers))):
+        if other.logged.model == now.logged.model and (
+            other.head == now.head or _alike(other.words, now.words)
+        ):
+            openers.append(now)
+            return openers.pop(index)
+    openers[:] = [*openers[-MOST_AGENTS:], now]
+    return None
+
+
+def _alike(one: Counter[str], other: Counter[str]) -> bool:
+    return (one & other).total() >= ALIKE * max(one.total(), other.total())
+
+
+def _cause(earlier: _Sent, now: _Sent, text: bool) -> Cause | None:
+    was, usage, continues = earlier.logged.usage, now.logged.opening, earlier is now.before
+    cached, pause = was.prompt - was.input, now.at - (earlier.at if continues else earlier.last_used)
+    if now.logged.compacted or usage.cache_read >= (cached or was.prompt) - SMALLEST_MISS:
+        return None
+    if not continues and pause >= SECONDS["1h" if was.cache_write_1h else "5m"]:
+        return None  # A new conversation after a quiet spell starts cold, whatever it sends.
+    changed = [key for key in earlier.head | now.head if earlier.head.get(key) != now.head.get(key)]
+    where, texts = None, ("", "")
+    if changed:
+        where, texts = changed[0], (earlier.head.get(changed[0], ""), now.head.get(changed[0], ""))
+    try:
+        why = why_miss(earlier.request, now.request, pause)
+        first, second = Served.of(earlier.kept), Served.of(now.kept)
+    except ValueError:  # A PDF or a server tool, say. A change to the head is still plain to see.
+        if not (where and continues and cached):
+            return None
+        sentence, mend = f"The first change is to {where}.", " and ".join(changed)
+        return Cause(
+            f"{where} changed", sentence, cached, where, mend, cached, _around(*texts) if text else ()
+        )
+
+    difference, scale = first_difference(first, second), usage.prompt / second.prompt.tokens
+    shared = difference.offset if difference else first.prompt.ends[-2]
+    marked = [first.prompt.ends[index] for index, _ in first.prompt.markers]
+    stored, mend, name = max(marked, default=0), " and ".join(changed), where and f"{where} changed"
+    readable = max((end for end in marked if end <= shared), default=0)
+    if continues and difference and difference.offset < stored and not changed:
+        where, name = difference.where, f"{difference.what.partition(' (')[0]} changed"
+        texts = _block_text(earlier.request, where), _block_text(now.request, where)
+        if "." not in where:
+            mend, readable = difference.what, stored
+        elif abs(len(texts[0]) - len(texts[1])) <= EXCERPT and was.prompt < usage.prompt:
+            # A history that was cut or cleared was changed on purpose, to make it shorter.
+            name, mend, readable = "an earlier message changed", "earlier messages", stored
+        else:
+            name = "the history was edited"
+    elif shared < second.model.min_cacheable and not (continues and cached):
+        return None
+    elif not marked or not second.prompt.markers:
+        name = "no cache marker"
+    elif not changed and why.level:
+        name = "misplaced cache marker"
+    could_read = cached if continues and cached else round(shared * scale)
+    mended_read = cached if continues and readable == stored else round(readable * scale)
+    excerpts = _around(*texts) if text and where else ()
+    return Cause(name or "unexplained", why.cause, could_read, where, mend, mended_read, excerpts)
+
+
+def _block_text(request: Json, where: str) -> str:
+    return next((words_of(part.data) for part in parse(request).messages if part.where == where), "")
+
+
+def _around(old: str, new: str) -> tuple[str, ...]:
+    differing = (index for index, (one, other) in enumerate(zip_longest(old, new)) if one != other)
+    start = max(next(differing, 0) - EXCERPT // 2, 0)
+    return tuple(" ".join(each[start : start + EXCERPT].split()) for each in (old, new))
+
+
+def _move_markers(in_order: Sequence[_Sent]) -> tuple[tuple[str, TTL], ...]:
+    """The best rule for markers, if it beats the logged ones. Each request notes what it would then use."""
+    served: list[tuple[_Sent, Served]] = []
+    # `kept` mends only the tools and the system prompt, so conversations with another mend are left out.
+    unmended = {
+        each.opener
+        for each in in_order
+        if each.before and each.logged.cause and each.logged.cause.mend and each.head == each.before.head
+    }
+    for each in in_order[:MOST_MARKED]:
+        with suppress(ValueError):
+            if each.logged.usd and not each.logged.other_passes and (each.opener or each) not in unmended:
+                served.append((each, Served.of(each.kept)))
+    if len(served) < 2:
+        return ()
+    best = best_markers([each.kept for each, _ in served], [each.at for each, _ in served])
+    if best.as_sent_usd - best.usd <= WORTH_MOVING * best.as_sent_usd:
+        return ()
+    as_sent, moved = Cache(), Cache()
+    for (each, logged), request in zip(served, best.requests, strict=True):
+        usage = moved.serve(*Served.of(request), each.at)
+        if usage != as_sent.serve(*logged, each.at):
+            each.logged = replace(each.logged, remarked=_in_proportion(usage, each.logged.usage))
+    return best.markers
+
+
+def _in_proportion(counted: Usage, logged: Usage) -> Usage:
+    """The offline count of a prompt differs a little from the API's."""
+    scaled = Usage(*(tokens * logged.prompt // counted.prompt for tokens in counted))
+    return scaled._replace(input=scaled.input + logged.prompt - scaled.prompt, output=logged.output)

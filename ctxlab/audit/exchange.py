@@ -1,0 +1,192 @@
+"""One request and its response: what every reader yields, whatever the format of the log."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from sys import intern
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict
+from zlib import crc32
+
+import msgspec
+
+from ctxlab.accounting.content import Json, to_block
+from ctxlab.accounting.models import UnknownModel, api_id
+from ctxlab.accounting.usage import Usage, cost, multiplier_of, passes, price
+
+# How much to read: what the bill needs, also the blocks of each prompt, or also the start of their text.
+type Depth = Literal["totals", "blocks", "text"]
+
+CHARS_PER_TOKEN = 2.8  # Between the two tokenizer generations, on code and tool output.
+FRAME_TOKENS = 15
+OPAQUE_TOKENS = 1_500  # A guess for an image, a document or a loaded tool definition.
+EXCERPT = 80  # Characters.
+LAST_TIME = 253_402_214_400  # Seconds from 1970 to the last day that has a date.
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=10**12)] | None
+
+
+class _Writes(TypedDict, total=False):
+    ephemeral_5m_input_tokens: Count
+    ephemeral_1h_input_tokens: Count
+
+
+class _ServerTools(TypedDict, total=False):
+    web_search_requests: Count
+
+
+class _Counts(TypedDict, total=False):
+    model: str | None
+    type: str | None
+    input_tokens: Count
+    output_tokens: Count
+    cache_creation_input_tokens: Count
+    cache_read_input_tokens: Count
+    cache_creation: _Writes | None
+
+
+class LoggedUsage(_Counts, total=False):
+    iterations: list[_Counts] | None
+    server_tool_use: _ServerTools | None
+    service_tier: str | None
+    speed: str | None
+    inference_geo: str | None
+
+
+class Piece(NamedTuple):
+    """A block of the context. `kind` is as in `Block`; the fixed prefix is one piece of kind "system"."""
+
+    kind: str
+    tokens: int
+    tool: str = ""
+    line: int = 0
+    text: str = ""  # The start of the block, or of the call that a result answers. Empty unless asked for.
+    file: int = 0  # A checksum of the path that a Read opened, to tell when it is read again.
+    tests: bool = False  # Whether it is a test run whose output `ctxlab hook` would shorten.
+
+
+@dataclass
+class Detail:
+    """What explaining needs beyond the bill. The sizes of `arrived` are still estimates."""
+
+    response: Json
+    sent_at: float | None
+    line: int = 0
+    arrived: list[Piece] = field(default_factory=list)
+    compacted: bool = False
+    request: Json | None = None
+
+
+class Exchange(msgspec.Struct, gc=False):
+    id: str  # The response's. A gateway may give the same one to many.
+    mark: str  # Tells such responses apart, and is the same in a copy.
+    file: str
+    session: str
+    at: float | None  # Seconds since 1970, if the log says.
+    model: str
+    usage: Usage  # Of all its passes.
+    usd: float | None  # None for a model with no known price.
+    thread: str = "main"
+    project: str = ""
+    request_id: str | None = None
+    final: bool = True  # Whether the output count is known to be the last one.
+    ttl_known: bool = True  # If not, writes are priced for five minutes.
+    claude_code: bool = False
+    subagent: bool = False
+    simulated: bool = False
+    copied: bool = False  # The log says that it was copied from another session.
+    detail: Detail | None = None
+
+    def take_counts(self, other: "Exchange") -> bool:
+        """Keep the counts of another sighting of this response if it shows more of the output."""
+        later = (other.usage.output, other.final) > (self.usage.output, self.final)
+        if later:
+            self.model, self.usage, self.usd, self.final = other.model, other.usage, other.usd, other.final
+        return later
+
+
+def checked(response: Mapping[str, Any]) -> Json:
+    """A response whose counts are numbers. Raises ValueError if they are not."""
+    usage = msgspec.convert(response.get("usage"), LoggedUsage, strict=False)
+    return {**response, "model": str(response.get("model") or "unnamed model"), "usage": usage}
+
+
+def billed(response: Json) -> tuple[str, Usage, float | None]:
+    """The model, counts and dollars of a response whose counts have been checked."""
+    (model, usage), *others = passes(response)
+    for _, counts in others:
+        usage = usage.plus(counts)
+    logged = response["usage"]
+    # Most responses are one pass with no fee or refusal. `cost` would read their counts a second time.
+    plain = usage.output and not others and not any((logged.get("server_tool_use") or {}).values())
+    try:
+        usd = price(usage, model) * multiplier_of(logged, model) if plain else cost(response)
+    except UnknownModel:
+        usd = None
+    return intern(api_id(response["model"])), usage, usd
+
+
+def seconds(when: Any) -> float | None:
+    """A time since 1970, from an ISO date (UTC unless it says) or a number of seconds or of smaller units."""
+    try:
+        if isinstance(when, str) and not when.replace(".", "", 1).isdigit():
+            moment = datetime.fromisoformat(when)
+            number = (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+        else:
+            number = float(when)
+            number /= next((unit for unit in (1e9, 1e6, 1e3) if number > 1e8 * unit), 1)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return number if 0 <= number < LAST_TIME else None
+
+
+class Pieces:
+    """Estimates the blocks of one log's messages, in order. A result takes its name from its call."""
+
+    def __init__(self, depth: Depth) -> None:
+        self._text = depth == "text"
+        self._tools: dict[str, str] = {}
+        self._calls: dict[str, Piece] = {}
+
+    def of(self, content: Any, line: int) -> Iterator[Piece]:
+        for data in content if isinstance(content, list) else [content or ""]:
+            fields = data if isinstance(data, dict) else {}
+            block = to_block(fields, None, _estimate(data), self._tools)
+            excerpt = " ".join(words_of(data)[:400].split())[:EXCERPT] if self._text else ""
+            if block.kind == "tool_use":
+                call = Piece(block.kind, block.tokens, block.tool, line, excerpt, *_purpose(fields))
+                self._calls[str(fields.get("id"))] = call
+                yield call
+            elif block.kind == "tool_result":
+                call = self._calls.get(str(fields.get("tool_use_id"))) or Piece("", 0, "unknown tool")
+                yield Piece(block.kind, block.tokens, call.tool, line, call.text, call.file, call.tests)
+            else:
+                yield Piece(
+                    block.kind if block.kind == "thinking" else "text", block.tokens, "", line, excerpt
+                )
+
+
+def words_of(block: Any) -> str:
+    if isinstance(block, dict):
+        block = next((block[key] for key in ("text", "thinking", "input", "content") if key in block), block)
+    return block if isinstance(block, str) else json.dumps(block, ensure_ascii=False)
+
+
+def _purpose(call: Json) -> tuple[int, bool]:
+    match call:
+        case {"name": "Read", "input": {"file_path": str(path)}}:
+            return crc32(path.encode(errors="replace")), False
+        case {"name": "Bash", "input": {"command": str(command)}} if "test" in command:
+            from ctxlab.agent.hook import rewrite
+
+            return 0, rewrite(command) is not None
+    return 0, False
+
+
+def _estimate(block: Any) -> int:
+    if isinstance(block, dict):
+        if block.get("type") in ("image", "document", "tool_reference"):
+            return OPAQUE_TOKENS
+        if isinstance(block.get("content"), list):
+            return FRAME_TOKENS + sum(map(_estimate, block["content"]))
+    return FRAME_TOKENS + round(len(words_of(block)) / CHARS_PER_TOKEN)

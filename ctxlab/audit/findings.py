@@ -1,0 +1,145 @@
+"""What a report found and what it advises, in sentences. The terminal, the page and the lesson share them."""
+
+import json
+from collections.abc import Iterator
+from pprint import pformat
+
+from ctxlab.accounting.content import Json
+from ctxlab.views.text import dollars
+
+CLASSES = {
+    "cache_read": "reading from the cache",
+    "cache_write_5m": "writing to the cache",
+    "cache_write_1h": "writing to the cache",
+    "input": "uncached input",
+    "output": "output",
+    "advisor": "the advisor",
+    "fees": "search fees",
+}
+# For each part of a change between periods: its name when it raised the bill, and when it lowered it.
+CHANGES = {
+    "more_requests": ("more requests", "fewer requests"),
+    "longer_contexts": ("longer contexts", "shorter contexts"),
+    "more_misses": ("more misses", "fewer misses"),
+    "more_output": ("more output", "less output"),
+    "dearer_models": ("dearer models", "cheaper models"),
+}
+NOTABLE = 0.02  # Of the bill.
+SURE_WINDOW = 200_000  # Some versions of Claude Code are reported never to compact with a smaller window.
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('s') else 's'}"
+
+
+def by_class(usd_by_class: dict[str, float]) -> dict[str, float]:
+    """Dollars under the names in `CLASSES`, the largest first."""
+    named = dict.fromkeys(CLASSES.values(), 0.0)
+    for kind, usd in usd_by_class.items():
+        named[CLASSES[kind]] += usd
+    return dict(sorted(named.items(), key=lambda item: -item[1]))
+
+
+def causes(report: Json) -> Iterator[str]:
+    """Why the bill is what it is. Misses come first when they are a large part of it."""
+    paid = by_class(report["usd_by_class"])
+    if not (total := sum(paid.values())):
+        return
+    (kind, usd), (part, part_usd) = next(iter(paid.items())), next(iter(report["input_usd_by_part"].items()))
+    largest = (
+        f"The largest part of the bill is {kind}: {dollars(usd)}, or {usd / total:.0%}. The dearest part of "
+        f"the input is the {part}: {dollars(part_usd)}."
+    )
+    missed = list(misses(report["misses"], total))
+    yield from [*missed, largest] if report["misses"]["usd"] > total / 4 else [largest, *missed]
+    if (advisors := report["advisors"])["calls"]:
+        calls = counted(advisors["calls"], "call")
+        yield f"The advisor ({', '.join(advisors['models'])}) cost {dollars(advisors['usd'])} in {calls}."
+    if (subagents := report["subagents"])["requests"]:
+        yield f"Subagents cost {dollars(subagents['usd'])}, or {subagents['share']:.0%} of the bill."
+    if report["test_output_usd"] > NOTABLE * total:
+        yield f"The output of test runs cost {dollars(report['test_output_usd'])}."
+    if change := report["change"]:
+        sign, (before, after) = -1 if change["usd"] < 0 else 1, (change["before"], change["after"])
+        cause, usd = max(change["usd_by_cause"].items(), key=lambda each: sign * each[1])
+        yield (
+            f"The bill went from {dollars(before['usd'])} before {change['split']} to "
+            f"{dollars(after['usd'])} from then on. "
+            f"The largest part of that is {CHANGES[cause][usd < 0]}: {dollars(usd)}."
+        )
+
+
+def misses(found: Json, total: float) -> Iterator[str]:
+    if not found["count"]:
+        yield "No request missed the cache."
+        return
+    cause, tally = next(iter(found["by_cause"].items()))
+    words = (
+        f"{counted(found['count'], 'cache miss')} added {dollars(found['usd'])}, or "
+        f"{found['usd'] / total:.0%} of the bill. The dearest cause: {cause} "
+        f"({counted(tally['count'], 'time')}, {dollars(tally['usd'])})."
+    )
+    example: Json = next((each for each in [found["first"], *found["dearest"]] if each["cause"] == cause), {})
+    if example.get("why"):
+        words += f" At request {example['request']} of {example['thread']}: {example['why']}"
+    if "was" in example:
+        words += f' It was "{example["was"]}" and became "{example["now"]}".'
+    yield words
+    if (pauses := found["long_pauses"])["count"]:
+        yield (
+            f"Of that, {dollars(pauses['usd'])} went on {counted(pauses['count'], 'pause')} of over an hour, "
+            "which no cache outlasts. Compact before a long break, or start a new conversation after it."
+        )
+
+
+def saving(option: Json, replay: Json) -> str:
+    """What an option saves, and what it takes."""
+    (low, high), usd = option["saved_usd_range"], option["saved_usd"]
+    span = f" (the saving ranges from {dollars(low)} to {dollars(high)})" if high - low >= 0.005 else ""
+    words = [
+        f"In a simulated replay this {'loses' if usd < 0 else 'saves'} {dollars(abs(usd))} on a bill of "
+        f"{dollars(replay['logged_usd'])}{span}, and the context peaks at {option['peak_context']:,} tokens."
+    ]
+    if not option["fits_window"]:
+        words.append("That is more than the model's window.")
+    if (compactions := option["compactions"]) > replay["compactions"]:
+        words.append(f"It takes {counted(compactions, 'compaction')} in place of {replay['compactions']:,}.")
+        words.append("Each can lose detail that the agent needs.")
+    if window := option["settings"].get("autoCompactWindow"):
+        words.append(f"Claude Code compacts about {replay['calibration']['headroom']:,} tokens early.")
+        if window < SURE_WINDOW:
+            words.append(f"Check that it does: one version is reported not to, under {SURE_WINDOW:,}.")
+    if option["by_hand"]:
+        words.append(f"You would {'; and '.join(option['by_hand'])}.")
+    if option["settings"]:
+        words.append("Merge this into Claude Code's settings.json:")
+    elif option["parameters"]:
+        words.append("Add this to your client.beta.messages.create calls:")
+    return " ".join(words)
+
+
+def to_paste(option: Json) -> str:
+    if option["settings"]:
+        return json.dumps(option["settings"], indent=2)
+    lines = []
+    for name, value in option["parameters"].items():
+        written = pformat(value, width=100 - len(name), sort_dicts=False)
+        lines.append(f"{name}={written},".replace("\n", "\n " + " " * len(name)))
+    return "\n".join(lines)
+
+
+def calibration(fit: Json) -> str:
+    """What the saving of a compaction rests on."""
+    kind, middle, harsh = (fit[case]["tokens"] + fit[case]["reread"] for case in ("kind", "middle", "harsh"))
+    words = (
+        f"A compaction is taken to leave {middle:,} tokens above the fixed prefix, re-reading included "
+        f"({kind:,} at best, {harsh:,} at worst), and {fit['middle']['prefix_cached']:.0%} of the prefix in "
+        f"the cache. That is measured on {counted(fit['compactions'], 'compaction')}. {fit['source']}"
+    )
+    if test := fit["back_test"]:
+        words += (
+            f" Predicting the input bill of the 20 requests after {test['compactions']:,} of them, each from "
+            f"the others, the median error is {test['calibrated']['median_error']:.0%} and the bias "
+            f"{test['calibrated']['bias']:+z.0%}."
+        )
+    return words

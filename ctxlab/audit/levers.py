@@ -1,0 +1,146 @@
+"""What a user can change, and how they set it: in their own API calls, or in Claude Code's settings."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from ctxlab.accounting import models
+from ctxlab.accounting.content import Json
+from ctxlab.accounting.policies import MIN_COMPACTION_TRIGGER, ClearToolResults, Compact, Policy
+from ctxlab.accounting.prompt import TTL
+
+MARKERS = "cache markers"  # The one mend that moves something. The others keep something the same.
+SMALLEST_WINDOW, LARGEST_WINDOW = 100_000, 1_000_000
+
+# The values that the replay tries, for each lever that this kind of agent has.
+API: dict[str, tuple[Any, ...]] = {
+    "ttl": ("5m", "1h"),
+    "cap": (1_000, 2_500, 5_000, 10_000),
+    "clear": (30_000, 50_000, 75_000, 100_000, 150_000, 200_000, 300_000, 500_000),
+    "compact": (50_000, 75_000, 100_000, 150_000, 200_000, 300_000, 500_000),
+}
+CLAUDE_CODE: dict[str, tuple[Any, ...]] = {
+    "ttl": ("5m", "1h"),
+    "subagent_ttl": ("5m", "1h"),
+    "hook": (True,),
+    "bash_cap": (10_000,),
+    "read_cap": (10_000,),
+    "mcp_cap": (10_000,),
+    "compact": (100_000, 125_000, 150_000, 200_000, 300_000, 400_000, 500_000),
+}
+_SETTINGS = {
+    "model": "model",
+    "compact": "autoCompactWindow",
+    "ttl": "promptCacheTtl",
+    "subagent_ttl": "subagentPromptCacheTtl",
+}
+_VARIABLES = {
+    "subagent_model": "CLAUDE_CODE_SUBAGENT_MODEL",
+    "bash_cap": "BASH_MAX_OUTPUT_LENGTH",
+    "read_cap": "CLAUDE_CODE_FILE_READ_MAX_OUTPUT_TOKENS",
+    "mcp_cap": "MAX_MCP_OUTPUT_TOKENS",
+}
+_WORDS = {
+    "model": "{}",
+    "subagent_model": "subagents on {}",
+    "ttl": "{} cache",
+    "subagent_ttl": "{} cache for subagents",
+    "hook": "the test-output hook",
+    "cap": "cap results at {}",
+    "bash_cap": "cap Bash output at {} characters",
+    "read_cap": "cap file reads at {}",
+    "mcp_cap": "cap MCP results at {}",
+    "clear": "clear {least} or more at {}",
+    "compact": "compact at {}",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Change:
+    """What to do differently. `Change()` is the work as it was. Sizes are in tokens, but for `bash_cap`."""
+
+    mends: tuple[str, ...] = ()
+    model: str | None = None
+    subagent_model: str | None = None
+    ttl: TTL | None = None  # In Claude Code, of the main conversation.
+    subagent_ttl: TTL | None = None
+    hook: bool = False
+    cap: int | None = None
+    bash_cap: int | None = None  # Characters.
+    read_cap: int | None = None
+    mcp_cap: int | None = None
+    clear: int | None = None
+    clear_at_least: int = 0
+    compact: int | None = None  # The API's trigger, or Claude Code's window.
+
+    def stated(self) -> Json:
+        return {each.name: value for each in fields(self) if (value := getattr(self, each.name))}
+
+    def plus(self, other: "Change") -> "Change":
+        return replace(self, **other.stated())
+
+    def levers(self) -> list[str]:
+        def short(value: Any) -> str:
+            return f"{value / 1000:g}k" if isinstance(value, int) else str(value)
+
+        mends = [f"move the {MARKERS}" if name == MARKERS else f"keep {name} the same" for name in self.mends]
+        stated, least = self.stated(), short(self.clear_at_least)
+        return mends + [
+            _WORDS[key].format(short(stated[key]), least=least) for key in _WORDS if key in stated
+        ]
+
+    def clearing(self) -> ClearToolResults | None:
+        return ClearToolResults(self.clear, clear_at_least=self.clear_at_least) if self.clear else None
+
+    def parameters(self) -> Json:
+        """For `client.beta.messages.create`. A cap has no parameter: it belongs in your tools."""
+        stated = {"model": self.model, "cache_control": self.ttl and {"type": "ephemeral", "ttl": self.ttl}}
+        policy = Policy(clear=self.clearing(), compact=Compact(self.compact) if self.compact else None)
+        return {name: value for name, value in stated.items() if value} | policy.parameters()
+
+    def settings(self) -> Json:
+        """For Claude Code's settings.json."""
+        from ctxlab.agent import hook
+
+        stated = self.stated()
+        settings = {setting: stated[key] for key, setting in _SETTINGS.items() if key in stated}
+        if variables := {variable: str(stated[key]) for key, variable in _VARIABLES.items() if key in stated}:
+            settings["env"] = variables
+        return settings | (hook.settings() if self.hook else {})
+
+    def check(self, claude_code: bool) -> None:
+        """Refuse what this kind of agent cannot set."""
+        offered = (
+            [*CLAUDE_CODE, "model", "subagent_model"] if claude_code else [*API, "model", "clear_at_least"]
+        )
+        if wrong := [key for key in self.stated() if key not in (*offered, "mends")]:
+            agent = "Claude Code" if claude_code else "The API"
+            raise ValueError(f"{agent} has no such control as {wrong[0]}. It has: {', '.join(offered)}.")
+        if self.compact and claude_code and not SMALLEST_WINDOW <= self.compact <= LARGEST_WINDOW:
+            raise ValueError(
+                f"Claude Code's window is {SMALLEST_WINDOW:,} to {LARGEST_WINDOW:,}, not {self.compact:,}."
+            )
+        if self.compact and self.compact < MIN_COMPACTION_TRIGGER:
+            raise ValueError(f"The API compacts at {MIN_COMPACTION_TRIGGER:,} or more, not {self.compact:,}.")
+
+
+def change_of(settings: list[str]) -> Change:
+    """From words such as `compact=150k` or `autoCompactWindow=150000`."""
+    names = {name: key for key, name in (_SETTINGS | _VARIABLES).items()}
+    names |= {key: key for key in (*_WORDS, "clear_at_least")}
+    stated: Json = {}
+    for setting in settings:
+        name, _, value = setting.partition("=")
+        if not (key := names.get(name)):
+            raise ValueError(f"There is no setting {name!r} to try. There are: {', '.join(_WORDS)}.")
+        digits = value.lower().replace(",", "").replace("_", "").replace("k", "000").replace("m", "000000")
+        if key == "hook" and not value:
+            stated[key] = True
+        elif key.endswith("model"):
+            stated[key] = models.model(value).id
+        elif key.endswith("ttl") and value in API["ttl"]:
+            stated[key] = value
+        elif key != "hook" and not key.endswith("ttl") and digits.isdecimal() and int(digits):
+            stated[key] = int(digits)
+        else:
+            raise ValueError(f"{setting!r} is not like compact=150k, ttl=1h, model=claude-haiku-5-5 or hook.")
+    return Change(**stated)

@@ -1,0 +1,275 @@
+"""Claude Code's session logs, and the `stream-json` that it and the Agent SDK print."""
+
+import json
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cache
+from hashlib import sha256
+from pathlib import PureWindowsPath
+from sys import intern
+from typing import Any
+
+import msgspec
+
+from ctxlab.accounting.content import Json
+from ctxlab.accounting.models import api_id
+from ctxlab.accounting.usage import price
+from ctxlab.audit.exchange import Depth, Detail, Exchange, LoggedUsage, Piece, Pieces, billed, seconds
+from ctxlab.audit.readers.lines import Lines
+
+# Before this version, Claude Code logged the output count that it had seen so far, not the last one.
+FINAL_OUTPUT_SINCE = (2, 1, 97)
+SUMMARISER = "agent-acompact"  # How the thread of a logged compaction call begins.
+_NULL = msgspec.Raw(b"null")
+_FALLBACK = re.compile(rb'"fallback"')
+_decode_usage = msgspec.json.Decoder(LoggedUsage, strict=False).decode
+
+
+class _Message(msgspec.Struct, gc=False):
+    id: str | None = None
+    model: str | None = None
+    stop_reason: str | None = None
+    stop_details: Json | None = None
+    # Left undecoded: most lines repeat a response, and most of a log's bytes are content.
+    usage: msgspec.Raw = _NULL
+    content: msgspec.Raw = _NULL
+    diagnostics: msgspec.Raw = _NULL
+
+
+class _ModelUsage(msgspec.Struct, rename="camel"):
+    input_tokens: int = 0
+    cache_read_input_tokens: int = 0
+    cache_creation_input_tokens: int = 0
+    output_tokens: int = 0
+
+
+class _Line(msgspec.Struct, rename="camel", gc=False):
+    type: str = ""
+    subtype: str | None = None
+    session_id: str | None = None
+    agent_id: str | None = None
+    request_id: str | None = None
+    uuid: str | None = None
+    parent_uuid: str | None = None
+    is_sidechain: Any = False
+    forked_from: Any = None
+    version: str | None = None
+    timestamp: Any = None
+    cwd: str | None = None
+    message: _Message | None = None
+    attachment: msgspec.Raw = _NULL
+    # Only in stream-json.
+    stream_session: str | None = msgspec.field(name="session_id", default=None)
+    stream_agent: str | None = msgspec.field(name="parent_tool_use_id", default=None)
+    model_usage: dict[str, _ModelUsage] | None = None
+    number: int = msgspec.field(name="line number", default=0)  # Ours: lines are not taken in their order.
+
+
+def recognises(record: Json) -> bool:
+    kind = record.get("type")
+    if kind in ("user", "assistant") and isinstance(record.get("message"), dict):
+        return True
+    in_session = record.get("sessionId") or record.get("session_id")
+    return kind in ("summary", "file-history-snapshot") or bool(kind and in_session)
+
+
+def exchanges(lines: Lines, depth: Depth) -> Iterator[Exchange]:
+    responses = _Responses(str(lines.path))
+    threads = None if depth == "totals" else _Threads(depth)
+    name, project = lines.name, ""
+    for line in _calls_before_results(lines) if threads else lines.records(_Line):
+        session, new = line.session_id or line.stream_session or name, None
+        project = project or PureWindowsPath(line.cwd or "").name  # It takes either kind of slash.
+        if line.type == "user":
+            responses.user_turns += 1
+        elif line.type == "assistant":
+            try:
+                new = responses.note(line, session, project, keep=threads is not None)
+            except ValueError as error:
+                lines.skip(f"a response with no usable counts: {error}")
+        elif line.subtype == "compact_boundary":
+            lines.compactions[line.uuid or f"{session} {lines.count}"] = session, seconds(line.timestamp)
+        elif line.type == "result" and line.model_usage:
+            responses.settle(session, line.model_usage, lines)
+        if threads:
+            threads.note(line, session, new)
+    yield from responses.found
+
+
+class _Responses:
+    """A response takes a line for each content block, and most of those lines repeat the same counts."""
+
+    def __init__(self, file: str) -> None:
+        self.file, self.user_turns = file, 0
+        self.found: list[Exchange] = []
+        self._latest: dict[str, tuple[Exchange, int]] = {}  # By id, with the user turns up to then.
+        self._fallbacks: dict[str, Any] = {}
+        self._previous: object = None
+
+    def note(self, line: _Line, session: str, project: str, keep: bool) -> Exchange | None:
+        """Returns the exchange if this line is the first of its response."""
+        message = line.message or _Message()
+        if message.model == "<synthetic>":
+            return None
+        key = message.id or line.request_id or line.uuid
+        key = key or sha256(msgspec.json.encode([session, message])).hexdigest()
+        sighting = (key, message.usage, message.stop_reason, message.diagnostics, session)
+        if _FALLBACK.search(message.content):  # Such a block says whether a declined attempt was free.
+            self._fallbacks[key] = _decoded(message.content)
+        elif sighting == self._previous:
+            return None
+        self._previous = sighting
+        response = {
+            "model": message.model or "unnamed model",
+            "usage": _decode_usage(message.usage),
+            "stop_reason": message.stop_reason,
+            "stop_details": message.stop_details,
+            "content": self._fallbacks.get(key),
+        }
+        agent = line.agent_id or line.stream_agent
+        thread = f"agent-{agent}" if agent else "main"
+        seen = Exchange(
+            key,
+            line.uuid or f"{session} {line.timestamp} {len(self.found)}",
+            self.file,
+            intern(session),
+            seconds(line.timestamp),
+            *billed(response),
+            thread=thread,
+            project=project,
+            request_id=line.request_id,
+            final=message.stop_reason is not None and _logs_final_output(line.version),
+            claude_code=True,
+            subagent=bool(agent or line.is_sidechain) and not thread.startswith(SUMMARISER),
+            copied=bool(line.forked_from),
+            detail=Detail(response, None, line.number) if keep else None,
+        )
+        exchange = self._continued_by(seen) or seen
+        self._latest[key] = exchange, self.user_turns
+        if detail := exchange.detail:
+            detail.response["diagnostics"] = _decoded(message.diagnostics) or detail.response.get(
+                "diagnostics"
+            )
+        if exchange is seen:
+            self.found.append(seen)
+            return seen
+        if exchange.take_counts(seen) and detail:
+            detail.response |= response
+        return None
+
+    def _continued_by(self, seen: Exchange) -> Exchange | None:
+        """Under a reused id, the next response has another prompt and comes after a user's turn."""
+        earlier, turns = self._latest.get(seen.id, (None, 0))
+        if earlier is None or earlier.usage.prompt == seen.usage.prompt:
+            return earlier
+        same_request = seen.request_id and seen.request_id == earlier.request_id
+        return earlier if same_request or turns == self.user_turns else None
+
+    def settle(self, session: str, reported: dict[str, _ModelUsage], lines: Lines) -> None:
+        """A stream shows each response as it begins. The output comes at the end, as a sum for each model."""
+        prompts, outputs = Counter[str](), Counter[str]()
+        for name, sums in reported.items():
+            model = api_id(name)
+            prompts[model] += (
+                sums.input_tokens + sums.cache_read_input_tokens + sums.cache_creation_input_tokens
+            )
+            outputs[model] += sums.output_tokens
+        for model, output in outputs.items():
+            shown = [each for each in self.found if each.session == session and each.model == model]
+            unseen = prompts[model] - sum(each.usage.prompt for each in shown)
+            if unseen > 0:
+                lines.skip(f"the result counts {unseen:,} input tokens on {model} that no event shows")
+            missing = output - sum(each.usage.output for each in shown)
+            if unseen < 0 or missing < 0:  # The sums are of some other set of responses.
+                continue
+            unsettled = [each for each in shown if not each.final]
+            for number, each in enumerate(unsettled):
+                more = (missing + number) // len(unsettled)
+                usage = each.usage._replace(output=each.usage.output + more)
+                if each.usd:
+                    each.usd += price(usage, model) - price(each.usage, model)
+                each.usage, each.final = usage, True
+
+
+@dataclass
+class _Reading:
+    history: list[Piece] = field(default_factory=list)  # Since the last compaction.
+    sent: int = 0  # How much of it earlier requests carried.
+    compacted: bool = False
+    # A request starts once its last input is ready; the response's own timestamp comes after generation.
+    ready_at: float | None = None
+
+
+class _Threads:
+    """Follows the main conversation and each subagent, to say what arrived before each request."""
+
+    def __init__(self, depth: Depth) -> None:
+        self.pieces, self.subagents = Pieces(depth), 0
+        self.readings: dict[tuple[str, str], _Reading] = {}
+        self.places: dict[str | None, tuple[str, str]] = {}  # The session and thread of each line, by uuid.
+
+    def note(self, line: _Line, session: str, new: Exchange | None) -> None:
+        place, repeated = (session, self._thread(line)), line.uuid in self.places
+        if place not in self.readings:  # A resumed session goes on from the lines that it copied.
+            parent = self.places.get(line.parent_uuid)
+            inherited = self.readings[parent].history if parent and parent[1] == place[1] else []
+            self.readings[place] = _Reading(list(inherited))
+        if line.uuid:
+            self.places[line.uuid] = place
+        reading = self.readings[place]
+        if new and new.detail:
+            new.thread, detail = place[1], new.detail
+            detail.arrived, detail.compacted = reading.history[reading.sent :], reading.compacted
+            detail.sent_at = reading.ready_at or new.at
+            reading.sent, reading.compacted = len(reading.history), False
+        if repeated:
+            return
+        if line.subtype == "compact_boundary":
+            self.readings[place] = _Reading(compacted=True, ready_at=reading.ready_at)
+        elif line.type == "attachment":
+            reading.history += self.pieces.of([_decoded(line.attachment)], line.number)
+        elif line.type in ("user", "assistant") and line.message and line.message.model != "<synthetic>":
+            reading.history += self.pieces.of(_decoded(line.message.content), line.number)
+            reading.ready_at = seconds(line.timestamp) if line.type == "user" else None
+
+    def _thread(self, line: _Line) -> str:
+        if agent := line.agent_id or line.stream_agent:
+            return f"agent-{agent}"
+        if not line.is_sidechain:
+            return "main"
+        # Older versions interleave subagents in the main file, where only their parents tell them apart.
+        _, name = self.places.get(line.uuid) or self.places.get(line.parent_uuid) or ("", "main")
+        if name == "main":
+            self.subagents += 1
+            return f"subagent-{self.subagents}"
+        return name
+
+
+class _Head(msgspec.Struct, gc=False):
+    type: Any = None
+    uuid: str | None = None
+
+
+def _calls_before_results(lines: Lines) -> Iterator[_Line]:
+    """A quick tool's result can be logged ahead of its call, and then waits for it."""
+    to_come = {head.uuid for head in Lines(lines.path).records(_Head) if head.type == "assistant"} - {None}
+    waiting: dict[str | None, list[_Line]] = defaultdict(list)
+    for line in lines.records(_Line):
+        line.number = lines.count
+        if line.type == "user" and line.parent_uuid in to_come:
+            waiting[line.parent_uuid].append(line)
+        else:
+            to_come.discard(line.uuid)
+            yield from [line, *waiting.pop(line.uuid, ())]
+
+
+@cache
+def _logs_final_output(version: str | None) -> bool:
+    numbers = tuple(map(int, re.findall(r"\d{1,9}", version or "")))
+    return not numbers or numbers >= FINAL_OUTPUT_SINCE
+
+
+def _decoded(raw: msgspec.Raw) -> Any:
+    return json.loads(bytes(raw).decode(errors="replace"))

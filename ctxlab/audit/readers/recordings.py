@@ -1,0 +1,40 @@
+"""ctxlab's own recordings. Each file is a session."""
+
+from collections.abc import Iterator
+
+from ctxlab.accounting.content import Json
+from ctxlab.audit.exchange import Depth, Detail, Exchange, billed, checked
+from ctxlab.audit.readers.conversations import Conversations
+from ctxlab.audit.readers.lines import Lines, NotALog, Skipped
+
+
+def recognises(record: Json) -> bool:
+    return record.get("format") == "ctxlab-recording"
+
+
+def exchanges(lines: Lines, depth: Depth) -> Iterator[Exchange]:
+    """A call's line holds its whole response, so damage elsewhere loses nothing of the bill."""
+    from ctxlab.sources.recordings import DamagedRecording, Recordings
+
+    def damaged(_: object, line: int, why: object) -> None:
+        lines.skipped.append(Skipped(str(lines.path), line, str(why)))
+
+    try:
+        calls = Recordings(lines.path, on_damage=damaged).calls()
+    except DamagedRecording as error:
+        raise NotALog(str(error)) from None
+    conversations = Conversations(depth)
+    for call in calls:
+        if call.status != 200 or "usage" not in call.response:
+            continue
+        at = call.time.timestamp()
+        try:
+            key, response = f"{call.key} {call.repeat} {at}", checked(call.response)
+            exchange = Exchange(key, "", str(lines.path), lines.name, at, *billed(response))
+        except ValueError as error:
+            lines.skip(f"a response with no usable counts: {error}")
+            continue
+        if depth != "totals":
+            exchange.detail = Detail(response, at)
+            conversations.place(exchange, exchange.detail, call.has_request and call.request)
+        yield exchange

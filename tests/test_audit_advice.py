@@ -1,0 +1,268 @@
+"""The cause comes first, and the advice is something that this user can set."""
+
+import json
+import re
+
+import pytest
+from claude_code_logs import MODEL, Log, agent, main
+
+import ctxlab
+from ctxlab.accounting.policies import Compact, Policy
+from ctxlab.accounting.usage import Usage
+from ctxlab.audit import advice, compactions
+from ctxlab.audit.levers import Change, change_of
+from ctxlab.audit.read import read_bill, read_threads
+from ctxlab.audit.replay import Replay
+from ctxlab.audit.report import audit
+from ctxlab.audit.text import as_text
+
+RULES = " ".join(f"Rule {number} is to check the order before you answer." for number in range(400))
+MARKER = {"cache_control": {"type": "ephemeral"}}
+
+
+def sent(requests, gap=20):
+    """The simulator's answers to these requests, as a log."""
+    clock, log = ctxlab.Clock(), []
+    client = ctxlab.connect("simulated", clock=clock)
+    for number, request in enumerate(requests):
+        request = {"model": MODEL, "max_tokens": 50} | request
+        response = client.messages.create(**request).to_dict() | {
+            "content": [{"type": "text", "text": "Noted."}]
+        }
+        log.append({"timestamp": 1.78e9 + number * gap, "request": request, "response": response})
+        clock.sleep(gap)
+    return log
+
+
+def chat(steps, stamp="", marker=MARKER, opening="", **more):
+    messages = []
+    for step in range(steps):
+        text = f"Question {step}. " + "And what about the delivery? " * 30
+        messages += [{"role": "assistant", "content": "Noted."}] * bool(step) + [
+            {"role": "user", "content": text}
+        ]
+        first = {"role": "user", "content": opening.format(step) + messages[0]["content"]}
+        yield {"system": stamp.format(step) + RULES, "messages": [first, *messages[1:]], **marker, **more}
+
+
+def one_shots(system, marker=MARKER, **more):
+    for number in range(8):
+        question = [{"role": "user", "content": f"Where is order {number}?"}]
+        yield {
+            "system": [{"type": "text", "text": system.format(number), **marker}],
+            "messages": question,
+            **more,
+        }
+
+
+def usd(log):
+    return sum(ctxlab.cost(entry["response"]) for entry in log)
+
+
+def test_a_timestamp_in_the_system_prompt_is_named_and_mending_it_is_the_advice():
+    broken, mended = sent(chat(15, "It is 10:{:02}. ")), sent(chat(15, "It is 10:00. "))
+    report = audit(broken, text=True)
+    assert {cause: row["count"] for cause, row in report["misses"]["by_cause"].items()} == {
+        "system.0 changed": 14
+    }
+    first, pick = report["misses"]["first"], report["replay"]["recommended"]
+    assert (first["line"], first["where"], first["was"][:11], first["now"][:11]) == (
+        2,
+        "system.0",
+        "It is 10:00",
+        "It is 10:01",
+    )
+    assert pick["levers"] == ["keep system.0 the same"]
+    assert pick["saved_usd"] == pytest.approx(usd(broken) - usd(mended)) == report["misses"]["usd"]
+    assert all(option["levers"][0] == pick["levers"][0] for option in report["replay"]["options"])
+    assert "It is 10" not in json.dumps(audit(broken))
+    assert audit(mended)["replay"]["recommended"] is None
+
+
+def test_simulated_traffic_is_never_called_logged():
+    report = audit(sent(chat(3)))
+    assert report["evidence"] == "simulated" and "ogged" not in as_text(report)
+
+
+def test_a_tenant_id_that_opens_the_system_prompt_is_a_miss_across_conversations():
+    broken, mended = sent(one_shots("Tenant {}. " + RULES)), sent(one_shots("Tenant 0. " + RULES))
+    report = audit(broken)
+    assert (len(report["threads"]), report["misses"]["by_cause"]["system.0 changed"]["count"]) == (8, 7)
+    pick = report["replay"]["recommended"]
+    assert (pick["levers"], pick["saved_usd"]) == (
+        ["keep system.0 the same"],
+        pytest.approx(usd(broken) - usd(mended)),
+    )
+    assert audit(mended)["misses"]["count"] == 0
+
+
+def test_unrelated_agents_and_a_quiet_spell_are_no_misses():
+    other = " ".join(f"Poem{number} rhymes" for number in range(1_500))
+    assert audit(sent([next(one_shots(RULES)), next(one_shots(other))]))["misses"]["count"] == 0
+    assert audit(sent(one_shots(RULES), gap=4_000))["misses"]["count"] == 0
+
+
+@pytest.mark.parametrize(
+    ("broken", "mended", "cause"),
+    [
+        (list(chat(6, marker={})), list(chat(6)), "no cache marker"),
+        (list(chat(6, "It is 10:{:02}. ", {})), list(chat(6, "It is 10:00. ")), "no cache marker"),
+        (list(one_shots(RULES, {})), list(one_shots(RULES)), "no cache marker"),
+        (list(one_shots(RULES, {}, **MARKER)), list(one_shots(RULES)), "misplaced cache marker"),
+        (list(chat(6, opening="Step {}. ")), list(chat(6, opening="Step 0. ")), "an earlier message changed"),
+    ],
+    ids=["chat", "chat with a timestamp", "one-shots", "marker on the question", "first message"],
+)
+def test_a_mend_saves_what_the_mended_agent_saves_in_the_simulator(broken, mended, cause):
+    broken, mended = sent(broken), sent(mended)
+    report = audit(broken)
+    assert list(report["misses"]["by_cause"]) == [cause]
+    assert report["replay"]["recommended"]["saved_usd"] == pytest.approx(usd(broken) - usd(mended), rel=0.03)
+
+
+def test_identical_requests_that_miss_are_unexplained_and_have_no_mend():
+    first, second = sent([next(one_shots(RULES))] * 2)
+    report = audit([first, second | {"response": first["response"]}])
+    assert list(report["misses"]["by_cause"]) == ["unexplained"]
+    assert not any("keep" in lever for option in report["replay"]["options"] for lever in option["levers"])
+
+
+def test_a_longer_ttl_is_not_credited_with_a_miss_that_a_change_would_still_cause():
+    log = sent(chat(6, "It is 10:{:02}. "), gap=400)
+    hourly = sent(chat(6, "It is 10:00. ", {"cache_control": {"type": "ephemeral", "ttl": "1h"}}), gap=400)
+    pick = audit(log)["replay"]["recommended"]
+    assert pick["levers"][0] == "keep system.0 the same"
+    assert pick["saved_usd"] == pytest.approx(usd(log) - usd(hourly), rel=0.03)
+
+
+def bare(log, folder):
+    """The same work as an API log, whose user can set the API's parameters."""
+    lines = [{"timestamp": line["timestamp"], "response": line["message"]} for line in log.lines[1::2]]
+    (folder / "api.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return folder / "api.jsonl"
+
+
+def test_an_api_user_gets_parameters_to_paste(tmp_path):
+    report = audit(bare(agent(60), tmp_path))
+    pick, printed = report["replay"]["recommended"], as_text(report)
+    code = re.search(r"calls:\n(.*?)\n\nTotals", printed, re.DOTALL)[1]
+    assert eval(f"dict({code})") == pick["parameters"] and not pick["settings"]
+    assert pick["levers"] == [
+        f"compact at {Policy.from_request(pick['parameters']).compact.trigger // 1000}k"
+    ]
+
+
+def test_no_parameter_is_offered_that_the_model_would_refuse(tmp_path):
+    pick = audit(bare(agent(30, model="claude-opus-4-5"), tmp_path))["replay"]["by_trigger"]["75000"]
+    assert pick["parameters"] == {} and "your own code" in pick["by_hand"][0]
+
+
+def test_a_claude_code_user_gets_settings_that_pay_in_every_case(tmp_path):
+    report = audit(agent(60).save(tmp_path))
+    pick, by_trigger = report["replay"]["recommended"], report["replay"]["by_trigger"]
+    pasted = re.search(r"settings.json:\n(.*?)\n\nTotals", as_text(report), re.DOTALL)[1]
+    assert json.loads(pasted) == pick["settings"] and not pick["parameters"]
+    safe = {
+        size: option["saved_usd"] for size, option in by_trigger.items() if option["saved_usd_range"][0] > 0
+    }
+    assert pick["settings"] == {"autoCompactWindow": int(max(safe, key=safe.get))}
+    assert min(map(int, by_trigger)) == 100_000 and by_trigger["100000"]["peak_context"] <= 67_000
+    assert not any("clear" in lever for option in report["replay"]["options"] for lever in option["levers"])
+
+
+@pytest.mark.parametrize(("command", "offered"), [("uv run pytest -x", True), ("cat test.log", False)])
+def test_the_hook_is_offered_where_test_output_is_what_costs(tmp_path, command, offered):
+    log = agent(6, growth=9_000, tool="Bash")
+    for line in log.lines[1::2]:
+        line["message"]["content"][0]["input"] = {"command": command}
+    report = audit(log.save(tmp_path))
+    assert ("PreToolUse" in as_text(report)) == offered == (report["test_output_usd"] > 0)
+
+
+def test_reading_again_eats_the_saving_of_a_cap(tmp_path):
+    replay = Replay(read_threads(read_bill(agent(20).save(tmp_path))))
+    kind, middle, harsh = (replay.saved(Change(read_cap=1_000), case) for case in ("kind", "middle", "harsh"))
+    # Each of 19 results loses 4,000 tokens, which were written once and read by all later requests.
+    assert kind == pytest.approx(4_000 * (19 * 6.25 + sum(range(19)) * 0.5) / 1e6, rel=0.02)
+    assert (middle, harsh) == (pytest.approx(kind / 2, rel=0.01), pytest.approx(0, abs=1e-9))
+    assert replay.saved(Change(bash_cap=1_000)) == 0
+
+
+def compacting(restart, times=6):
+    """Every compaction leaves `restart` tokens above its prefix, half of which stays cached."""
+    log = Log()
+    log.user("")
+    for number in range(times + 1):
+        size = 20_000 + restart * bool(number)
+        log.reply(Usage(0, size - 10_000, 0, 10_000, 100))
+        for _ in range(44):
+            log.result("x" * 5_600)
+            log.reply(Usage(0, 2_000, 0, size, 100))
+            size += 2_000
+        log.add("system", subtype="compact_boundary")
+        log.user("s" * 8_400)
+    return log
+
+
+def test_the_user_s_own_compactions_set_the_restart_and_are_predicted_from_each_other(tmp_path):
+    replay = audit(compacting(15_000).save(tmp_path))["replay"]
+    fit = replay["calibration"]
+    assert replay["compactions"] == fit["compactions"] == fit["back_test"]["compactions"] == 6
+    assert fit["middle"]["tokens"] == fit["harsh"]["tokens"] == pytest.approx(15_000, abs=20)
+    assert fit["middle"]["prefix_cached"] == pytest.approx(0.5, abs=0.01)
+    assert (
+        fit["back_test"]["calibrated"]["median_error"]
+        < 0.001
+        < 0.2
+        < -fit["back_test"]["summary_alone"]["bias"]
+    )
+    dearer = audit(compacting(40_000).save(tmp_path))["replay"]
+    assert dearer["by_trigger"]["100000"]["saved_usd"] < 0 < replay["by_trigger"]["100000"]["saved_usd"]
+
+
+def test_few_compactions_keep_the_published_range_and_none_take_its_middle_too(tmp_path):
+    published = compactions.published()
+    kind, middle, harsh = compactions.calibration(
+        read_threads(read_bill(compacting(9_000, 1).save(tmp_path)))
+    ).cases
+    assert (kind.tokens, harsh.tokens) == (published.cases[0].tokens, published.cases[2].tokens)
+    assert middle.tokens == pytest.approx(9_000, abs=20)
+    assert compactions.calibration(read_threads(read_bill(agent(3).save(tmp_path)))) == published
+    assert middle.policy(50_000) != Compact(50_000)
+
+
+def test_a_folder_gets_the_one_setting_that_is_best_for_all_of_it(tmp_path, monkeypatch):
+    paused = agent(8, pauses=dict.fromkeys(range(9), 600), session="paused").save(tmp_path)
+    assert audit(paused)["replay"]["recommended"]["settings"] == {"promptCacheTtl": "1h"}
+    agent(8, session="busy0").save(tmp_path)
+    assert audit(tmp_path)["replay"]["recommended"]["settings"] == {"promptCacheTtl": "1h"}
+    for number in range(8):
+        agent(8, session=f"busy{number}").save(tmp_path)
+    assert audit(tmp_path)["replay"]["recommended"] is None
+    monkeypatch.setattr(advice, "MOST_REPLAYED", 30)
+    assert audit(tmp_path)["replay"]["threads_left_out"] == 6
+
+
+def test_a_setting_of_the_user_s_own_is_priced_or_refused_with_the_reason(tmp_path, capsys):
+    path = str(agent(10).save(tmp_path))
+    main([path, "--json", "--try", "promptCacheTtl=1h", "--try", "compact=175k"])
+    tried = json.loads(capsys.readouterr().out)["replay"]["tried"]
+    assert tried["settings"] == {"promptCacheTtl": "1h", "autoCompactWindow": 175_000}
+    assert tried["saved_usd"] == pytest.approx(-65_000 * (10 - 6.25) / 1e6)
+    wrong = {
+        "compact=50k": "100,000 to",
+        "clear=50k": "no such control",
+        "ttl=2h": "not like",
+        "x=1": "no setting",
+    }
+    for setting, reason in wrong.items():
+        assert main([path, "--try", setting]) == 1 and reason in capsys.readouterr().err
+    assert change_of(["compact=1,000,000", "hook"]) == Change(compact=10**6, hook=True)
+
+
+def test_a_session_that_ran_with_a_longer_window_is_not_said_to_overflow(tmp_path):
+    options = audit(agent(5, growth=60_000, model="claude-sonnet-4-5[1m]").save(tmp_path))["replay"][
+        "options"
+    ]
+    [longer_ttl] = [option for option in options if option["levers"] == ["1h cache"]]
+    assert longer_ttl["peak_context"] == 260_000 and longer_ttl["fits_window"]

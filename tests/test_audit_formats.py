@@ -1,0 +1,186 @@
+"""Logs that are not Claude Code's session files."""
+
+import gzip
+import json
+
+import pytest
+from claude_code_logs import MODEL, main
+
+from ctxlab.accounting.usage import Usage
+from ctxlab.audit.report import audit
+
+NANO = 1_777_593_600 * 10**9  # 2026-05-01.
+
+
+@pytest.fixture(params=["log.jsonl", "log.json.gz"])
+def audited(request, tmp_path):
+    def run(records, **layout):
+        data = "".join(json.dumps(record, **layout) + "\n" for record in records).encode()
+        (tmp_path / request.param).write_bytes(gzip.compress(data) if "gz" in request.param else data)
+        return audit(tmp_path)
+
+    return run
+
+
+def response(usage, id="msg_1", content=()):
+    return {"id": id, "type": "message", "model": MODEL, "content": list(content), "usage": usage.to_api()}
+
+
+def sizes(report):
+    return [thread["requests"] for thread in report["threads"]]
+
+
+def test_bare_responses_are_followed_by_the_cache_that_they_read(audited):
+    usages = [Usage(0, 50_000), Usage(0, 8_000), Usage(0, 1_000, 0, 50_000), Usage(0, 60_000, 0, 8_000)]
+    report = audited([*map(response, usages), {"type": "error", "error": {}}])
+    assert (report["total"]["usd"], sizes(report)) == (pytest.approx(0.119 * 6.25 + 0.058 * 0.5), [2, 2])
+    assert list(report["by_day"]) == ["undated"] and report["misses"]["count"] == 0
+    assert not any("cache" in lever for option in report["replay"]["options"] for lever in option["levers"])
+
+
+@pytest.mark.parametrize(
+    "when", ["2026-05-01T23:30:00", "2026-05-02T01:30:00+02:00", NANO / 1e9, NANO // 10**6]
+)
+def test_times_errors_and_repeated_lines_in_a_request_log(audited, when):
+    request = {"model": MODEL, "messages": [{"role": "user", "content": "Hello"}]}
+    line = {"timestamp": when, "request": request, "response": response(Usage(input=1_000))}
+    other = line | {"request": request | {"system": "The same id and counts, but another request."}}
+    failed = [
+        line | {"response": each} for each in (None, {"type": "error", "error": {}}, {"input_tokens": 9})
+    ]
+    report = audited([*failed, line, line, other])
+    assert (report["by_day"]["2026-05-01"]["usd"], report["skipped"]) == (0.01, [])
+
+
+def test_a_tool_runner_s_server_side_thread_is_one_conversation(audited):
+    def step(number):
+        call = {"type": "tool_use", "id": f"t{number}", "name": "search", "input": {}}
+        result = {"type": "tool_result", "tool_use_id": f"t{number - 1}", "content": "x" * 5_600}
+        thread = (
+            {"type": "continue", "previous_message_id": f"m{number - 1}"} if number else {"type": "create"}
+        )
+        request = {
+            "model": MODEL,
+            "thread": thread,
+            "messages": [{"role": "user", "content": [result] if number else "Go"}],
+        }
+        return {
+            "request": request,
+            "response": response(Usage(input=500 + 2_000 * number), f"m{number}", [call]),
+        }
+
+    report = audited(map(step, range(4)))
+    assert sizes(report) == [4]
+    assert report["threads"][0]["context_by_request"][-1]["search results"] == pytest.approx(6_000, rel=0.02)
+
+
+def test_interleaved_conversations_that_open_alike_are_kept_apart(audited):
+    def step(who, number):
+        said = ["Hello", *(f"{who} {n}" for n in range(2 * number))]
+        messages = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(said)]
+        return {
+            "request": {"model": MODEL, "messages": messages},
+            "response": response(Usage(input=9 + number), who),
+        }
+
+    order = [("a", 0), ("b", 0), ("a", 1), ("b", 1), ("a", 2), ("a", 3), ("b", 2)]
+    assert sizes(audited([step(*each) for each in order])) == [4, 3]
+
+
+def streamed(reported):
+    def event(number, usage, parent=None):
+        message = response(usage, f"m{number}") | {"stop_reason": None}
+        return {"type": "assistant", "message": message, "session_id": "s", "parent_tool_use_id": parent}
+
+    return [
+        {"type": "system", "subtype": "init", "session_id": "s", "cwd": "/home/ann/shop"},
+        event(1, Usage(2, 60_000, 0, 0, 1)),
+        event(2, Usage(2, 8_000, 0, 0, 1), "toolu_1"),
+        event(3, Usage(2, 500, 0, 8_000, 1), "toolu_1"),
+        event(4, Usage(2, 500, 0, 60_000, 1)),
+        {"type": "result", "session_id": "s", "modelUsage": reported},
+    ]
+
+
+def test_stream_json_has_two_threads_no_miss_and_the_output_of_its_result(audited):
+    sums = {"inputTokens": 8, "cacheReadInputTokens": 68_000, "cacheCreationInputTokens": 69_000}
+    report = audited(streamed({MODEL: sums | {"outputTokens": 4_001}}))
+    assert (sizes(report), report["misses"]["count"], list(report["by_project"])) == ([2, 2], 0, ["shop"])
+    usd = (8 * 5 + 68_000 * 0.5 + 69_000 * 6.25 + 4_001 * 25) / 1e6
+    assert report["total"]["usd"] == pytest.approx(usd) == sum(report["usd_by_class"].values())
+    assert not report["total"]["usd_is_lower_bound"]
+
+
+def test_stream_json_is_a_lower_bound_without_its_sums_or_with_calls_that_it_does_not_show(audited):
+    total = audited(streamed(None))["total"]
+    assert (total["output"], total["output_is_lower_bound"]) == (4, True)
+    [skipped] = audited(streamed({"claude-haiku-4-5": {"inputTokens": 900}}))["skipped"]
+    assert "900 input tokens on claude-haiku-4-5" in skipped["why"]
+
+
+def attributes(fields):
+    kinds = {str: "stringValue", int: "intValue", float: "doubleValue"}
+    return [
+        {"key": key, "value": {kinds[type(v)]: v if type(v) is float else str(v)}}
+        for key, v in fields.items()
+    ]
+
+
+def span(id, parent="", operation="chat", **counts):
+    fields = {"gen_ai.operation.name": operation, "gen_ai.request.model": MODEL}
+    fields |= {f"gen_ai.usage.{key.replace('__', '.')}": value for key, value in counts.items()}
+    ids = {"traceId": "t", "spanId": id, "parentSpanId": parent}
+    return ids | {"startTimeUnixNano": str(NANO), "attributes": attributes(fields)}
+
+
+def export(*spans):
+    resource = {"attributes": attributes({"service.name": "shop"})}
+    return {"resourceSpans": [{"resource": resource, "scopeSpans": [{"spans": list(spans)}]}]}
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("written", ["cache_creation__input_tokens", "cache_write__input_tokens"])
+@pytest.mark.parametrize("prompt", [130_213, 5], ids=["the convention", "Anthropic's meaning"])
+def test_a_span_s_cached_tokens_count_once_and_so_do_the_spans_around_it(audited, prompt, written, indent):
+    counts = {"input_tokens": prompt, "cache_read__input_tokens": 128_955, written: 1_253, "output_tokens": 9}
+    around = [span("framework", "agent", **counts), span("agent", operation="invoke_agent", **counts)]
+    report = audited([export(span("sdk", "framework", **counts)), export(*around)], indent=indent)
+    total = report["by_project"]["shop"]
+    assert (total["requests"], total["input"], report["threads"][0]["peak_context"]) == (1, 5, 130_213)
+    assert "unknown lifetime" in report["lower_bound_because"][0]
+
+
+@pytest.mark.parametrize(
+    ("estimate", "usd", "exact"), [(1.0075, 1.0075, True), (0.6325, 0.6325, True), (0.0, 0.6325, False)]
+)
+def test_claude_code_s_events_take_the_ttl_that_their_cost_implies(audited, estimate, usd, exact):
+    fields = {"session.id": "s", "model": MODEL, "input_tokens": 1_000, "output_tokens": 100}
+    fields |= {"cache_creation_tokens": 100_000, "cache_read_tokens": 0, "cost_usd": estimate}
+    events = [
+        {"timeUnixNano": str(NANO), "body": {"stringValue": name}, "attributes": attributes(fields)}
+        for name in ("claude_code.api_request", "claude_code.tool_result")
+    ]
+    report = audited([{"resourceMetrics": []}, {"resourceLogs": [{"scopeLogs": [{"logRecords": events}]}]}])
+    assert (report["by_session"]["s"]["usd"], report["total"]["usd_is_lower_bound"]) == (usd, not exact)
+    assert report["replay"]["agent"] == "Claude Code"
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        {"response": "text"},
+        {"response": {"model": MODEL, "usage": {"prompt_tokens": 5}}},
+        [1],
+        {"request": 3},
+    ],
+)
+def test_a_line_with_no_usable_response_is_reported(audited, damage):
+    report = audited([response(Usage(input=5)), damage])
+    assert (report["total"]["requests"], [each["line"] for each in report["skipped"]]) == (1, [2])
+
+
+def test_traffic_with_no_response_costs_nothing_and_undated_logs_fall_in_no_period(tmp_path, capsys):
+    assert audit([])["total"]["usd"] == 0 and audit([{"response": None}])["misses"]["first"] is None
+    (tmp_path / "log.jsonl").write_text(json.dumps(response(Usage(input=5))))
+    main([str(tmp_path), "--since", "2026-01-01"])
+    assert "no time" in capsys.readouterr().out
