@@ -30,10 +30,14 @@ PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgG
 
 
 @pytest.fixture(scope="module")
-def site(tmp_path_factory):
+def built(tmp_path_factory):
     folder = tmp_path_factory.mktemp("served") / "project"  # GitHub Pages serves a site below the root.
-    assert build(ROOT, folder) == []
-    return folder
+    return folder, build(ROOT, folder)
+
+
+@pytest.fixture
+def site(built):
+    return built[0]
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +51,10 @@ def run_pages(tmp_path_factory):
 
 def read(path):
     return path.read_text(encoding="utf-8")
+
+
+def test_the_site_is_sound(built):
+    assert not built[1], "\n".join(built[1])
 
 
 def test_every_lesson_and_page_is_in_the_menu(site):
@@ -139,7 +147,7 @@ def test_a_page_of_your_own_notebook(tmp_path):
     assert "<summary>ValueError: no &lt;such&gt; file</summary>" in html
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def address(site):
     with ThreadingHTTPServer(
         ("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=site.parent)
