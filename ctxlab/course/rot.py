@@ -1,29 +1,166 @@
-"""Lesson 02: context rot."""
+"""Lesson 02: context rot. Its trials, what it says about their results, and its exercises."""
 
 import math
 import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import count
+from pathlib import Path
 from typing import Any
 
-import numpy as np
+import anthropic
 import pandas as pd
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator
 
-from ctxlab.accounting import models
-from ctxlab.accounting.cache import Cache
-from ctxlab.accounting.models import model
-from ctxlab.accounting.prompt import Block, Prompt
-from ctxlab.accounting.usage import price
+from ctxlab.accounting.models import model as facts_of
+from ctxlab.course.evidence import credit, gates, key_in
 from ctxlab.course.exercise import Exercise
-from ctxlab.experiments.scoring import OUTCOMES, SCORED
-from ctxlab.paths import DATA
-from ctxlab.views import style
+from ctxlab.course.rot_costs import (
+    budget_for,
+    cost_figure,
+    priced_like,
+    question_cost,
+    remedy,
+    usd_per_question,
+)
+from ctxlab.course.rot_figures import as_written, curves_figure, depth_figure, published_figure
+from ctxlab.experiments import needles, rot
+from ctxlab.experiments.intervals import accuracy, paired
+from ctxlab.experiments.needles import Item
+from ctxlab.experiments.plan import Trial
+from ctxlab.experiments.published import FOLDER, study
+from ctxlab.experiments.scoring import SCORED
+from ctxlab.experiments.sweep import plan, sweep
+from ctxlab.sources.recorded import NotRecorded
+from ctxlab.views.differences import difference
+from ctxlab.views.plot import plot
+from ctxlab.views.results import Shown, finding, say, table
+from ctxlab.views.style import origin
 
-QUESTION_TOKENS, REPLY_TOKENS = 12, 12
+__all__ = ["Item", "budget_for", "cost_figure", "key_in", "question_cost", "remedy", "usd_per_question"]
+
+SMALLEST_MODEL = "smollm2-360m"  # It fails the ladder's harder tasks at any length, so it has one of its own.
 # Below this at the shortest length, the model can hardly do the task, and a few answers would decide.
 LEAST_BASELINE = 0.5
+FILLER_GUESSES = ("neither", "unrelated filler", "related filler", "both")
+
+
+def design(
+    model: str, lengths: Sequence[int] | None = None, documents: int | None = None, preset: str = "quick"
+) -> list[Trial]:
+    if preset != "quick":
+        lengths = lengths or rot.lengths_for(model, preset)[1:]
+    if lengths is not None:
+        if not isinstance(lengths, list | tuple) or len(set(lengths)) < 2:
+            raise ValueError(f"lengths must list at least two, such as [4_000, 50_000], not {lengths!r}.")
+        lengths = sorted(set(lengths))
+    if documents is not None and (not isinstance(documents, int) or documents < 1):
+        raise ValueError(f"documents must be a whole number, at least 1, not {documents!r}.")
+    if model != SMALLEST_MODEL:
+        return rot.ladder(model, lengths, documents or 8)
+    return [
+        trial
+        for filler in ("related", "unrelated")
+        for trial in rot.trials(model, ["literal"], lengths, documents=documents or 4, filler=filler)
+    ]
+
+
+@dataclass(frozen=True)
+class Case:
+    """A trial taken apart, for the lesson to put together again."""
+
+    before: list[str]
+    needle: str
+    after: list[str]
+    question: str
+    answer: str
+    settings: dict[str, Any]  # The model, max_tokens and the system prompt.
+
+
+def first_case(trials: Sequence[Trial]) -> Case:
+    request, labels = trials[0].request, trials[0].labels
+    lines = request["messages"][0]["content"][0]["text"].strip().splitlines()[1:]
+    place = lines.index(labels["needle"])
+    settings = {name: value for name, value in request.items() if name != "messages"}
+    return Case(
+        lines[:place], lines[place], lines[place + 1 :], labels["question"], labels["answer"], settings
+    )
+
+
+def ladder_of_tasks() -> Shown:
+    examples = []
+    for task in ("literal", "paraphrase", *needles.SHARED_TASKS, *needles.DIAL_TASKS):
+        item = needles.items(task, distractors=2 if task == "nth" else 0)[0]
+        notes = " ".join([*item.elsewhere, *item.earlier, item.needle, *item.later])
+        examples.append((task, notes, item.question, item.answer or "unknown"))
+    return table(pd.DataFrame(examples, columns=["task", "the notes say", "question", "answer"]))
+
+
+def run(client: anthropic.Anthropic, trials: Sequence[Trial], batch: bool = False) -> pd.DataFrame:
+    """A sweep, with a column `as_written` that also scores what each cut-off reply had said so far."""
+    rows = sweep(client, trials, batch=batch)
+    written = [
+        trial.score(row["message"]) if row["outcome"] == "truncated" and row["reply"] else row["outcome"]
+        for trial, row in zip(trials, rows.to_dict("records"), strict=True)
+    ]
+    return rows.assign(as_written=written)
+
+
+def primary(rows: pd.DataFrame, filler: str = "related") -> pd.DataFrame:
+    """The task that the design names for its main comparison: the one after the control, if there is one."""
+    task: str = rows["task"].unique()[:2][-1]
+    return rows[(rows["task"] == task) & (rows["filler"] == filler)]
+
+
+def change(rows: pd.DataFrame) -> pd.Series:
+    """The longest prompt against the shortest, question by question."""
+    shortest, longest = rows["length"].min(), rows["length"].max()
+    ends = rows[rows["length"].isin([shortest, longest])]
+    return paired(ends, "length", on="question", baseline=shortest, cluster="document").iloc[0]
+
+
+def curves(rows: pd.DataFrame) -> tuple[Figure, Shown]:
+    task = primary(rows)["task"].iloc[0]
+    return curves_figure(rows, task), say(
+        "On the {task} task, accuracy in the longest prompt against the shortest is **{related}** in related "
+        "filler. In unrelated filler it is {unrelated}.",
+        task=task,
+        related=difference(change(primary(rows))),
+        unrelated=difference(change(primary(rows, "unrelated"))),
+    )
+
+
+def harmful_filler(rows: pd.DataFrame) -> str:
+    unrelated, related = (change(primary(rows, filler))["high"] < 0 for filler in ("unrelated", "related"))
+    return FILLER_GUESSES[int(unrelated) + 2 * int(related)]
+
+
+def checks(rows: pd.DataFrame) -> tuple[Shown, Shown | None]:
+    control = rows[(rows["task"] == rows["task"].iloc[0]) & (rows["filler"] == "unrelated")]
+    verdict = gates(rows, easiest=control[control["length"] == control["length"].min()])
+    if not (rows["outcome"] == "truncated").any():
+        return verdict, None
+    longest = primary(rows)[lambda own: own["length"] == own["length"].max()]
+    return verdict, say(
+        "In the longest related filler, {cut} of {asked} replies were cut off. Scoring every reply on what "
+        "it had said, the longest prompt is **{related}** in related filler, and {unrelated} in unrelated.",
+        cut=(longest["outcome"] == "truncated").sum(),
+        asked=len(longest),
+        related=difference(change(as_written(primary(rows)))),
+        unrelated=difference(change(as_written(primary(rows, "unrelated")))),
+    )
+
+
+def by_depth(rows: pd.DataFrame) -> Any:
+    def write(own: pd.DataFrame) -> tuple[Figure, Shown]:
+        return depth_figure(own), say(
+            "In the longest prompt against the shortest, accuracy is **{early}** for needles in the "
+            "first half. For those in the second half it is {late}.",
+            early=difference(change(own[own["depth"] < 0.5])),
+            late=difference(change(own[own["depth"] >= 0.5])),
+        )
+
+    return finding(as_written(primary(rows)), write)
 
 
 def effective_length(curve: pd.DataFrame, keep: float = 0.85) -> float:
@@ -38,223 +175,100 @@ def effective_length(curve: pd.DataFrame, keep: float = 0.85) -> float:
     return float(curve["tokens"][holds].iloc[-1])
 
 
-def usd_per_question(tokens: float, model: str, questions: int = 10, *, cached: bool = True) -> float:
-    """The calculated price of one question, when `questions` are asked in a row of a prompt this long."""
-    facts, cache = models.model(model), Cache()
-    document = Block("text", "document", round(tokens) - QUESTION_TOKENS, "5m" if cached else None)
-    prompts = (Prompt([document, Block("text", number, QUESTION_TOKENS)]) for number in range(questions))
-    bills = (cache.serve(facts, prompt, now=0)._replace(output=REPLY_TOKENS) for prompt in prompts)
-    return sum(price(usage, facts) for usage in bills) / questions
+def reaches(rows: pd.DataFrame) -> tuple[Shown, ...]:
+    return tuple(reach(primary(rows, filler), f"In {filler} filler,") for filler in ("unrelated", "related"))
 
 
-_INTERVALS = "95% Wilson intervals, widened for questions that share a document"
+def reach(rows: pd.DataFrame, name: str) -> Shown:
+    """One curve's effective length, in words."""
+    curve = accuracy(rows, "length").dropna(subset="accuracy")
+    tokens = effective_length(curve)
+    if math.isnan(tokens):
+        return say("{name} there is no effective length: under half is right at the start.", name=name)
+    if tokens == curve["tokens"].max():
+        return say(
+            "{name} accuracy holds to the longest scored, **{tokens:,.0f} tokens**.", name=name, tokens=tokens
+        )
+    return say(
+        "{name} accuracy holds to **{tokens:,.0f} tokens**, and has fallen by {next:,.0f}.",
+        name=name,
+        tokens=tokens,
+        next=curve["tokens"][curve["tokens"] > tokens].min(),
+    )
+
+
+def failure(rows: pd.DataFrame, task: str, filler: str, length: int, number: int) -> str:
+    """One wrong answer. A reply that was cut off counts only if what it had said was wrong."""
+    asked = rows[(rows["task"] == task) & (rows["filler"] == filler) & (rows["length"] == length)]
+    if asked.empty:
+        return "This task was never run in this filler at this length."
+    scored = asked[asked["as_written"].isin(SCORED)]
+    failed = scored[scored["as_written"] != "correct"]
+    heading = f"{len(failed)} wrong of {len(scored)} answered. {origin(asked)}."
+    if unanswered := len(asked) - len(scored):
+        reason = next(filter(None, asked["error"]), "refused, or cut off before any text")
+        heading += f" {unanswered} got no answer: {textwrap.shorten(reason, 300)}"
+    if not 1 <= number <= len(failed):
+        return heading + f" Give a number from 1 to {len(failed)}." * bool(len(failed))
+    row = failed.iloc[number - 1]
+    fields = {
+        "Needle": f"{row['needle']} ({row['depth']:.0%} of the way in)" if row["needle"] else "none",
+        "Question": row["question"],
+        "Reply": textwrap.shorten(row["reply"], 300) + " [cut off]" * (row["outcome"] == "truncated"),
+    }
+    return "\n".join([heading, *(f"{name + ':':10}{text}" for name, text in fields.items())])
 
 
 def published() -> pd.DataFrame:
-    """Other people's measurements of Claude, with their sources."""
-    return pd.read_csv(DATA / "published" / "length_scores.csv")
+    """Other people's scores for Claude on a long-context test, with their sources."""
+    return pd.read_csv(FOLDER / "length_scores.csv")
 
 
-def draw_curve(ax: Axes, curve: pd.DataFrame, **look: Any) -> None:
-    """Accuracy against reported tokens, with its interval, and its n wherever many trials went unscored."""
-    ax.fill_between(
-        curve["tokens"], curve["low"], curve["high"], color=look["color"], alpha=0.15, linewidth=0
+def on_claude() -> tuple[Figure, Shown, Shown]:
+    files = study("length")
+    two = files.rows[files.rows["model"].isin(["claude-sonnet-4.5", "claude-opus-4.1"])]
+    short, long = (
+        paired(two[two["quartile"] == quartile], "model", on="item", baseline="claude-opus-4.1").iloc[0]
+        for quartile in (1, 4)
     )
-    ax.plot(curve["tokens"], curve["accuracy"], **look)
-    thinned = curve[curve["n"] < 0.75 * curve[list(OUTCOMES)].sum(axis=1)]
-    for tokens, share, n in zip(thinned["tokens"], thinned["accuracy"], thinned["n"], strict=True):
-        offset = (-6, 8 if share < 0.1 else -14)
-        ax.annotate(f"n = {n}", (tokens, share), offset, textcoords="offset points", ha="right", fontsize=8)
-    _length_axis(ax, curve["tokens"])
-    ax.set_ylim(-0.03, 1.03)
-    style.in_percent(ax.yaxis)
-
-
-def fillers(curves: pd.DataFrame) -> Figure:
-    """The literal needle in unrelated filler, which is the baseline, and in related filler."""
-    made, ax = style.figure()
-    ends, changes = {}, []
-    for index, (filler, curve) in enumerate(curves.groupby("filler", sort=False)):
-        draw_curve(ax, curve, **style.line_style(index))
-        first, last = curve.iloc[0], curve.iloc[-1]
-        ends[f"{filler!s} filler"] = (last["tokens"], last["accuracy"], style.SERIES[index])
-        changes.append(f"{first['accuracy']:.0%} to {last['accuracy']:.0%} in {filler!s} filler")
-    ax.set(xlabel="Prompt tokens", ylabel="Needles found")
-    style.label_lines(ax, ends)
-    caption = (
-        f"{style.origin(curves)}. n = {_span(curves['n'])} finished replies a point. Bands: {_INTERVALS}"
+    sentence = say(
+        "A short test does not predict a long one. On the shortest quarter of the files, Sonnet 4.5 against "
+        "Opus 4.1 is {short}. On the longest quarter it is **{long}**.",
+        short=difference(short, "files"),
+        long=difference(long, "files"),
     )
-    return style.finish(made, f"As the prompt grows, recall goes from {', and from '.join(changes)}", caption)
+    return published_figure(files, published()), sentence, credit(files)
 
 
-def ladder(curves: pd.DataFrame) -> Figure:
-    """One panel a task. The first task is the control, and is repeated in grey."""
-    tasks = {str(task): curve for task, curve in curves.groupby("task", sort=False)}
-    control = next(iter(tasks.values()))
-    columns = min(3, len(tasks))
-    rows = -(-len(tasks) // columns)
-    made, _ = style.figure(columns, rows, size=(9, 1.3 + 2.2 * rows), sharex=True, sharey=True)
-    for ax, (task, curve) in zip(made.axes, tasks.items(), strict=False):
-        if curve is not control:
-            ax.plot(control["tokens"], control["accuracy"], color=style.GREY, linestyle=":")
-        draw_curve(ax, curve, color=style.BLUE, marker="o", markersize=4.5)
-        ax.set_title(f"{task} (n = {_span(curve['n'])})", fontsize=10, loc="left")
-        ax.set(xlabel="Prompt tokens", ylabel="Correct")
-        ax.label_outer()
-    _length_axis(made.axes[0], curves["tokens"])
-    fell = sum(curve["high"].iloc[-1] < curve["low"].iloc[0] for curve in tasks.values())
-    title = f"Unrelated filler clearly lowers accuracy on {fell} of {len(tasks)} tasks"
-    if not fell:
-        title = f"More unrelated filler has no clear effect on any of the {len(tasks)} tasks"
-    caption = f"{style.origin(curves)}. Bands: {_INTERVALS}. Dotted: the {next(iter(tasks))} task"
-    return style.finish(made, title, caption)
+def own_curve(
+    client: anthropic.Anthropic,
+    model: str,
+    path: str | None,
+    items: Sequence[Item],
+    lengths: Sequence[int],
+    documents: int,
+) -> Any:
+    """The reader's facts in the reader's text: a curve if `client` can answer, and otherwise the plan."""
+    if path is None:
+        return say("Set `my_text` in the first code cell to see your curve here.")
+    try:
+        text = Path(path).expanduser().read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text. Save it as that.") from None
+    try:
+        rows = sweep(client, rot.own_trials(model, text, items, lengths, documents=documents))
+    except NotRecorded:
+        claude = priced_like(model)
+        return say(
+            'No recording answers your questions, so set `source = "live"` and a budget. On {claude}: {plan}',
+            claude=claude,
+            plan=plan(client, rot.own_trials(claude, text, items, lengths, documents=documents)),
+        )
+    return finding(rows, lambda own: (plot(own, x="length", cluster="document"), reach(own, "In your text,")))
 
 
-def heat_map(rows: pd.DataFrame) -> Figure:
-    """Share correct by the needle's depth and the prompt's length."""
-    scored = rows[rows["outcome"].isin(SCORED) & rows["answer"].notna()]
-    scored = scored.assign(
-        fifth=(scored["depth"] * 5).astype(int).clip(upper=4), right=scored["outcome"] == "correct"
-    )
-    cells = scored.groupby(["fifth", "length"])["right"]
-    share = cells.mean().unstack().reindex(range(5))
-    made, ax = style.figure(size=(8.5, 3.9))
-    ax.grid(False)
-    image = ax.imshow(share, cmap="Blues", vmin=0, vmax=1, aspect="auto")
-    for (fifth, column), value in np.ndenumerate(share.to_numpy()):
-        words, ink = f"{value:.0%}" if pd.notna(value) else "", "white" if value > 0.6 else "black"
-        ax.annotate(words, (column, fifth), ha="center", va="center", color=ink)
-    tokens = scored.groupby("length")["tokens"].mean()
-    ax.set_xticks(range(len(tokens)), [f"{count:,.0f}" for count in tokens])
-    ax.set_yticks(range(5), ["first fifth", "second", "middle", "fourth", "last fifth"])
-    ax.set(xlabel="Prompt tokens", ylabel="Where the needle is")
-    style.in_percent(made.colorbar(image, label="Correct").ax.yaxis)
-    longest = share.iloc[:, -1]
-    title = f"In the longest prompt, accuracy runs from {longest.min():.0%} to {longest.max():.0%} with depth"
-    return style.finish(
-        made,
-        title,
-        f"{style.origin(rows)}. Pooled; cut-off replies scored as written; n = {_span(cells.size())}",
-    )
-
-
-def effective(lengths: pd.Series, tried: pd.Series, window: int, origin: str) -> Figure:
-    """Each task's effective length against the model's window. `tried` is the longest prompt it was given."""
-    made, ax = style.figure(size=(8.5, 3.3))
-    bars = ax.barh(list(lengths.index), lengths.fillna(0), color=style.BLUE, height=0.6)
-    words = [
-        f"{length:,.0f}{' or more' * (length == limit)}" if pd.notna(length) else "under 50% from the start"
-        for length, limit in zip(lengths, tried, strict=True)
-    ]
-    ax.bar_label(bars, words, padding=4, fontsize=9)
-    ax.axvline(window, color=style.GREY, linestyle="--")
-    ax.annotate(
-        f"window: {window:,} ",
-        (window, 0.03),
-        xycoords=ax.get_xaxis_transform(),
-        ha="right",
-        color=style.GREY,
-    )
-    ax.set(
-        xlim=(0, window * 1.03),
-        xlabel="Longest prompt that keeps 85% of the short-prompt accuracy, in tokens",
-    )
-    ax.invert_yaxis()
-    style.in_tokens(ax.xaxis)
-    fell = lengths[lengths < tried]
-    title = "No task that the model can do fell within the lengths tried"
-    if len(fell):
-        title = f"Effective length varies by task, down to {fell.min() / window:.0%} of the window"
-    caption = f"{origin}. Point estimates at the lengths tried, with no interval"
-    return style.finish(made, title, caption)
-
-
-def dollars(costs: pd.DataFrame, priced_as: str) -> Figure:
-    """`costs` has tokens, accuracy, low and high, and dollars a question both `uncached` and `cached`."""
-    made, axes = style.figure(2, size=(9, 4), sharex=True, sharey=True)
-    for index, name in enumerate(("uncached", "cached")):
-        look = style.line_style(index)
-        for ax, usd in zip(axes, (costs[name], costs[name] / costs["accuracy"]), strict=True):
-            ax.plot(costs["tokens"], usd, **look)
-            end = (costs["tokens"].iloc[-1], usd.iloc[-1])
-            ax.annotate(name, end, (6, -3), textcoords="offset points", color=look["color"])
-        bounds = (costs[name] / costs[bound] for bound in ("low", "high"))
-        axes[1].fill_between(costs["tokens"], *bounds, color=look["color"], alpha=0.15, linewidth=0)
-    for ax, heading in zip(axes, ("Per question", "Per correct answer"), strict=True):
-        _length_axis(ax, costs["tokens"])
-        ax.set(xlabel="Prompt tokens", yscale="log")
-        ax.set_title(heading, fontsize=10, loc="left")
-        ax.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
-        style.in_dollars(ax.yaxis)
-    first, last = costs.iloc[0], costs.iloc[-1]
-    growth = last["uncached"] / first["uncached"]
-    title = f"Uncached, a question costs {growth:.0f}× as much in the longest prompt"
-    if first["accuracy"] and last["accuracy"]:
-        title += f", a right answer {growth * first['accuracy'] / last['accuracy']:.0f}×"
-    caption = (
-        f"Calculated: {priced_as} prices on these prompts, with a 12-token reply. "
-        f"Accuracy, with cut-off replies scored as written: {style.origin(costs)}, {_INTERVALS}"
-    )
-    return style.finish(made, title, caption)
-
-
-def beside_published(measured: pd.DataFrame) -> Figure:
-    """Our curve and other people's, each in a panel of its own since the tasks differ."""
-    made, (ours, theirs) = style.figure(2, size=(9.5, 4.2), sharey=True, width_ratios=(2, 3))
-    draw_curve(ours, measured, color=style.BLUE, marker="o", markersize=4.5)
-    ours.set(xlabel="Prompt tokens", ylabel="Correct, or match score")
-    ours.set_title("Measured here: related filler", fontsize=10, loc="left")
-    curves, ends = published(), {}
-    for index, (name, curve) in enumerate(curves.groupby("model", sort=False), start=2):
-        look = style.line_style(index)
-        theirs.plot(curve["tokens"], curve["score"] / 100, **look)
-        ends[str(name)] = (curve["tokens"].iloc[-1], curve["score"].iloc[-1] / 100, look["color"])
-    _length_axis(theirs, curves["tokens"])
-    theirs.set_xlabel("Tokens (top of each length bin)")
-    theirs.set_title("Published: 8-needle MRCR v2", fontsize=10, loc="left")
-    style.label_lines(theirs, ends)
-    caption = (
-        f"Left: {style.origin(measured)}, {_INTERVALS}. Right: published by Context Arena (Dillon Uzar), "
-        "read second-hand, highest effort tested. Different tasks: compare the shapes, not the heights"
-    )
-    return style.finish(made, "Published Claude scores hold for far longer prompts, and then fall", caption)
-
-
-def failure(rows: pd.DataFrame, task: str, length: int, number: int) -> str:
-    """One trial that was not answered correctly."""
-    failed = rows[(rows["task"] == task) & (rows["length"] == length) & (rows["outcome"] != "correct")]
-    if failed.empty:
-        return "No failures at this task and length."
-    index = (number - 1) % len(failed)
-    row = failed.iloc[index]
-    needle = (
-        f"{row['needle']} ({row['depth']:.0%} of the way in)"
-        if row["needle"]
-        else "none: the notes do not say"
-    )
-    fields = {
-        "Needle": needle,
-        "Question": row["question"],
-        "Reply": row["reply"] or row["error"],
-        "Outcome": row["outcome"],
-    }
-    lines = [f"{name + ':':10}{textwrap.shorten(text, 300)}" for name, text in fields.items()]
-    return "\n".join([f"Failure {index + 1} of {len(failed)}. {style.origin(failed)}", *lines])
-
-
-def _length_axis(ax: Axes, tokens: pd.Series) -> None:
-    ax.set_xscale("log")
-    ticks = [tick * 10**power for power in range(2, 7) for tick in (1, 3)]
-    ax.set_xticks([tick for tick in ticks if tokens.min() / 1.5 <= tick <= tokens.max() * 1.5])
-    style.in_tokens(ax.xaxis)
-
-
-def _span(counts: Any) -> str:
-    return f"{counts.min()}" if counts.min() == counts.max() else f"{counts.min()} to {counts.max()}"
-
-
-def _questions_for(share: float, write: str = "cache_write_5m", name: str = "claude-sonnet-5-6") -> int:
-    rates = model(name)
+def _questions_for(share: float, write: str = "cache_write_5m") -> int:
+    rates = facts_of("claude-sonnet-5-6")
     return next(
         n
         for n in count(1)
@@ -262,10 +276,9 @@ def _questions_for(share: float, write: str = "cache_write_5m", name: str = "cla
     )
 
 
-def _published_length(name: str, keep: float) -> int:
-    table = published()
-    curve = table[table["model"] == name]
-    return round(effective_length(curve.assign(accuracy=curve["score"] / 100), keep))
+def _published_length(name: str) -> int:
+    curve = published()[lambda scores: scores["model"] == name]
+    return round(effective_length(curve.assign(accuracy=curve["score"] / 100)))
 
 
 questions_per_document = Exercise(
@@ -280,11 +293,11 @@ questions_per_document = Exercise(
 )
 
 sonnet_effective_length = Exercise(
-    expected=lambda: _published_length("Claude Sonnet 5", 0.85),
+    expected=lambda: _published_length("Claude Sonnet 5"),
     misses=lambda: {
         65_536: "That is the first length that falls short. The effective length is the last one that holds.",
-        _published_length("Claude Opus 5", 0.85): "That is Opus 5's. Sonnet 5 falls earlier.",
-        model("claude-sonnet-5").window: "That is the window: what fits, not what is recalled.",
+        _published_length("Claude Opus 5"): "That is Opus 5's. Sonnet 5 falls earlier.",
+        facts_of("claude-sonnet-5").window: "That is the window: what fits, not what is recalled.",
     },
     hint="Take 85% of the score at 8,192 tokens, and find the last length before the curve drops under it.",
     working="85% of 96.4 is 81.9. The score is 87.9 at 32,768 tokens and 68.0 at 65,536.",
