@@ -1,123 +1,194 @@
 """Lesson 04: tool search."""
 
-from collections.abc import Mapping
+import json
 
+import anthropic
 import pandas as pd
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ctxlab.accounting.usage import Usage, price
+from ctxlab.accounting import models
+from ctxlab.accounting.usage import Usage, cost, price
+from ctxlab.agent.catalogue import EXAMPLE, load_catalogue
+from ctxlab.agent.tool_search import server_search
+from ctxlab.course.evidence import key_in
 from ctxlab.course.exercise import Exercise
-from ctxlab.experiments.tool_costs import CacheState, Task, break_even
+from ctxlab.course.tool_search_accuracy import (
+    by_size,
+    choice,
+    example_tools,
+    mistakes,
+    on_claude,
+    recall,
+    recall_and_choice,
+    run,
+)
+from ctxlab.experiments.tool_costs import (
+    CACHE_STATES,
+    TASK,
+    CacheState,
+    Task,
+    break_even,
+    compare,
+    real_sizes,
+    sizes,
+)
 from ctxlab.views import style
+from ctxlab.views.results import Shown, code, say, table
 
-_CACHES = {"off": "dollars, no cache", "cold": "dollars, cold cache", "warm": "dollars, warm cache"}
+__all__ = ["choice", "example_tools", "key_in", "mistakes", "on_claude", "recall", "recall_and_choice", "run"]
+
+CLAUDE = "claude-sonnet-5-6"  # Whose tokenizer and prices the fixed examples use.
+_COUNTS = [10, 20, 50, 100, 200, 500, 1_000]
+SAVINGS = {"loaded_usd": "$3", "searched_usd": "$3", "usd_saved": "$3", "usd_saved_share": ".0%"}
 
 
-def servers_figure(sizes: pd.DataFrame, model: str) -> Figure:
-    sizes = sizes.sort_values("tokens")
+def average_tool() -> float:
+    """Tokens a tool, over nine public servers."""
+    servers = real_sizes(CLAUDE)
+    return float(servers["tokens"].sum() / servers["tools"].sum())
+
+
+def servers_figure() -> Figure:
+    servers = real_sizes(CLAUDE).sort_values("tokens")
     made, ax = style.figure(size=(8.5, 3.8))
-    bars = ax.barh(sizes.index, sizes["tokens"], color=style.KIND_COLOURS["tools"])
-    ax.bar_label(bars, [f"{row.tokens:,} in {row.tools} tools" for row in sizes.itertuples()], padding=4)
-    ax.set(xlabel="tokens of definitions, in every request", xlim=(0, sizes["tokens"].max() * 1.25))
+    bars = ax.barh(servers.index, servers["tokens"], color=style.KIND_COLOURS["tools"])
+    ax.bar_label(bars, [f"{row.tokens:,} in {row.tools} tools" for row in servers.itertuples()], padding=4)
+    ax.set(xlabel="tokens of definitions, in every request", xlim=(0, servers["tokens"].max() * 1.25))
     ax.grid(axis="y", visible=False)
     style.in_tokens(ax.xaxis)
-    title = (
-        f"{len(sizes)} servers put {sizes['tokens'].sum():,} tokens in the window before the first message"
-    )
-    return style.finish(made, title, f"Calculated offline from public MCP servers' tool lists, for {model}")
+    total = servers["tokens"].sum()
+    title = f"{len(servers)} servers put {total:,} tokens in the window before the first message"
+    return style.finish(made, title, f"Calculated offline from public MCP servers' tool lists, for {CLAUDE}")
 
 
-def savings_figure(curves: pd.DataFrame, break_even: Mapping[str, int | None], caption: str) -> Figure:
-    """`curves` has the columns of `tool_costs.compare`, and `cache`."""
-    made, ax = style.figure()
-    lines = {"definition tokens": curves[curves["cache"] == "off"].set_index("tools")["tokens_saved"]}
-    lines |= {
-        _CACHES[str(cache)]: part.set_index("tools")["usd_saved"]
-        for cache, part in curves.groupby("cache", sort=False)
+def bills(replies: dict[str, anthropic.types.Message]) -> Shown:
+    rows = {
+        name: {
+            "input": reply.usage.input_tokens,
+            "written": reply.usage.cache_creation_input_tokens,
+            "read": reply.usage.cache_read_input_tokens,
+            "output": reply.usage.output_tokens,
+            "dollars": cost(reply),
+        }
+        for name, reply in replies.items()
     }
-    for number, (name, line) in enumerate(lines.items()):
-        ax.plot(line, label=name, **style.line_style(number))
-    for number, tools in enumerate(break_even.values(), start=1):
-        if tools:
-            ax.plot(tools, 0, "|", markersize=16, markeredgewidth=2, color=style.SERIES[number])
-    ax.axhspan(-0.3, 0, color=style.RED, alpha=0.07, linewidth=0)
-    ax.text(
-        0.99,
-        0.03,
-        "search costs more; bars mark break-even",
-        transform=ax.transAxes,
-        ha="right",
-        color=style.RED,
+    return table(pd.DataFrame.from_dict(rows, orient="index").rename_axis("simulated"), {"dollars": "$4"})
+
+
+def savings_figure() -> Figure:
+    each = average_tool()
+    made, ax = style.figure()
+    tokens = [compare(count, each, CLAUDE, "off")["tokens_saved_share"] for count in _COUNTS]
+    ax.plot(_COUNTS, tokens, **style.line_style(0))
+    ends = {"definition tokens": (_COUNTS[-1], tokens[-1], style.GREY)}
+    for index, cache in enumerate(CACHE_STATES, start=1):
+        shares = [compare(count, each, CLAUDE, cache)["usd_saved_share"] for count in _COUNTS]
+        ax.plot(_COUNTS, shares, **style.line_style(index))
+        ends[f"dollars, cache {cache}"] = (_COUNTS[-1], shares[-1], style.SERIES[index])
+    ax.axhline(0, color=style.BLACK, linewidth=1)
+    ax.annotate("below this line, search costs more", (_COUNTS[-1], -0.02), ha="right", va="top")
+    ax.set_ylabel("saved by search")
+    by_size(ax, _COUNTS)
+    style.label_lines(ax, ends)
+    warm = compare(100, each, CLAUDE, "warm")
+    title = (
+        f"At 100 tools, search removes {warm['tokens_saved_share']:.0%} of the definition tokens, and "
+        f"{warm['usd_saved_share']:.0%} of the bill when the cache is warm"
     )
-    ax.set(ylim=(-0.3, 1), ylabel="saved by search")
-    _by_size(ax, list(lines["definition tokens"].index))
-    ax.legend(loc="upper left", frameon=False)
-    return style.finish(made, "Search saves a smaller share of the bill than of the definitions", caption)
-
-
-def accuracy_figure(table: pd.DataFrame, lines: str, measure: str, title: str) -> Figure:
-    """Accuracy against size: a panel for each kind of distractor, a line for each value of `lines`."""
-    made, _ = style.figure(table["distractors"].nunique(), sharex=True, sharey=True)
-    axes = made.axes
-    for ax, (kind, panel) in zip(axes, table.groupby("distractors"), strict=True):
-        ax.axvspan(30, 50, color=style.GREY, alpha=0.12, linewidth=0)
-        for number, (name, line) in enumerate(panel.groupby(lines, sort=False)):
-            ax.plot(line["size"], line["accuracy"], label=name, clip_on=False, **style.line_style(number))
-            ax.fill_between(
-                line["size"], line["low"], line["high"], color=style.SERIES[number], alpha=0.15, lw=0
-            )
-        largest = panel["size"].max()
-        short = f", run only up to {largest} tools" if largest < table["size"].max() else ""
-        ax.set_title(f"{kind} distractors{short}", fontsize=10, pad=10)
-        ax.set_ylim(0, 1)
-        _by_size(ax, sorted(set(table["size"])))
-    axes[0].set_ylabel(measure)
-    axes[0].legend(loc="best", frameon=False)
-    counts = " to ".join(map(str, sorted({table["n"].min(), table["n"].max()})))
-    origin = "Calculated: BM25, no model" if set(table["source"]) == {"calculated"} else style.origin(table)
-    notes = (
-        f"{counts} model-labelled requests a point. Intervals: 95% Wilson, with requests clustered by tool"
+    return style.finish(
+        made, title, f"Simulated: {CLAUDE}, ten steps, two searches, {each:.0f} tokens a tool"
     )
-    return style.finish(made, title, f"{origin}. {notes}. The grey band is 30 to 50 tools")
 
 
-def _by_size(ax: Axes, ticks: list[int]) -> None:
-    ax.set(xscale="log", xlabel="tools in the catalogue")
-    ax.set_xticks(ticks, [f"{tick:,}" for tick in ticks])
-    ax.minorticks_off()
-    style.in_percent(ax.yaxis)
+def by_cache(tools: int, tokens_each: float, model: str = CLAUDE, task: Task = TASK) -> pd.DataFrame:
+    rows = {cache: compare(tools, tokens_each, model, cache, task) for cache in CACHE_STATES}
+    return pd.DataFrame.from_dict(rows, orient="index").rename_axis("cache")[list(SAVINGS)]
 
 
-_MODEL = "claude-sonnet-5-6"
+def turning_points() -> Shown:
+    points = {
+        f"{searches} in ten steps": {
+            f"cache {cache}": break_even(average_tool(), CLAUDE, cache, Task(searches=searches))
+            for cache in CACHE_STATES
+        }
+        for searches in (1, 2, 5)
+    }
+    return table(pd.DataFrame.from_dict(points, orient="index").rename_axis("searches"))
+
+
+def catalogue_sizes(path: str | None) -> pd.DataFrame:
+    counted = sizes(load_catalogue(path or EXAMPLE), CLAUDE).rename_axis("server")
+    if not counted["tokens"].sum():
+        raise ValueError(f"{path} lists no tools that can be counted.")
+    return counted
+
+
+def advice(
+    tools: int,
+    tokens_a_tool: float,
+    steps: int,
+    searches: int,
+    tasks_a_day: int,
+    cache: CacheState,
+    priced_as: str,
+) -> tuple[Shown, Shown, Shown]:
+    """Whether to search, what it is worth, and the code."""
+    task = Task(steps=steps, searches=searches)
+    dollars = by_cache(tools, tokens_a_tool, priced_as, task)
+    saved, share = (float(dollars[column][cache]) for column in ("usd_saved", "usd_saved_share"))
+    pays_from = break_even(tokens_a_tool, priced_as, cache, task)
+    final_context = task.system + tools * tokens_a_tool + steps * (task.output + task.result)
+    sentence = say(
+        "**{verb} {saved:$4} a task**, which is {share:.0%} of the bill with every tool loaded, or "
+        "**{month:$} in 30 days**. It is cheaper {pays}. {warning}\n\n"
+        "Simulated, with a {task.system:,}-token system prompt, "
+        "and steps that write {task.output:,} tokens and get {task.result:,} back.",
+        verb="Search saves" if saved > 0 else "Load them all: search adds",
+        saved=abs(saved),
+        share=abs(share),
+        month=abs(saved) * 30 * tasks_a_day,
+        pays=f"from {pays_from:,} tools" if pays_from else "at no size that fits the window",
+        warning="With every tool loaded, this task outgrows the window."
+        * (final_context > models.model(priced_as).window),
+        task=task,
+    )
+    paste = 'tools = [*my_tools[:-1], my_tools[-1] | {"cache_control": {"type": "ephemeral"}}]'
+    if saved > 0:
+        paste = (
+            f"search = {json.dumps(server_search('bm25'))}\n"
+            'tools = [search, *(tool | {"defer_loading": True} for tool in my_tools)]'
+        )
+    return sentence, table(dollars, SAVINGS), code(paste)
+
+
 _DEFINITIONS = 55_000
 
 
 def _break_even(cache: CacheState, searches: int) -> int | None:
-    return break_even(400, _MODEL, cache, Task(searches=searches))
+    return break_even(400, CLAUDE, cache, Task(searches=searches))
 
 
 idle_tools = Exercise(
-    expected=lambda: price(Usage(cache_write_5m=_DEFINITIONS, cache_read=19 * _DEFINITIONS), _MODEL),
+    expected=lambda: price(Usage(cache_write_5m=_DEFINITIONS, cache_read=19 * _DEFINITIONS), CLAUDE),
     hint="One request writes the definitions at $2.50 per million tokens, and the others read them at $0.10.",
     working="One write and 19 reads: 55,000 × ($2.50 + 19 × $0.10) / 1,000,000.",
     misses=lambda: {
-        price(Usage(input=20 * _DEFINITIONS), _MODEL): "That is the price with no cache.",
+        price(Usage(input=20 * _DEFINITIONS), CLAUDE): "That is the price with no cache.",
         price(
-            Usage(cache_read=20 * _DEFINITIONS), _MODEL
+            Usage(cache_read=20 * _DEFINITIONS), CLAUDE
         ): "The cache starts cold: one request must write it.",
         price(
-            Usage(cache_write_5m=_DEFINITIONS), _MODEL
+            Usage(cache_write_5m=_DEFINITIONS), CLAUDE
         ): "That is the write. Reading is cheap, but not free.",
     },
 )
 
 many_searches = Exercise(
     expected=lambda: _break_even("warm", 8),
-    hint="Call break_even with 400 tokens a tool, the warm cache and Task(searches=8).",
+    hint="In the control, set 400 tokens a tool, ten steps, eight searches and a warm cache.",
     working="Each search is a pass, and writes five definitions that the loaded agent only has to read.",
     misses=lambda: {
-        _break_even("warm", 2): "That is for two searches. Pass a Task with eight.",
+        _break_even("warm", 2): "That is for two searches, not eight.",
         _break_even(
             "cold", 8
         ): "That is a cold cache, where the loaded agent pays to write every definition.",
