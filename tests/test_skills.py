@@ -206,7 +206,7 @@ def test_missed_and_false_triggers_have_their_own_denominators_and_leave_failure
 
 def test_only_the_descriptions_differ_between_styles():
     trials = trigger_trials(MODEL, description_styles())
-    assert len(trials) == 216
+    assert len(trials) == 360
     assert len({trial.request["system"] for trial in trials}) == 3
-    assert len({repr(trial.request | {"system": ""}) for trial in trials}) == 72
+    assert len({repr(trial.request | {"system": ""}) for trial in trials}) == 120
     assert len({tuple(descriptions) for descriptions in description_styles().values()}) == 1

@@ -73,6 +73,8 @@ def _score(names: Collection[str], needs: str, message: Any) -> Outcome:
 
 
 def trigger_trials(model: str, styles: Mapping[str, Mapping[str, str]], repeats: int = 1) -> list[Trial]:
+    if repeats < 1:
+        raise ValueError(f"repeats must be at least 1, not {repeats}.")
     return [
         Trial(
             trigger_request(model, descriptions, request["text"]),
@@ -89,8 +91,13 @@ def trigger_trials(model: str, styles: Mapping[str, Mapping[str, str]], repeats:
 
 def mistake_rates(rows: pd.DataFrame) -> pd.DataFrame:
     """Missed triggers among requests that need a Skill, and false ones among those that need none."""
-    rows = rows.assign(mistake=rows["needs"].map(lambda needs: "false" if needs == NONE else "missed"))
-    table = accuracy(rows, ["mistake", "style"], cluster="text")
+    needs_none = rows["needs"] == NONE
+    # Requests for one Skill share its description, and the repeats of any request share its text.
+    rows = rows.assign(
+        mistake=needs_none.map({True: "false", False: "missed"}),
+        shared=rows["text"].where(needs_none, rows["needs"]),
+    )
+    table = accuracy(rows, ["mistake", "style"], cluster="shared")
     return table.assign(
         rate=1 - table["accuracy"],
         low=1 - table["high"],
