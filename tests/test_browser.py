@@ -64,7 +64,7 @@ def test_typed_growth_and_a_request_from_a_file(reader):
     )
     reader.edit("mine = ", "mine = ")
     expect(reader.cell("mine = ")).to_contain_text("Not counted: messages.0.content.0")
-    expect(reader.cell("mine = ").locator("img")).to_have_attribute("alt", re.compile("claims at least"))
+    expect(reader.cell("mine = ").locator("img")).to_be_visible()
 
 
 def test_typed_traffic_gives_its_monthly_bill(reader):

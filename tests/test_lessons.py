@@ -1,5 +1,6 @@
 """What can be checked of the lessons as they are saved. tests/claims/ executes them."""
 
+import ast
 import pkgutil
 import re
 import shutil
@@ -42,6 +43,21 @@ def test_it_is_saved_whole_and_reads_without_a_kernel(lesson):
             r"(?i)recorded|simulated|calculated|counted|published|logged|measured|invented",
             output.data["text/plain"],
         )
+
+
+@each_lesson
+def test_it_keeps_the_conventions(lesson):
+    cells = [cell for cell in nbformat.read(lesson, 4).cells if cell.cell_type == "code"]
+    code = "\n".join(cell.source for cell in cells)
+    assert not any("parameters" in cell.metadata.get("tags", []) for cell in cells[1:])
+    assert "views.short_errors()" in code
+    nodes = list(ast.walk(ast.parse(code)))
+    assert not any(isinstance(node, ast.Assert) for node in nodes)
+    assert "shipped" not in [node.id for node in nodes if isinstance(node, ast.Name)]
+    assert len(re.findall(r"^(?:from|import) ctxlab", code, re.MULTILINE)) <= 5
+    assert sum(len(cell.source.splitlines()) <= 12 for cell in cells) >= 0.75 * len(cells)
+    images = [output.get("data", {}).get("image/png") for cell in cells for output in cell.outputs]
+    assert len(list(filter(None, images))) == len(set(filter(None, images)))
 
 
 @each_lesson

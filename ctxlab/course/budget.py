@@ -34,6 +34,12 @@ _DEFER = """request["tools"] = [
     *common_tools,
     *(tool | {"defer_loading": True} for tool in rare_tools),
 ]"""
+_ASK_THE_API = (
+    "What was not counted may be its largest part. The counting endpoint is free:",
+    'counted = ("model", "system", "tools", "messages")\n'
+    "countable = {name: request[name] for name in counted if name in request}\n"
+    "client.messages.count_tokens(**countable).input_tokens",
+)
 
 
 def window(model: str) -> int:
@@ -58,12 +64,13 @@ def _counted(request: Json) -> tuple[list[Block], list[str]]:
     return found, [f"{block.where}, {block.uncounted}." for block in found if block.uncounted]
 
 
+def _part(block: Block) -> str:
+    return next((part for part, kinds in _PARTS.items() if block.kind in kinds), block.kind)
+
+
 def blocks(request: Json) -> pd.DataFrame:
     """One row for each block of the prompt, in order: where it is, its part, and its tokens."""
-    part_of = {kind: part for part, kinds in _PARTS.items() for kind in kinds}
-    rows = [
-        (block.where, part_of.get(block.kind, block.kind), block.tokens) for block in _counted(request)[0]
-    ]
+    rows = [(block.where, _part(block), block.tokens) for block in _counted(request)[0]]
     return pd.DataFrame(rows, columns=["where", "part", "tokens"])
 
 
@@ -88,7 +95,7 @@ def report(parts: "pd.Series[int]", request: Json) -> tuple[Any, ...]:
         window=facts.window,
     )
     notes = (say("**Not counted:** {note}", note=note) for note in left_out)
-    words, paste = _remedy(sent, facts)
+    words, paste = _ASK_THE_API if left_out else _remedy(sent, facts)
     return size, *notes, budget_figure(parts, request), say(words), code(paste)
 
 
@@ -125,19 +132,27 @@ def _with(policy: Policy) -> str:
 
 
 def budget_figure(tokens: "pd.Series[int]", request: Json) -> Figure:
-    model, left_out = request["model"], _counted(request)[1]
+    model, (found, left_out) = request["model"], _counted(request)
+    incomplete = {_part(block) for block in found if block.uncounted}
+    tokens = tokens.reindex([*tokens.index, *sorted(incomplete - set(tokens.index))], fill_value=0)
     made, ax = style.figure(size=(8.5, 3.6))
     colours = [style.KIND_COLOURS.get(_PARTS.get(part, [part])[0], "#c8c8c8") for part in tokens.index]
     total = int(tokens.sum())
     bars = ax.barh(list(tokens.index), list(tokens), color=colours)
-    ax.bar_label(bars, [f"{count:,}  ({count / total:.0%})" for count in tokens], padding=4)
-    ax.set(xlabel="tokens", xlim=(0, tokens.max() * 1.22))
+    labels = [
+        f"{count:,} + not counted" if part in incomplete else f"{count:,}  ({count / total:.0%})"
+        for part, count in tokens.items()
+    ]
+    ax.bar_label(bars, labels, padding=4)
+    ax.set(xlabel="tokens", xlim=(0, tokens.max() * 1.3))
     ax.invert_yaxis()
     ax.grid(axis="y", visible=False)
     style.in_tokens(ax.xaxis)
     title = f"This request claims {'at least ' * bool(left_out)}{total:,} of {window(model):,} tokens"
     caption = f"Counted offline: {model}" + f"; {len(left_out)} of its blocks not counted" * bool(left_out)
-    return style.finish(made, f"{title}; its largest part is “{tokens.idxmax()}”", caption)
+    if not left_out:
+        title += f"; its largest part is “{tokens.idxmax()}”"
+    return style.finish(made, title, caption)
 
 
 def density_figure(characters_per_token: pd.DataFrame) -> Figure:

@@ -25,7 +25,7 @@ def prices() -> Shown:
 
 def budget_for(plan: Plan, model: str) -> tuple[Shown, Shown]:
     """A plan in words, and the parameters that would let it run."""
-    budget = math.ceil((plan.usd + plan.largest_reservation_usd) * 100) / 100
+    budget = (math.ceil(plan.usd * 100) + math.ceil(plan.largest_reservation_usd * 100)) / 100
     return (
         say("Calculated for {model}. {plan}", model=model, plan=plan),
         code(f'source = "live"\nmodel = "{model}"\nbudget_usd = {budget:.2f}'),

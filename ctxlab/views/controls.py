@@ -116,14 +116,6 @@ def model_menu(start: str = "claude-sonnet-5-6", where: Callable[[models.Model],
     return menu(names if start in names else [start, *names], start)
 
 
-def slider(values: Sequence[Any], start: Any = None) -> Any:
-    """A slider over these values, which redraws on release."""
-    options = [(f"{value:,}" if isinstance(value, int | float) else str(value), value) for value in values]
-    return widgets.SelectionSlider(
-        options=options, value=values[0] if start is None else start, continuous_update=False, readout=True
-    )
-
-
 class Explorer:
     """A function's result under its controls. `result` is what the function last returned."""
 

@@ -8,7 +8,6 @@ from functools import lru_cache
 from typing import Any, Literal
 
 import pandas as pd
-from IPython.display import display
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.backends.backend_agg import FigureCanvasAgg, RendererAgg
@@ -195,9 +194,3 @@ def png(made: Figure) -> str:
     canvas: FigureCanvasAgg = _Canvas(made)
     canvas.print_png(data, metadata={"Software": None}, pil_kwargs={"compress_level": 3})
     return base64.b64encode(data.getvalue()).decode()
-
-
-def show(made: Figure, alt: str | None = None) -> None:
-    """Display a finished figure. Its alt text is its title and caption, unless you give a better one."""
-    alt = alt or str(made.get_label())
-    display({"image/png": png(made), "text/plain": alt}, metadata={"image/png": {"alt": alt}}, raw=True)

@@ -81,7 +81,8 @@ def test_a_pdf_and_a_linked_image_are_marked_and_the_rest_is_broken_down(lesson)
     question = {"type": "text", "text": "What do these show?"}
     request = lesson.example | {"messages": [{"role": "user", "content": [PDF, LINKED, question]}]}
     without = request | {"messages": [{"role": "user", "content": [question]}]}
-    size, pdf, image, *_ = reported(lesson, request)
+    size, pdf, image, _, paste = reported(lesson, request)
+    assert "count_tokens" in paste
     assert f"at least {ctxlab.count_tokens(without):,} tokens" in size
     assert pdf.startswith("Not counted: messages.0.content.0") and "pdf" in pdf
     assert image.startswith("Not counted: messages.0.content.1") and "image" in image
