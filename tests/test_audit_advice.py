@@ -266,3 +266,11 @@ def test_a_session_that_ran_with_a_longer_window_is_not_said_to_overflow(tmp_pat
     ]
     [longer_ttl] = [option for option in options if option["levers"] == ["1h cache"]]
     assert longer_ttl["peak_context"] == 260_000 and longer_ttl["fits_window"]
+
+
+def test_a_pdf_that_cannot_be_counted_does_not_hide_the_cause():
+    log = sent(chat(3, "It is 10:{:02}. "))
+    pdf = {"type": "document", "source": {"type": "url", "url": "https://example.com/a.pdf"}}
+    for entry in log:
+        entry["request"]["messages"][0]["content"] = [pdf]
+    assert audit(log)["replay"]["recommended"]["levers"] == ["keep system.0 the same"]

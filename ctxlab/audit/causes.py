@@ -105,18 +105,14 @@ def _cause(earlier: _Sent, now: _Sent, text: bool) -> Cause | None:
     where, texts = None, ("", "")
     if changed:
         where, texts = changed[0], (earlier.head.get(changed[0], ""), now.head.get(changed[0], ""))
-    try:
-        why = why_miss(earlier.request, now.request, pause)
-        first, second = Served.of(earlier.kept), Served.of(now.kept)
-    except ValueError:  # A PDF or a server tool, say. A change to the head is still plain to see.
-        if not (where and continues and cached):
-            return None
-        sentence, mend = f"The first change is to {where}.", " and ".join(changed)
-        return Cause(
-            f"{where} changed", sentence, cached, where, mend, cached, _around(*texts) if text else ()
-        )
-
+    try:  # What cannot be counted, such as a PDF, is still compared.
+        why = why_miss(earlier.request, now.request, pause, sizes=0)
+        first, second = Served.of(earlier.kept, 0), Served.of(now.kept, 0)
+    except ValueError:
+        return None
     difference, scale = first_difference(first, second), usage.prompt / second.prompt.tokens
+    if any(block.uncounted for block in second.prompt.blocks):
+        scale = 1
     shared = difference.offset if difference else first.prompt.ends[-2]
     marked = [first.prompt.ends[index] for index, _ in first.prompt.markers]
     stored, mend, name = max(marked, default=0), " and ".join(changed), where and f"{where} changed"

@@ -4,18 +4,19 @@ import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from sys import intern
-from typing import Annotated, Any, Literal, NamedTuple, TypedDict
+from functools import reduce
+from typing import Annotated, Any, Literal, NamedTuple
 from zlib import crc32
 
 import msgspec
 
 from ctxlab.accounting.content import Json, to_block
 from ctxlab.accounting.models import UnknownModel, api_id
-from ctxlab.accounting.usage import Usage, cost, multiplier_of, passes, price
+from ctxlab.accounting.usage import Usage, cost, passes, price
 
 # How much to read: what the bill needs, also the blocks of each prompt, or also the start of their text.
 type Depth = Literal["totals", "blocks", "text"]
+type Billed = tuple[str, Usage, float | None]  # A response's model, counts and dollars.
 
 CHARS_PER_TOKEN = 2.8  # Between the two tokenizer generations, on code and tool output.
 FRAME_TOKENS = 15
@@ -26,31 +27,31 @@ LAST_TIME = 253_402_214_400  # Seconds from 1970 to the last day that has a date
 Count = Annotated[int, msgspec.Meta(ge=0, le=10**12)] | None
 
 
-class _Writes(TypedDict, total=False):
-    ephemeral_5m_input_tokens: Count
-    ephemeral_1h_input_tokens: Count
+class _Writes(msgspec.Struct, gc=False):
+    ephemeral_5m_input_tokens: Count = None
+    ephemeral_1h_input_tokens: Count = None
 
 
-class _ServerTools(TypedDict, total=False):
-    web_search_requests: Count
+class _ServerTools(msgspec.Struct, gc=False):
+    web_search_requests: Count = None
 
 
-class _Counts(TypedDict, total=False):
-    model: str | None
-    type: str | None
-    input_tokens: Count
-    output_tokens: Count
-    cache_creation_input_tokens: Count
-    cache_read_input_tokens: Count
-    cache_creation: _Writes | None
+class _Counts(msgspec.Struct, gc=False):
+    model: str | None = None
+    type: str | None = None
+    input_tokens: Count = None
+    output_tokens: Count = None
+    cache_creation_input_tokens: Count = None
+    cache_read_input_tokens: Count = None
+    cache_creation: _Writes | None = None
 
 
-class LoggedUsage(_Counts, total=False):
-    iterations: list[_Counts] | None
-    server_tool_use: _ServerTools | None
-    service_tier: str | None
-    speed: str | None
-    inference_geo: str | None
+class LoggedUsage(_Counts, gc=False):
+    iterations: list[_Counts] | None = None
+    server_tool_use: _ServerTools | None = None
+    service_tier: str | None = None
+    speed: str | None = None
+    inference_geo: str | None = None
 
 
 class Piece(NamedTuple):
@@ -77,7 +78,7 @@ class Detail:
     request: Json | None = None
 
 
-class Exchange(msgspec.Struct, gc=False):
+class Exchange(msgspec.Struct, gc=False, array_like=True):
     id: str  # The response's. A gateway may give the same one to many.
     mark: str  # Tells such responses apart, and is the same in a copy.
     file: str
@@ -107,29 +108,41 @@ class Exchange(msgspec.Struct, gc=False):
 
 def checked(response: Mapping[str, Any]) -> Json:
     """A response whose counts are numbers. Raises ValueError if they are not."""
-    usage = msgspec.convert(response.get("usage"), LoggedUsage, strict=False)
+    usage = msgspec.to_builtins(msgspec.convert(response.get("usage"), LoggedUsage, strict=False))
     return {**response, "model": str(response.get("model") or "unnamed model"), "usage": usage}
 
 
-def billed(response: Json) -> tuple[str, Usage, float | None]:
-    """The model, counts and dollars of a response whose counts have been checked."""
-    (model, usage), *others = passes(response)
-    for _, counts in others:
-        usage = usage.plus(counts)
-    logged = response["usage"]
-    # Most responses are one pass with no fee or refusal. `cost` would read their counts a second time.
-    plain = usage.output and not others and not any((logged.get("server_tool_use") or {}).values())
+def billed(response: Json) -> Billed:
+    """Of a response whose counts have been checked."""
+    usage = reduce(Usage.plus, (counts for _, counts in passes(response)))
     try:
-        usd = price(usage, model) * multiplier_of(logged, model) if plain else cost(response)
+        return api_id(response["model"]), usage, cost(response)
     except UnknownModel:
-        usd = None
-    return intern(api_id(response["model"])), usage, usd
+        return api_id(response["model"]), usage, None
+
+
+def billed_plainly(model: str, logged: LoggedUsage) -> Billed | None:
+    """The same in a third of the time, for the usual response: one pass, with no option, fee or refusal."""
+    counts, *more = logged.iterations or (logged,)
+    tools, writes = logged.server_tool_use, counts.cache_creation
+    if more or counts.model or not counts.output_tokens or (tools and tools.web_search_requests):
+        return None
+    if logged.service_tier == "batch" or logged.speed == "fast" or logged.inference_geo == "us":
+        return None
+    hour, minutes = (writes.ephemeral_1h_input_tokens, writes.ephemeral_5m_input_tokens) if writes else (0, 0)
+    minutes = max((counts.cache_creation_input_tokens or 0) - (hour or 0), minutes or 0)
+    read = counts.cache_read_input_tokens or 0
+    usage = Usage(counts.input_tokens or 0, minutes, hour or 0, read, counts.output_tokens)
+    try:
+        return api_id(model), usage, price(usage, model)
+    except UnknownModel:
+        return None
 
 
 def seconds(when: Any) -> float | None:
     """A time since 1970, from an ISO date (UTC unless it says) or a number of seconds or of smaller units."""
     try:
-        if isinstance(when, str) and not when.replace(".", "", 1).isdigit():
+        if isinstance(when, str) and "-" in when:
             moment = datetime.fromisoformat(when)
             number = (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
         else:

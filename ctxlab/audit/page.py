@@ -19,9 +19,9 @@ h2 { font-size: 1.25rem; margin-top: 2rem; border-bottom: 1px solid #ccc; }
 h3 { font-size: 1rem; margin-bottom: .3rem; }
 img { max-width: 100%; margin-top: 1rem; }
 table { display: block; overflow-x: auto; border-collapse: collapse; font-size: 14px; }
-th, td { padding: .2rem .7rem; border-bottom: 1px solid #e5e5e5; text-align: right; white-space: nowrap; }
+th, td { padding: .2rem .45rem; border-bottom: 1px solid #e5e5e5; text-align: right; white-space: nowrap; }
 tr > :first-child { text-align: left; padding-left: 0; white-space: normal; overflow-wrap: anywhere; }
-tr > :first-child { min-width: 10rem; }
+tr > :first-child { min-width: 9rem; }
 pre { background: #f5f5f5; padding: .7rem; white-space: pre-wrap; overflow-wrap: anywhere; }
 """
 _HOOK_PATH = re.compile(r'(?<="command": ").*(?= hook")')

@@ -10,6 +10,8 @@ from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
 from ctxlab.audit.bill import Bill, counted_once, grouped
 from ctxlab.audit.exchange import Depth, Exchange, Piece
 from ctxlab.audit.readers import claude_code, messages, recordings, telemetry
@@ -168,7 +170,15 @@ def _read_all(
     with ProcessPoolExecutor(workers) as pool:
         # Small files go in batches. The large ones come last, and go singly so that workers end together.
         small = sum(sizes[share.path] < 2**20 for share in shares)
-        yield from chain(pool.map(_read, shares[:small], chunksize=32), pool.map(_read, shares[small:]))
+        batches = pool.map(_packed, shares[:small], chunksize=32), pool.map(_packed, shares[small:])
+        for share, found in chain(*batches):
+            yield share, msgspec.msgpack.decode(found, type=list[Exchange] | str)
+
+
+def _packed(share: Lines) -> tuple[Lines, bytes]:
+    """Pickling the exchanges would add a tenth to the time."""
+    share, found = _read(share)
+    return share, msgspec.msgpack.encode(found)
 
 
 def with_progress[T](doing: str, items: Iterable[T], total: int) -> Iterator[T]:

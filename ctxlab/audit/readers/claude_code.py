@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from functools import cache
 from hashlib import sha256
 from pathlib import PureWindowsPath
-from sys import intern
 from typing import Any
 
 import msgspec
@@ -16,7 +15,17 @@ import msgspec
 from ctxlab.accounting.content import Json
 from ctxlab.accounting.models import api_id
 from ctxlab.accounting.usage import price
-from ctxlab.audit.exchange import Depth, Detail, Exchange, LoggedUsage, Piece, Pieces, billed, seconds
+from ctxlab.audit.exchange import (
+    Depth,
+    Detail,
+    Exchange,
+    LoggedUsage,
+    Piece,
+    Pieces,
+    billed,
+    billed_plainly,
+    seconds,
+)
 from ctxlab.audit.readers.lines import Lines
 
 # Before this version, Claude Code logged the output count that it had seen so far, not the last one.
@@ -121,22 +130,24 @@ class _Responses:
         elif sighting == self._previous:
             return None
         self._previous = sighting
-        response = {
-            "model": message.model or "unnamed model",
-            "usage": _decode_usage(message.usage),
-            "stop_reason": message.stop_reason,
-            "stop_details": message.stop_details,
-            "content": self._fallbacks.get(key),
-        }
+        model, usage, response = message.model or "unnamed model", _decode_usage(message.usage), {}
+        if not (plain := billed_plainly(model, usage)) or keep:
+            response = {
+                "model": model,
+                "usage": msgspec.to_builtins(usage),
+                "stop_reason": message.stop_reason,
+                "stop_details": message.stop_details,
+                "content": self._fallbacks.get(key),
+            }
         agent = line.agent_id or line.stream_agent
         thread = f"agent-{agent}" if agent else "main"
         seen = Exchange(
             key,
             line.uuid or f"{session} {line.timestamp} {len(self.found)}",
             self.file,
-            intern(session),
+            session,
             seconds(line.timestamp),
-            *billed(response),
+            *(plain or billed(response)),
             thread=thread,
             project=project,
             request_id=line.request_id,
