@@ -274,3 +274,35 @@ def test_a_pdf_that_cannot_be_counted_does_not_hide_the_cause():
     for entry in log:
         entry["request"]["messages"][0]["content"] = [pdf]
     assert audit(log)["replay"]["recommended"]["levers"] == ["keep system.0 the same"]
+
+
+def test_a_block_that_varies_after_the_marker_is_no_fault():
+    def request(number):
+        system = [
+            {"type": "text", "text": RULES, **MARKER},
+            {"type": "text", "text": f"{number} {RULES[:4_000]}"},
+        ]
+        return {"system": system, "messages": [{"role": "user", "content": "Hello"}]}
+
+    report = audit(sent(map(request, range(6))))
+    assert (report["misses"]["count"], report["replay"]["recommended"]) == (0, None)
+
+
+def test_slow_traffic_with_a_tenant_id_needs_both_the_mend_and_the_longer_ttl():
+    log = sent(one_shots("Tenant {}. " + RULES), gap=600)
+    hourly = sent(
+        one_shots("Tenant 0. " + RULES, {"cache_control": {"type": "ephemeral", "ttl": "1h"}}), gap=600
+    )
+    pick = audit(log)["replay"]["recommended"]
+    assert (
+        pick["levers"] == ["keep system.0 the same", "move the cache markers"]
+        and "(1h)" in pick["by_hand"][1]
+    )
+    assert pick["saved_usd"] == pytest.approx(usd(log) - usd(hourly), rel=0.01)
+
+
+def test_a_changed_setting_is_named():
+    tools = [{"name": "find", "input_schema": {"type": "object"}}]
+    choices = [{"tool_choice": {"type": kind}} for kind in ("auto", "any", "auto")]
+    log = sent(request | choice for request, choice in zip(chat(3, tools=tools), choices, strict=True))
+    assert list(audit(log)["misses"]["by_cause"]) == ["tool_choice changed"]

@@ -184,3 +184,13 @@ def test_traffic_with_no_response_costs_nothing_and_undated_logs_fall_in_no_peri
     (tmp_path / "log.jsonl").write_text(json.dumps(response(Usage(input=5))))
     main([str(tmp_path), "--since", "2026-01-01"])
     assert "no time" in capsys.readouterr().out
+
+
+def test_logs_of_one_name_keep_the_projects_of_their_folders(tmp_path):
+    for tokens, project in enumerate(("blog", "shop"), start=1):
+        (tmp_path / project).mkdir()
+        (tmp_path / project / "calls.jsonl").write_text(json.dumps(response(Usage(input=tokens))))
+    assert {name: row["input"] for name, row in audit(tmp_path)["by_project"].items()} == {
+        "blog": 1,
+        "shop": 2,
+    }

@@ -11,7 +11,7 @@ from typing import Any
 
 from ctxlab.accounting.cache import SECONDS, Cache
 from ctxlab.accounting.content import Json
-from ctxlab.accounting.diagnose import Served, best_markers, first_difference, why_miss
+from ctxlab.accounting.diagnose import Difference, Served, best_markers, first_difference, why_miss
 from ctxlab.accounting.parts import parse
 from ctxlab.accounting.prompt import TTL
 from ctxlab.accounting.usage import Usage
@@ -27,7 +27,7 @@ WORTH_MOVING = 0.02  # Of the input bill.
 
 @dataclass(eq=False)
 class _Sent:
-    """A logged request. `kept` is the same with the tools and system prompt that its agent first sent."""
+    """A logged request. `kept` is the same with any change to its tools or system prompt undone."""
 
     logged: Step
     at: float
@@ -68,8 +68,7 @@ def diagnose(conversations: Sequence[Sequence[Exchange]], text: bool) -> list[Th
     for now in in_order:
         earlier = now.before or _same_agent(now, openers)
         if earlier and earlier.logged.model == now.logged.model:
-            now.kept = now.request | {key: earlier.kept.get(key, []) for key in ("tools", "system")}
-            now.logged = replace(now.logged, cause=_cause(earlier, now, text))
+            _compare(earlier, now, text)
         (now.opener or now).last_used = now.at
     markers = _move_markers(in_order)
     for number, thread in enumerate(threads):
@@ -81,69 +80,88 @@ def diagnose(conversations: Sequence[Sequence[Exchange]], text: bool) -> list[Th
 def _same_agent(now: _Sent, openers: list[_Sent]) -> _Sent | None:
     """The latest conversation that opened much like this one, whose place it takes among the `openers`."""
     for index, other in reversed(list(enumerate(openers))):
-        if other.logged.model == now.logged.model and (
-            other.head == now.head or _alike(other.words, now.words)
-        ):
+        if other.logged.model == now.logged.model and _alike(other, now):
             openers.append(now)
             return openers.pop(index)
     openers[:] = [*openers[-MOST_AGENTS:], now]
     return None
 
 
-def _alike(one: Counter[str], other: Counter[str]) -> bool:
-    return (one & other).total() >= ALIKE * max(one.total(), other.total())
+def _alike(one: _Sent, other: _Sent) -> bool:
+    if one.head == other.head:
+        return True
+    return (one.words & other.words).total() >= ALIKE * max(one.words.total(), other.words.total())
 
 
-def _cause(earlier: _Sent, now: _Sent, text: bool) -> Cause | None:
-    was, usage, continues = earlier.logged.usage, now.logged.opening, earlier is now.before
-    cached, pause = was.prompt - was.input, now.at - (earlier.at if continues else earlier.last_used)
-    if now.logged.compacted or usage.cache_read >= (cached or was.prompt) - SMALLEST_MISS:
-        return None
-    if not continues and pause >= SECONDS["1h" if was.cache_write_1h else "5m"]:
-        return None  # A new conversation after a quiet spell starts cold, whatever it sends.
+def _compare(earlier: _Sent, now: _Sent, text: bool) -> None:
+    """Note the cause of a miss on `now`, and what it would have sent had that been mended."""
     changed = [key for key in earlier.head | now.head if earlier.head.get(key) != now.head.get(key)]
-    where, texts = None, ("", "")
-    if changed:
-        where, texts = changed[0], (earlier.head.get(changed[0], ""), now.head.get(changed[0], ""))
-    try:  # What cannot be counted, such as a PDF, is still compared.
-        why = why_miss(earlier.request, now.request, pause, sizes=0)
-        first, second = Served.of(earlier.kept, 0), Served.of(now.kept, 0)
-    except ValueError:
-        return None
-    difference, scale = first_difference(first, second), usage.prompt / second.prompt.tokens
-    if any(block.uncounted for block in second.prompt.blocks):
-        scale = 1
+    kept = now.request | {key: earlier.kept.get(key, []) for key in ("tools", "system")}
+    was, cause = earlier.logged.usage, None
+    hoped = (was.prompt - was.input) or was.prompt
+    if not now.logged.compacted and now.logged.opening.cache_read < hoped - SMALLEST_MISS:
+        with suppress(ValueError):  # An unknown model, or a request that the API would refuse.
+            cause = _cause(earlier, now, kept, changed)
+    if cause or not changed:
+        now.kept = kept
+    if cause:
+        now.logged = replace(now.logged, cause=cause._replace(texts=_around(*cause.texts) if text else ()))
+    # A long log would otherwise hold the words of every system prompt in it.
+    vars(earlier).pop("words", None)
+
+
+def _cause(earlier: _Sent, now: _Sent, kept: Json, changed: list[str]) -> Cause | None:
+    was, continues = earlier.logged.usage, earlier is now.before
+    pause = now.at - (earlier.at if continues else earlier.last_used)
+    # What cannot be counted, such as a PDF, is still compared.
+    why = why_miss(earlier.request, now.request, pause, sizes=0)
+    first, second = Served.of(earlier.kept, 0), Served.of(kept, 0)
+    difference = first_difference(first, second)
     shared = difference.offset if difference else first.prompt.ends[-2]
     marked = [first.prompt.ends[index] for index, _ in first.prompt.markers]
-    stored, mend, name = max(marked, default=0), " and ".join(changed), where and f"{where} changed"
     readable = max((end for end in marked if end <= shared), default=0)
-    if continues and difference and difference.offset < stored and not changed:
-        where, name = difference.where, f"{difference.what.partition(' (')[0]} changed"
-        texts = _block_text(earlier.request, where), _block_text(now.request, where)
-        if "." not in where:
-            mend, readable = difference.what, stored
-        elif abs(len(texts[0]) - len(texts[1])) <= EXCERPT and was.prompt < usage.prompt:
-            # A history that was cut or cleared was changed on purpose, to make it shorter.
-            name, mend, readable = "an earlier message changed", "earlier messages", stored
-        else:
-            name = "the history was edited"
-    elif shared < second.model.min_cacheable and not (continues and cached):
+    cached = was.prompt - was.input if continues else 0  # In a conversation, the log has the exact figure.
+    if not cached and shared < second.model.min_cacheable:
         return None
-    elif not marked or not second.prompt.markers:
-        name = "no cache marker"
-    elif not changed and why.level:
-        name = "misplaced cache marker"
-    could_read = cached if continues and cached else round(shared * scale)
-    mended_read = cached if continues and readable == stored else round(readable * scale)
-    excerpts = _around(*texts) if text and where else ()
-    return Cause(name or "unexplained", why.cause, could_read, where, mend, mended_read, excerpts)
+    uncounted = any(block.uncounted for block in second.prompt.blocks)
+    scale = 1 if uncounted else now.logged.usage.prompt / second.prompt.tokens
+    mended_read = cached if cached and readable == max(marked, default=0) else round(readable * scale)
+    cause = Cause("unexplained", why.cause, cached or round(shared * scale), mended_read=mended_read)
+    if changed:
+        where, mend = changed[0], " and ".join(changed)
+        texts = earlier.head.get(where, ""), now.head.get(where, "")
+        cause = cause._replace(name=f"{where} changed", where=where, mend=mend, texts=texts)
+    elif continues and difference and shared < max(marked, default=0):
+        cause = _after_the_head(cause, earlier, now, difference)
+    elif why.level:
+        cause = cause._replace(name="misplaced cache marker")
+    if not marked or not second.prompt.markers:
+        cause = cause._replace(name="no cache marker")
+    if not continues and pause >= SECONDS["1h" if was.cache_write_1h else "5m"]:
+        # After a quiet spell a new conversation starts cold. The mend still matters with a longer TTL.
+        return cause._replace(could_read=0, mended_read=0)
+    return cause
+
+
+def _after_the_head(cause: Cause, earlier: _Sent, now: _Sent, difference: Difference) -> Cause:
+    """A conversation changed one of its settings, or a message that it had already sent."""
+    cause = cause._replace(where=difference.where, mended_read=cause.could_read)
+    if "." not in difference.where:
+        return cause._replace(name=f"{difference.what} changed", mend=difference.what)
+    old, new = (_block_text(each.request, difference.where) for each in (earlier, now))
+    if abs(len(old) - len(new)) > EXCERPT or now.logged.usage.prompt <= earlier.logged.usage.prompt:
+        # A history that was cut or cleared was changed on purpose, so keeping it is no mend.
+        return cause._replace(name="the history was edited", texts=(old, new))
+    return cause._replace(name="an earlier message changed", mend="earlier messages", texts=(old, new))
 
 
 def _block_text(request: Json, where: str) -> str:
     return next((words_of(part.data) for part in parse(request).messages if part.where == where), "")
 
 
-def _around(old: str, new: str) -> tuple[str, ...]:
+def _around(old: str = "", new: str = "") -> tuple[str, ...]:
+    if old == new:
+        return ()
     differing = (index for index, (one, other) in enumerate(zip_longest(old, new)) if one != other)
     start = max(next(differing, 0) - EXCERPT // 2, 0)
     return tuple(" ".join(each[start : start + EXCERPT].split()) for each in (old, new))

@@ -5,7 +5,7 @@ from html import escape
 from pathlib import Path
 
 from ctxlab.accounting.content import Json
-from ctxlab.audit import figures, text
+from ctxlab.audit import figures, tables, text
 from ctxlab.views.style import png
 from ctxlab.views.text import html_table
 
@@ -33,9 +33,9 @@ def write_page(report: Json, path: Path) -> None:
             if file.readline(100).strip() != MARK.encode():
                 raise ValueError(f"{path} exists and is not an audit page, so it was left alone.")
     # A page gets passed around, so it names files without their folders.
-    skipped = [each | {"file": Path(each["file"]).name} for each in report["skipped"]]
+    skipped = [_without_folder(each) for each in report["skipped"]]
     bill, *rest = text.items(report | {"skipped": skipped}, MOST_THREADS)
-    title = escape(f"ctxlab audit: {', '.join(list(report['by_project'])[: text.TOP])}")
+    title = escape(f"ctxlab audit: {', '.join(list(report['by_project'])[: tables.TOP])}")
     page = [
         MARK,
         '<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">',
@@ -46,11 +46,16 @@ def write_page(report: Json, path: Path) -> None:
     path.write_text("\n".join(page), encoding="utf-8", errors="replace")
 
 
+def _without_folder(skipped: Json) -> Json:
+    name = Path(skipped["file"]).name
+    return skipped | {"file": name, "why": skipped["why"].replace(skipped["file"], name)}
+
+
 def _html(item: text.Item) -> str:
     if isinstance(item, text.Drawing):
         figure = getattr(figures, item.name)(*item.arguments)
         return f'<img alt="{escape(str(figure.get_label()))}" src="data:image/png;base64,{png(figure)}">'
-    if isinstance(item, text.Table):
+    if isinstance(item, tables.Table):
         return f"<h3>{escape(item.title)}</h3>{html_table(item.rows)}"
     if isinstance(item, text.Code):
         return f"<pre>{escape(_HOOK_PATH.sub('ctxlab', item))}</pre>"

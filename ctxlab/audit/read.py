@@ -60,13 +60,17 @@ def read_bill(*paths: Path | str, workers: int = 1) -> Bill:
             bill.skipped.append(Skipped(str(beside), 0, "this session's subagents; name the folder too"))
     bill.skipped.sort()
     bill.exchanges = counted_once(sightings)
-    # An agent changes folder as it works. A session's project is where it started.
-    for session in grouped(bill.exchanges, attrgetter("session")).values():
-        first = min(session, key=lambda each: each.at or 0)
-        project = first.project or Path(first.file).absolute().parent.name
-        for exchange in session:
-            exchange.project = project
+    _name_projects(bill.exchanges)
     return bill
+
+
+def _name_projects(exchanges: Sequence[Exchange]) -> None:
+    """Claude Code changes folder as it works, so its project is where the session started."""
+    for group in grouped(exchanges, lambda each: each.session if each.claude_code else each.file).values():
+        first = min(group, key=lambda each: each.at or 0)
+        folder = Path(first.file).absolute().parent.name
+        for exchange in group:
+            exchange.project = (first if first.claude_code else exchange).project or folder
 
 
 def read_threads(bill: Bill, text: bool = False) -> list["Thread"]:

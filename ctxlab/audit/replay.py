@@ -56,9 +56,15 @@ class Replay:
         self.calibration = calibration(self.threads)
         self._versions = {AS_LOGGED.mends: [_Replayed(thread) for thread in self.threads]}
         self._usual_prefix = median([each.prefix for each in self._versions[()]] or [0])
+        self._outcomes: dict[tuple[Change, Case], Outcome] = {}
         self.unchanged = self.outcome(AS_LOGGED)
 
     def outcome(self, change: Change, case: Case = "middle") -> Outcome:
+        if (change, case) not in self._outcomes:
+            self._outcomes[change, case] = self._priced(change, case)
+        return self._outcomes[change, case]
+
+    def _priced(self, change: Change, case: Case) -> Outcome:
         if change.mends not in self._versions:
             self._versions[change.mends] = [each.mended(change.mends) for each in self._versions[()]]
         parts = [each.outcome(self._rules(each, change, case)) for each in self._versions[change.mends]]
@@ -101,7 +107,8 @@ class Replay:
         limits = {"Bash": [bash], _TESTS: [bash, hook], "Read": [change.read_cap], _MCP: [change.mcp_cap]}
         caps = []
         for tool, largest in replayed.largest_results.items():
-            if (cap := min(filter(None, [change.cap, *limits.get(tool, ())]), default=largest)) < largest:
+            cap = min(filter(None, [change.cap, *limits.get(tool, ())]), default=largest)
+            if cap < largest and REREAD[case] < 1:
                 caps.append((tool, cap))
         # A lone request has no later ones to make room for. Another model may count more tokens.
         reach = 0 if len(thread.requests) == 1 else replayed.peak * (2 if model else 1)

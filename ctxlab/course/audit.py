@@ -11,7 +11,7 @@ from ctxlab import views
 from ctxlab.accounting.content import Json
 from ctxlab.accounting.models import models
 from ctxlab.accounting.usage import Usage, price, rates
-from ctxlab.audit import advice, explain, figures, findings, text
+from ctxlab.audit import advice, explain, figures, findings, tables
 from ctxlab.audit.levers import Change
 from ctxlab.audit.read import read_bill, read_threads
 from ctxlab.audit.replay import Replay
@@ -88,7 +88,7 @@ def sentences(*lines: str) -> tuple[Any, ...]:
     return tuple(views.say("{line}", line=line) for line in lines)
 
 
-def _table(table: text.Table) -> Any:
+def _table(table: tables.Table) -> Any:
     header, *rows = table.rows
     return views.table(pd.DataFrame(rows, columns=list(header)).set_index(header[0]))
 
@@ -118,7 +118,7 @@ def paid_for(session: Session) -> pd.Series:
 def growth(session: Session) -> tuple[Any, ...]:
     if not (ends := session.dearest["early_and_late"]):
         return sentences("No thread is long enough to compare its early requests with its late ones.")
-    table = text.early_and_late(*ends)
+    table = tables.early_and_late(*ends)
     return session.figure("cost_by_request"), *sentences(f"{table.title}."), _table(table)
 
 

@@ -1,6 +1,5 @@
 """Claude Code's session logs, and the `stream-json` that it and the Agent SDK print."""
 
-import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -283,4 +282,4 @@ def _logs_final_output(version: str | None) -> bool:
 
 
 def _decoded(raw: msgspec.Raw) -> Any:
-    return json.loads(bytes(raw).decode(errors="replace"))
+    return msgspec.json.decode(bytes(raw).decode(errors="replace"))
