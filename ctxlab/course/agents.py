@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from ctxlab.accounting.usage import Usage, price
 from ctxlab.agent import loop
 from ctxlab.agent.subagents import DELEGATE, Agent, Tree
+from ctxlab.course.evidence import gates
 from ctxlab.course.exercise import Exercise
 from ctxlab.experiments.delegation import Case, Job
 from ctxlab.experiments.intervals import accuracy, paired
@@ -37,7 +38,7 @@ def savings(bills: pd.DataFrame) -> pd.Series:
 
 def paying_ranges(bills: pd.DataFrame) -> list[tuple[int, int]]:
     """The first and last number of files of each stretch in which delegating is cheaper, or alone fits."""
-    saved = savings(bills).to_dict()
+    saved: dict[Any, float] = savings(bills).to_dict()
     stretches = [list(files) for pays, files in groupby(saved, lambda files: saved[files] > 0) if pays]
     return [(files[0], files[-1]) for files in stretches]
 
@@ -150,7 +151,7 @@ def trip_limits(create: Create, *, max_depth: int, max_concurrent: int, budget_u
     return pd.DataFrame(rows)
 
 
-def handoff(rows: pd.DataFrame, cases: Sequence[Case]) -> tuple[Figure, Shown, Shown]:
+def handoff(rows: pd.DataFrame, cases: Sequence[Case]) -> tuple[Figure, Shown, Shown, Shown]:
     """Accuracy each way, what the missing fact costs, and whether the subagent said that it was missing."""
     scores = accuracy(rows, "way")
     made, ax = style.figure(size=(8.5, 2.8))
@@ -184,11 +185,11 @@ def handoff(rows: pd.DataFrame, cases: Sequence[Case]) -> tuple[Figure, Shown, S
         named=named,
         all=len(blind),
     )
-    return made, compared, guessed
+    return made, compared, guessed, gates(rows, easiest=rows[rows["way"] == "inline"])
 
 
 def _last_round(rows: pd.DataFrame) -> pd.DataFrame:
-    return rows[rows["round"] == rows["round"].max()]
+    return rows.query("round == round.max()")
 
 
 def rounds_figure(rows: pd.DataFrame) -> Figure:
@@ -215,7 +216,7 @@ def verdicts(rows: pd.DataFrame) -> tuple[Shown, ...]:
     """What each verifier changed and cost, against the first one on the same drafts."""
     last, baseline = _last_round(rows), rows["verifier"].iloc[0]
     outcomes = last.pivot(index="task", columns="verifier", values="outcome")
-    tokens = last.groupby("verifier")["tokens"].sum()
+    tokens = last.groupby("verifier")["tokens"].sum().to_dict()
     return tuple(
         say(
             "**{name}** fixed {fixed} drafts and broke {broken}, for {times:.1f} times the tokens. "

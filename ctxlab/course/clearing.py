@@ -220,7 +220,9 @@ def advice(turns: Sequence[Turn], ranked: Sequence[Choice], ttl: TTL | None) -> 
 
 
 def _setting(choice: Choice) -> str:
-    rule = choice.policy.clear or choice.policy.compact or choice.policy.truncate
+    if clear := choice.policy.clear:
+        return f"clear past {clear.trigger:,} tokens, at least {clear.clear_at_least:,} at a time"
+    rule = choice.policy.compact or choice.policy.truncate
     return f"{choice.name} past {rule.trigger:,} tokens" if rule else choice.name
 
 
@@ -245,6 +247,10 @@ def _paste(policy: Policy, prefix: int, ttl: TTL | None) -> str:
         "    **request,  # Your model, max_tokens, system and tools.",
         f"    messages={messages},",
     ]
+    if edits := arguments.pop("context_management", None):
+        lines += ['    context_management={"edits": [{']
+        lines += [f'        "{name}": {json.dumps(value)},' for name, value in edits["edits"][0].items()]
+        lines += ["    }]},"]
     lines += [f"    {name}={json.dumps(value)}," for name, value in arguments.items()]
     lines += [")", 'messages.append({"role": "assistant", "content": reply.content})']
     return "\n".join(lines)

@@ -1,6 +1,5 @@
 """Lesson 07: what clearing and compaction forget. What they cost is in clearing.py."""
 
-import textwrap
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,14 +10,14 @@ from ctxlab.accounting.content import Json
 from ctxlab.agent.edits import SUMMARY_PROMPT as SUMMARY_PROMPT
 from ctxlab.agent.edits import edits_due
 from ctxlab.course.clearing import KEEP
+from ctxlab.course.evidence import credit, gates
 from ctxlab.experiments.intervals import accuracy, paired
 from ctxlab.experiments.published import Study
 from ctxlab.experiments.recall import SMALL, holds, standard_policies
 from ctxlab.experiments.recall_history import Story, story
-from ctxlab.experiments.scoring import SCORED
 from ctxlab.views import style
 from ctxlab.views.differences import difference, difference_figure
-from ctxlab.views.results import Shown, say, table
+from ctxlab.views.results import Shown, say, show, table
 
 _ASKED_ABOUT = {
     "constraint": "rules and plans",
@@ -34,12 +33,12 @@ def split_at_trigger(history: Story) -> tuple[list[Json], list[Json]]:
     return messages[:end], messages[end:]
 
 
-def quoted(text: str) -> str:
-    return textwrap.indent("\n".join(textwrap.fill(line, 100) for line in text.splitlines()), "  | ")
+def quote(texts: Mapping[str, str]) -> None:
+    show(*(say("**{name}:** {text}", name=name, text=text) for name, text in texts.items()))
 
 
 def _longest(probes: pd.DataFrame) -> pd.DataFrame:
-    return probes[probes["turns"] == probes["turns"].max()]
+    return probes.query("turns == turns.max()")
 
 
 def what_is_left(probes: pd.DataFrame) -> tuple[Figure, Shown]:
@@ -51,9 +50,7 @@ def what_is_left(probes: pd.DataFrame) -> tuple[Figure, Shown]:
     ax.imshow(left / asked, cmap="Oranges_r", vmin=-0.8, vmax=1, aspect="auto")
     for y, policy in enumerate(left.index):
         for x, kind in enumerate(left.columns):
-            ax.text(
-                x, y, f"{left.at[policy, kind]:.0f} of {asked.at[policy, kind]:.0f}", ha="center", va="center"
-            )
+            ax.text(x, y, f"{left[kind][policy]:.0f} of {asked[kind][policy]:.0f}", ha="center", va="center")
     ax.set_xticks(range(left.shape[1]), left.columns)
     ax.set_yticks(range(len(left)), left.index, parse_math=False)
     ax.tick_params(length=0, labeltop=True, labelbottom=False)
@@ -126,6 +123,8 @@ def stale_notes(probes: pd.DataFrame) -> tuple[Shown, str | None]:
     """What notes do to the values that were later replaced, with one wrong answer."""
     rows = _longest(probes).query("kind == 'replaced value'")
     rows = rows.assign(notes=rows["policy"].str.endswith(" + memory"))
+    if not rows["notes"].any():
+        return say("None of these policies keeps notes."), None
     rows["policy"] = rows["policy"].str.removesuffix(" + memory")
     effect = paired(rows, "notes", on=["policy", "question"], baseline=False, cluster="history").iloc[0]
     sentence = say("On the replaced values, accuracy with notes is **{words}**.", words=difference(effect))
@@ -133,20 +132,16 @@ def stale_notes(probes: pd.DataFrame) -> tuple[Shown, str | None]:
     return sentence, next((f"{m.question} (It is {m.answer}.)\nWith notes: {m.reply}" for m in misses), None)
 
 
-def scorecard(probes: pd.DataFrame, bills: Mapping[str, float]) -> tuple[Shown, Shown]:
+def scorecard(probes: pd.DataFrame, bills: Mapping[str, float]) -> tuple[Shown, ...]:
     """Right answers as the history grows, beside the prompt's size and a simulated bill."""
     scores = accuracy(probes, ["policy", "turns"]).set_index(["policy", "turns"])
     card = scores["accuracy"].unstack(sort=False).rename(columns="right at {} turns".format)
     formats = dict.fromkeys(card.columns, ".0%") | {"last prompt, tokens": ",.0f", "bill (simulated)": "$"}
     card["last prompt, tokens"] = _longest(probes).groupby("policy")["tokens"].mean()
     card["bill (simulated)"] = pd.Series(bills)
-    note = say(
-        "{origin}. {unscored} of {all} replies were cut off or refused, and are neither right nor wrong.",
-        origin=style.origin(probes),
-        unscored=(~probes["outcome"].isin(SCORED)).sum(),
-        all=len(probes),
-    )
-    return table(card, formats), note
+    note = say("{origin}. A reply that was cut off is neither right nor wrong.", origin=style.origin(probes))
+    easiest = probes[probes["policy"] == KEEP].query("turns == turns.min()")
+    return table(card, formats), note, gates(probes, easiest)
 
 
 def claude_figure(files: Study, answers: Study) -> Figure:
@@ -178,5 +173,6 @@ def claude_figure(files: Study, answers: Study) -> Figure:
     )
 
 
-def credit(published: Study) -> Shown:
-    return say("{design} **Caution:** {caution} Source: {credit}, {url}", **vars(published))
+def about(*studies: Study) -> None:
+    for study in studies:
+        show(say("{design} ({url})", design=study.design, url=study.url), credit(study))
