@@ -113,6 +113,7 @@ def test_the_caching_lesson_is_free_the_second_time_unless_a_fresh_run_is_named(
     status, usd = run_live(lesson, server, tmp_path, "claude-sonnet-5-6", 5)
     assert status == 0 and 0 < usd <= 5 and server.answer.rejected == []
     assert run_live(lesson, server, tmp_path, "claude-sonnet-5-6", 5) == (0, usd)
+    server.answer.faults = itertools.repeat(None)
     # Too small a budget for the whole of a fresh run, which is enough to see that it sends again.
     assert run_live(lesson, server, tmp_path, "claude-sonnet-5-6", 0.06, run="2")[1] > usd
 

@@ -95,11 +95,11 @@ def report(parts: "pd.Series[int]", request: Json) -> tuple[Any, ...]:
         window=facts.window,
     )
     notes = (say("**Not counted:** {note}", note=note) for note in left_out)
-    words, paste = _ASK_THE_API if left_out else _remedy(sent, facts)
+    words, paste = _ASK_THE_API if left_out else _remedy(sent, facts, len(request["messages"]))
     return size, *notes, budget_figure(parts, request), say(words), code(paste)
 
 
-def _remedy(sent: "pd.Series[int]", facts: models.Model) -> tuple[str, str]:
+def _remedy(sent: "pd.Series[int]", facts: models.Model, messages: int) -> tuple[str, str]:
     """What to do about the largest part of a prompt: the words, and the code."""
     part = sent.idxmax()
     if sent.sum() < facts.min_cacheable:
@@ -119,7 +119,7 @@ def _remedy(sent: "pd.Series[int]", facts: models.Model) -> tuple[str, str]:
         if part == "thinking":
             policy = Policy(clear_thinking=ClearThinking())
             return "Thinking is its largest part. Clear that of earlier turns:", _with(policy)
-        if part == "history" and facts.compaction:
+        if part == "history" and facts.compaction and messages > 2:
             policy = Policy(compact=Compact())
             return "The messages are its largest part. Compact them when they grow long:", _with(policy)
     words = "If later requests begin with the whole of this one, caching lowers its price:"
