@@ -136,10 +136,6 @@ class History:
             yield "truncate"
             self._truncate(rule.keep_tokens)
 
-    @property
-    def compaction_due(self) -> bool:
-        return self.policy.compact is not None and self.prompt.tokens > self.policy.compact.trigger
-
     def _clear_thinking(self, keep: int) -> None:
         while len(self._thinking) > keep:
             if freed := self.remove(self._thinking.popleft()):

@@ -8,9 +8,7 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from ctxlab.accounting import models
-from ctxlab.accounting.content import THINKING as THINKING
-from ctxlab.accounting.content import Json as Json
-from ctxlab.accounting.content import as_dict, as_json
+from ctxlab.accounting.content import THINKING, Json, as_dict, as_json
 from ctxlab.accounting.models import Model
 from ctxlab.accounting.prompt import TTL
 

@@ -103,14 +103,14 @@ def price(usage: Usage, model: Model | str) -> float:
 
 
 def multiplier(
-    model: Model | str = "claude-opus-5", *, batch: bool = False, fast: bool = False, us_only: bool = False
+    model: Model | str, *, batch: bool = False, fast: bool = False, us_only: bool = False
 ) -> float:
     """What these options do to the price of every token."""
     speed = models.model(model).fast_multiplier if fast else 1
     return (BATCH if batch else 1) * speed * (US_ONLY if us_only else 1)
 
 
-def multiplier_of(options: Mapping[str, Any], model: Model | str = "claude-opus-5") -> float:
+def multiplier_of(options: Mapping[str, Any], model: Model | str) -> float:
     """The multiplier that a response's `usage` reports, or that a request asks for."""
     return multiplier(
         model,

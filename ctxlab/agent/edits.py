@@ -5,15 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ctxlab.accounting.content import Json as Json
-from ctxlab.accounting.content import as_dict, content_of, to_block
+from ctxlab.accounting.content import Json, as_dict, content_of, to_block
 from ctxlab.accounting.history import Edit, edited
 from ctxlab.accounting.policies import MIN_COMPACTION_TRIGGER, Compact, Policy
 from ctxlab.accounting.prompt import Block
 
 type Size = Callable[[Json], int]
-
-blocks_of = content_of
 
 CHARACTERS_PER_TOKEN = 2.5  # Anthropic's average for the models from Opus 4.7 on.
 ATTACHMENT_TOKENS = 1_600
