@@ -3,31 +3,33 @@
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
 import anthropic
-import httpx2
 import msgspec
 
-from ctxlab.accounting import rules
+from ctxlab.accounting import models, rules
 from ctxlab.accounting.cache import Cache
 from ctxlab.accounting.diagnose import Served, first_difference
-from ctxlab.accounting.parts import Json, Request
+from ctxlab.accounting.parts import Json, Request, Sizes
 from ctxlab.accounting.policies import Policy
 from ctxlab.accounting.request import blocks_of, require_no_server_passes
 from ctxlab.accounting.serve import after_edits, bill_input
 from ctxlab.accounting.tokens import Uncountable
 from ctxlab.accounting.usage import Usage
 from ctxlab.sources import wire
-from ctxlab.sources.adapters import Adapter
+from ctxlab.sources.rehearsal import Rehearsal, Replies
 from ctxlab.sources.simulated_reply import Shape, reply_to
 from ctxlab.sources.source import Ask, Reply, Waiting, no_threads
 
 SHAPE_HEADER = "ctxlab-reply"
 # A cold request takes this long in real time, so that requests sent together overlap as they would live.
 COLD_START_SECONDS = 0.1
+KEPT_FOR_DIAGNOSTICS = 256  # Requests. An older one is "previous_message_not_found".
+_VERSION_WITH_SAMPLING = "2023-06-01"
 
 
 class CannotSimulate(anthropic.AnthropicError, Uncountable):
@@ -57,17 +59,16 @@ class Simulated:
 
     name = "simulated"
 
-    def __init__(self, clock: Callable[[], float] | None = None, replies: Any = None) -> None:
-        if replies is not None:
-            raise NotImplementedError("Rehearsal with given replies is not built yet.")
+    def __init__(
+        self, clock: Callable[[], float] | None = None, replies: Replies | None = None, sizes: Sizes = None
+    ) -> None:
+        self._rehearsal = None if replies is None else Rehearsal(replies)
+        self._sizes = sizes
         self._clock = clock or time.monotonic
         self._cache = Cache()
         self._lock = threading.Lock()
         self._serial = 0
         self._diagnosed: dict[str, Served] = {}
-
-    def handle_request(self, request: httpx2.Request) -> httpx2.Response:
-        return Adapter(self).handle_request(request)
 
     def answer(self, ask: Ask) -> Waiting[Reply]:
         if not ask.is_query:
@@ -80,7 +81,9 @@ class Simulated:
         try:
             if len(ask.http.content) > rules.MAX_BODY_BYTES:
                 raise rules.Refusal("The request is larger than 32 MB.", 413)
-            parsed = rules.check(ask.body, list(ask.query.betas), counting=counting)
+            parsed = rules.check(
+                _in_todays_version(ask), ask.query.betas, counting=counting, sizes=self._sizes
+            )
             require_no_server_passes(parsed)
             shape = msgspec.json.decode(ask.http.headers.get(SHAPE_HEADER, "{}"), type=Shape)
             return Reply(_count(parsed) if counting else (yield from self._create(parsed, shape)), self.name)
@@ -104,12 +107,13 @@ class Simulated:
 
     def _message(self, request: Request, shape: Shape, cache: Cache, now: float) -> Json:
         stale = [part.where for part in rules.stale_thinking(request)]
-        request = replace(request, messages=[part for part in request.messages if part.where not in stale])
+        if stale:
+            request = replace(request, messages=[p for p in request.messages if p.where not in stale])
         prompt, applied_edits = after_edits(request)
         rules.check_window(prompt.tokens, request.model)
         self._serial += 1
-        reply = reply_to(request, prompt.tokens, shape, self._serial)
-        inputs = bill_input(cache, request, reply.content, now, shape.first_token_after)
+        reply = reply_to(request, prompt.tokens, shape, self._serial, self._rehearsal)
+        inputs = bill_input(cache, request, reply.content, now, shape.first_token_after, first=prompt)
         passes = [usage._replace(output=output) for usage, output in zip(inputs, reply.outputs, strict=True)]
         compactions = sum(block["type"] == "compaction" for block in reply.content)
 
@@ -143,6 +147,8 @@ class Simulated:
             message["diagnostics"] = self._diagnose(
                 request.setting("diagnostics", "previous_message_id"), served
             )
+            if len(self._diagnosed) > KEPT_FOR_DIAGNOSTICS:
+                del self._diagnosed[next(iter(self._diagnosed))]
         return message
 
     def _diagnose(self, previous_id: str | None, served: Served) -> Json | None:
@@ -157,6 +163,15 @@ class Simulated:
         level = "model" if change.what in ("model", "speed") else change.level
         missed = previous.prompt.tokens - change.offset
         return {"cache_miss_reason": {"type": f"{level}_changed", "cache_missed_input_tokens": missed}}
+
+
+def _in_todays_version(ask: Ask) -> Json:
+    """Older clients send sampling settings, which their API version allows on models up to 4.6."""
+    if ask.http.headers.get("anthropic-version") == _VERSION_WITH_SAMPLING:
+        with suppress(models.UnknownModel):
+            if models.model(str(ask.body.get("model"))).tokenizer == "3.0":
+                return {name: value for name, value in ask.body.items() if name not in rules.SAMPLING}
+    return ask.body
 
 
 def _count(request: Request) -> Json:

@@ -1,4 +1,4 @@
-"""Replies of the right shape and length. No model writes them, and their text says so."""
+"""The reply to a simulated request: a rehearsed one, or a placeholder of the right shape and length."""
 
 import json
 import re
@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ctxlab.accounting import rules
+from ctxlab.accounting.measure import content_tokens
 from ctxlab.accounting.parts import Json, Request, content_parts
 from ctxlab.accounting.policies import Policy, at_least
-from ctxlab.accounting.request import SEARCH_TOOLS, content_tokens, thinking_type
+from ctxlab.accounting.request import SEARCH_TOOLS, thinking_type
 from ctxlab.accounting.serve import after_edits, continued
 from ctxlab.accounting.tokens import SEAL_CHARACTERS, SEALED_TOKEN_CHARACTERS, text_tokens, tool_family
+from ctxlab.sources.rehearsal import Rehearsal, Turn
 
 
 @dataclass(frozen=True)
@@ -35,21 +37,27 @@ class Generated(NamedTuple):
     thinking_tokens: int = 0
 
 
-def reply_to(request: Request, prompt_tokens: int, shape: Shape, serial: int) -> Generated:
+def reply_to(
+    request: Request, prompt_tokens: int, shape: Shape, serial: int, rehearsal: Rehearsal | None = None
+) -> Generated:
     """A summary if one is due, a tool search if one is possible, then the answer."""
     allowance = request.setting("max_tokens")
     if not allowance:
         return Generated([], [0], "max_tokens")
     content: list[Json] = []
     outputs = []
+    place = rehearsal.place(request.body) if rehearsal else []
     if (compact := Policy.from_request(request.body).compact) and prompt_tokens > compact.trigger:
         outputs.append(min(shape.summary_tokens or compact.summary_tokens, allowance))
-        summary = {"type": "compaction", "content": _filler("summary", outputs[0], request)}
+        # The summary may be all that the next request keeps, so it says how far the rehearsal has come.
+        name = f"summary after {place[0].mark}" if place else "summary"
+        summary = {"type": "compaction", "content": _filler(name, outputs[0], request)}
         content.append(summary | ({"signature": f"simulated-{serial}"} if compact.on_demand else {}))
         if compact.pause:
             return Generated(content, outputs, "compaction")
 
-    search, found = _search(request, shape.search, serial)
+    turn = rehearsal.next_turn(place, request.body) if rehearsal else None
+    search, found = _search(request, _unloaded_tool(turn, request) if turn else shape.search, serial)
     if search and (asking := _tokens(search[0], request)) < allowance:
         content += search
         outputs.append(asking)
@@ -60,19 +68,49 @@ def reply_to(request: Request, prompt_tokens: int, shape: Shape, serial: int) ->
         prompt_tokens = after_edits(continued(request, content))[0].tokens
         rules.check_window(prompt_tokens, request.model)
     room = min(allowance, request.model.window - prompt_tokens)
+    cut_short = "max_tokens" if room == allowance else "model_context_window_exceeded"
 
+    if turn:
+        reply = _rehearsed(turn, request, serial)
+        if sum(reply.outputs) > room:
+            reply = Generated([{"type": "text", "text": _filler("reply", room, request)}], [room], cut_short)
+        return Generated(content + reply.content, outputs + reply.outputs, reply.stop_reason)
     thought = min(_thinking_tokens(request, shape), room)
     if thought:
         content.append(_thinking(continued(request, content), thought))
     answer, wanted = _answer(request, found, shape, serial)
     written = min(wanted, room - thought)
     if written < wanted:
-        answer, stop = None, "max_tokens" if room == allowance else "model_context_window_exceeded"
+        answer, stop = None, cut_short
     else:
         stop = "tool_use" if answer and answer["type"] == "tool_use" else "end_turn"
     if written:
         content.append(answer or {"type": "text", "text": _filler("reply", written, request)})
     return Generated(content, [*outputs, thought + written], stop, thought)
+
+
+def _rehearsed(turn: Turn, request: Request, serial: int) -> Generated:
+    content, outputs = turn.filled_in(serial), [0]
+    for block in content:
+        if block["type"] == "tool_search_tool_result":
+            outputs.append(0)
+        elif not block["type"].endswith("tool_result"):  # The server writes those, and they are not output.
+            outputs[-1] += _tokens(block, request)
+    if turn.recorded.get("model") == request.model.id and len(outputs) == 1:
+        # The bill for thinking is for more than the summary of it that a reply shows.
+        outputs = [turn.recorded["usage"].get("output_tokens") or outputs[0]]
+    calls = any(block["type"] == "tool_use" for block in content)
+    stop = turn.recorded.get("stop_reason") or ("tool_use" if calls else "end_turn")
+    return Generated(content, outputs, stop)
+
+
+def _unloaded_tool(turn: Turn, request: Request) -> str:
+    """A deferred tool that the reply calls, and so would first have had to search for; or ""."""
+    called = {block["name"] for block in turn.content if block["type"] == "tool_use"}
+    deferred = called & {tool.data.get("name") for tool in request.tools if "defer_loading" in tool.data}
+    if not deferred or any(block["type"] == "tool_search_tool_result" for block in turn.content):
+        return ""
+    return str(min(deferred - {name for part in request.messages for name in part.references}, default=""))
 
 
 def _filler(name: str, tokens: int, request: Request) -> str:

@@ -1,0 +1,231 @@
+"""Replies that were given or recorded, handed out in order to each conversation, whatever its prompt says.
+
+Nothing is kept about a conversation. Its place is read from the replies that it sends back, so any number can
+run at once, and any other part of a request may change.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from itertools import groupby
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import anthropic
+import msgspec
+
+from ctxlab.accounting.content import Json, as_dict, content_of
+from ctxlab.accounting.parts import content_parts
+from ctxlab.sources import wire
+from ctxlab.sources.recordings import Call, Recordings
+
+type Replies = Sequence[str | Sequence[Any]] | Path | str
+
+_MARK = re.compile(r"simulated.*turn(\d+)")  # In a tool call's id or a summary: which turn it came with.
+
+
+class OutOfReplies(anthropic.AnthropicError):
+    """A conversation went on past the last reply that there is to rehearse."""
+
+
+class Said(NamedTuple):
+    """A reply as a later request repeats it."""
+
+    gist: bytes  # Its words and calls, however a client spells them.
+    ids: tuple[str, ...]
+    summary: str
+
+    @classmethod
+    def of(cls, content: Sequence[Json]) -> "Said":
+        text = "".join("".join(block["text"].split()) for block in content if block["type"] == "text")
+        calls = [block for block in content if block["type"] == "tool_use"]
+        gist = [text, [(call["name"], call["input"]) for call in calls]]
+        summaries = (block.get("content") or "" for block in content if block["type"] == "compaction")
+        return cls(
+            msgspec.json.encode(gist, order="sorted") if text or calls else b"",
+            tuple(call.get("id", "") for call in calls),
+            "".join(summaries),
+        )
+
+
+def said_in(messages: Iterable[Mapping[str, Any]]) -> list[Said]:
+    """The replies in a conversation. The API joins assistant messages that follow each other."""
+    runs = groupby(messages, lambda message: message["role"] == "assistant")
+    return [Said.of([b for message in run for b in content_of(message)]) for replied, run in runs if replied]
+
+
+@dataclass(eq=False)
+class Turn:
+    """One reply. `following` has several turns only where recorded conversations part ways."""
+
+    content: list[Json]
+    number: int = 0
+    depth: int = 0  # Replies so far in its conversation, this one included.
+    recorded: Json = field(default_factory=dict)
+    asked: Callable[[], Json] = dict  # The recorded request, which is seldom needed.
+    following: list["Turn"] = field(default_factory=list)
+    uses: int = 0
+
+    @cached_property
+    def words(self) -> set[str]:
+        return _words(self.asked())
+
+    @property
+    def mark(self) -> str:
+        return f"turn{self.number}"
+
+    def filled_in(self, serial: int) -> list[Json]:
+        """Each conversation gets ids of its own, as it would live, or one could read another's cache."""
+        blocks = []
+        for index, block in enumerate(self.content):
+            if block["type"] == "tool_use" and (self.recorded or not block["id"]):
+                block = block | {"id": f"toolu_simulated_{serial}_{index}_{self.mark}"}
+            blocks.append(block)
+        return blocks
+
+
+class Rehearsal:
+    def __init__(self, replies: Replies) -> None:
+        self._start = Turn([])
+        self._turns = [self._start]
+        self._by_gist: dict[bytes, list[Turn]] = defaultdict(list)
+        # Replies that are none of ours are either examples in the prompt or ours, rewritten by the agent.
+        self._depth_by_strangers: dict[int, int] = {}
+        self._agent_repeats_replies = False
+        if isinstance(replies, Path | str):
+            self._read(Recordings(replies))
+        else:
+            for index, reply in enumerate(replies):
+                self._add(self._turns[-1], _blocks(reply, f"replies.{index}"))
+        if not self._start.following:
+            raise ValueError("There is no reply to rehearse: replies is empty, or holds no recorded message.")
+
+    def place(self, request: Mapping[str, Any]) -> list[Turn]:
+        """The turn that this request follows. It may be one of several that said the same."""
+        place, strangers = [self._start], 0
+        history = said_in(request["messages"])
+        for said in history:
+            if known := self._recognised(said, place):
+                place, self._agent_repeats_replies = known, True
+            elif said is history[-1] and request["messages"][-1]["role"] == "assistant":
+                pass  # A prefill.
+            elif place == [self._start]:
+                strangers += bool(said.gist)
+            elif said.gist:
+                place = _after(place) or place
+        if place == [self._start] and not self._agent_repeats_replies:
+            depths = self._depth_by_strangers
+            for _ in range(depths.setdefault(strangers, depths.get(strangers - 1, -1) + 1)):
+                place = _after(place) or place
+        return place
+
+    def next_turn(self, place: Sequence[Turn], request: Mapping[str, Any]) -> Turn:
+        if not (options := _after(place)):
+            raise OutOfReplies(
+                f"The rehearsal has run out: this conversation has had all {place[0].depth} of its replies "
+                "and asks for another. Give more replies, or record the agent again."
+            )
+        turn = min(_most_alike(options, request), key=lambda turn: turn.uses)
+        turn.uses += 1
+        return turn
+
+    def _recognised(self, said: Said, place: Sequence[Turn]) -> list[Turn]:
+        mark = _MARK.search(said.ids[0] if said.ids else "" if said.gist else said.summary)
+        if mark and int(mark[1]) < len(self._turns):
+            return [self._turns[int(mark[1])]]
+        same = self._by_gist.get(said.gist, [])
+        # When it is not the reply that was due, the agent has dropped part of its history.
+        return [turn for turn in _after(place) if turn in same] or same
+
+    def _add(self, before: Turn, content: list[Json], **recording: Any) -> Turn:
+        turn = Turn(content, len(self._turns), before.depth + 1, **recording)
+        before.following.append(turn)
+        self._turns.append(turn)
+        if gist := Said.of(content).gist:
+            self._by_gist[gist].append(turn)
+        return turn
+
+    def _read(self, recordings: Recordings) -> None:
+        if not recordings.folder.exists():
+            raise FileNotFoundError(
+                f"There is no recordings folder at {recordings.folder}. To give one reply, put it in a list."
+            )
+        by_clue: dict[object, list[Turn]] = defaultdict(list)
+        for call in recordings.calls():
+            if call.status != 200 or call.path != wire.MESSAGES:
+                continue
+            # Whether to compact is for the new request to say, and the simulator writes the summary.
+            content = [block for block in call.response["content"] if block["type"] != "compaction"]
+            if call.response.get("stop_reason") == "compaction" or call.request.get("max_tokens") == 0:
+                continue
+            asked = partial(_whole_request, recordings, call)
+            request = asked()
+            before = self._recorded_before(request, by_clue)
+            turn = self._add(before, content, recorded=call.response, asked=asked)
+            said = Said.of(content)
+            for clue in (said.ids, said.gist, _ending(request["messages"])):
+                by_clue[clue].append(turn)
+
+    def _recorded_before(self, request: Json, by_clue: Mapping[object, list[Turn]]) -> Turn:
+        messages = request["messages"]
+        if history := said_in(messages):
+            last = max(index for index, message in enumerate(messages) if message["role"] == "assistant")
+            for clue in (history[-1].ids, history[-1].gist, _ending(messages[:last])):
+                if clue and clue in by_clue:
+                    alike = _most_alike(by_clue[clue], request | {"messages": messages[:last]})
+                    return min(reversed(alike), key=lambda turn: len(turn.following))
+        self._depth_by_strangers[len(history)] = 0
+        return self._start
+
+
+def _whole_request(recordings: Recordings, call: Call) -> Json:
+    return recordings.unthreaded(call.request)
+
+
+def _after(place: Iterable[Turn]) -> list[Turn]:
+    return [later for turn in place for later in turn.following]
+
+
+def _ending(messages: Sequence[Json]) -> tuple[int, int]:
+    """What is left to know a conversation by when the agent rewrites the replies."""
+    return len(messages), hash(frozenset(_words({"messages": messages[-1:]})))
+
+
+def _words(request: Mapping[str, Any]) -> set[str]:
+    """Of the parts that tell one recorded conversation from another."""
+    messages = request.get("messages", [])
+    ends = [content_of(message) for message in (*messages[:1], *messages[-1:])]
+    told = [[block.get("text") or block.get("content") for block in content] for content in ends]
+    system = [block["text"] for block in content_of({"content": request.get("system")})]
+    tools = [tool.get("name") for tool in request.get("tools") or []]
+    return set(re.findall(r"\w+", str([system, tools, told])))
+
+
+def _most_alike(turns: list[Turn], request: Mapping[str, Any]) -> list[Turn]:
+    """Those recorded for the requests that are most like this one; all of them if it is like none."""
+    if len(turns) == 1:
+        return turns
+    shared = set.intersection(*(turn.words for turn in turns))
+    words = _words(request) - shared
+    own = [turn.words - shared for turn in turns]
+    likeness = [len(words & each) / len(words | each) if each else 0.0 for each in own]
+    best = max(likeness)
+    plainest = [turn for turn, each in zip(turns, own, strict=True) if not each]
+    alike = [turn for turn, each in zip(turns, likeness, strict=True) if each == best]
+    return alike if best else plainest or turns
+
+
+def _blocks(reply: Any, where: str) -> list[Json]:
+    """A given reply as content blocks. An empty id is filled in when the reply is used."""
+    if not isinstance(reply, str | list | tuple):
+        raise ValueError(f"{where} must be a string or a list of content blocks, not {type(reply).__name__}.")
+    defaults: dict[str, Json] = {"tool_use": {"id": "", "input": {}}, "thinking": {"signature": "rehearsed"}}
+    blocks = []
+    for block in [reply] if isinstance(reply, str) else map(as_dict, reply):
+        if isinstance(block, str):
+            block = {"type": "text", "text": block}
+        blocks.append(defaults.get(str(block.get("type")), {}) | block if isinstance(block, dict) else block)
+    content_parts(blocks, where)  # For its errors, which name the field.
+    return blocks

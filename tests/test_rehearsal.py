@@ -1,0 +1,242 @@
+"""Given and recorded replies, in order for each conversation. All of them here are scripted."""
+
+import asyncio
+from itertools import count
+
+import anthropic
+import pytest
+from loopback import message
+
+import ctxlab
+from ctxlab.sources import simulated
+from ctxlab.sources.client import adapter_of
+from ctxlab.sources.rehearsal import OutOfReplies
+
+MODEL = "claude-sonnet-5-6"
+TOOLS = [{"name": name, "input_schema": {"type": "object"}} for name in ("look", "write")]
+LONG = "Work with care. " * 300
+
+
+def call(name="look", **arguments):
+    return {"type": "tool_use", "name": name, "input": arguments}
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def request(messages, **more):
+    return {"model": MODEL, "max_tokens": 500, "tools": TOOLS, "messages": messages} | more
+
+
+def following(reply):
+    results = [
+        {"type": "tool_result", "tool_use_id": b.id, "content": "fine"}
+        for b in reply.content
+        if b.type == "tool_use"
+    ]
+    return [{"role": "assistant", "content": reply.content}, user(results or "Go on.")]
+
+
+def converse(client, turns, opening="Begin.", edit=lambda messages: messages, system=lambda: LONG, **more):
+    messages, replies = [user(opening)], []
+    for _ in range(turns):
+        replies.append(client.beta.messages.create(**request(edit(messages), system=system(), **more)))
+        messages += following(replies[-1])
+    return replies
+
+
+def gist(replies):
+    return [getattr(reply.content[-1], "text", None) or reply.content[-1].input for reply in replies]
+
+
+SCRIPT = [[call(n=1)], "Same.", "Same.", ["Again.", call(n=1)], "Done."]
+EXPECTED = [{"n": 1}, "Same.", "Same.", {"n": 1}, "Done."]
+
+
+@pytest.fixture(autouse=True)
+def no_cold_start(monkeypatch):
+    monkeypatch.setattr(simulated, "COLD_START_SECONDS", 0)
+
+
+def test_ids_and_stop_reasons_are_filled_in_and_the_requests_are_priced():
+    client = ctxlab.connect("simulated", replies=SCRIPT)
+    replies = converse(client, 5, cache_control={"type": "ephemeral"})
+    assert gist(replies) == EXPECTED
+    assert [r.stop_reason for r in replies] == ["tool_use", "end_turn", "end_turn", "tool_use", "end_turn"]
+    assert replies[0].content[0].id != replies[3].content[1].id
+    assert all("simulated" in reply.id and reply.usage.output_tokens > 0 for reply in replies)
+    first = replies[0].usage
+    assert first.input_tokens + first.cache_creation_input_tokens == ctxlab.count_tokens(
+        request([user("Begin.")], system=LONG)
+    )
+    assert replies[1].usage.cache_read_input_tokens == first.cache_creation_input_tokens > 1_000
+
+
+EXAMPLE = [user("Like this?"), {"role": "assistant", "content": "Like so."}]
+ticks = count()
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"system": lambda: f"It is {next(ticks)}. {LONG}"},
+        {"edit": lambda messages: [user(f"It is {next(ticks)}."), *messages[1:]]},
+        {"edit": lambda messages: [*EXAMPLE, *messages]},
+        {"edit": lambda messages: messages[:1] + messages[1:][-6:]},
+    ],
+    ids=["system", "first message", "examples", "window"],
+)
+def test_each_conversation_gets_the_replies_whatever_the_prompt_says(changes):
+    client = ctxlab.connect("simulated", replies=SCRIPT)
+    assert gist(converse(client, 5, **changes)) == gist(converse(client, 5, **changes)) == EXPECTED
+
+
+def test_an_agent_that_rewrites_the_replies_still_moves_on_and_runs_out():
+    def rewritten(messages):
+        return [m if m["role"] == "user" else m | {"content": "(noted)"} for m in messages]
+
+    client = ctxlab.connect("simulated", replies=["a", "b", "c"])
+    assert gist(converse(client, 3, edit=rewritten)) == ["a", "b", "c"]
+    with pytest.raises(OutOfReplies):
+        converse(client, 4, edit=rewritten)
+
+
+def test_concurrent_conversations_each_get_every_reply_and_ids_of_their_own():
+    async def one(client):
+        messages, replies = [user("Begin.")], []
+        for _ in SCRIPT:
+            replies.append(await client.messages.create(**request(messages, system=f"At {next(ticks)}.")))
+            messages += following(replies[-1])
+            await asyncio.sleep(0)
+        return replies
+
+    async def several():
+        client = ctxlab.connect_async("simulated", replies=SCRIPT)
+        return await asyncio.gather(*(one(client) for _ in range(6)))
+
+    conversations = asyncio.run(several())
+    assert [gist(replies) for replies in conversations] == [EXPECTED] * 6
+    assert len({replies[0].content[0].id for replies in conversations}) == 6
+
+
+def test_running_out_is_a_clear_error_and_counting_uses_no_reply():
+    client = ctxlab.connect("simulated", replies=["Only."])
+    assert client.messages.count_tokens(model=MODEL, messages=[user("Hi")]).input_tokens
+    with pytest.raises(OutOfReplies, match="has had all 1 of its replies"):
+        converse(client, 2)
+
+
+@pytest.mark.parametrize(
+    ("replies", "words"),
+    [
+        ([], "no reply to rehearse"),
+        ("Hello", "put it in a list"),
+        ([call()], r"replies\.0 must be a string or a list"),
+        (["a", [{"type": "tool_use"}]], r"replies\.1\.0\.name is missing"),
+        ([[7]], r"replies\.0\.0 is of the wrong type"),
+    ],
+)
+def test_bad_replies_are_refused_at_once(replies, words):
+    with pytest.raises((ValueError, OSError), match=words):
+        ctxlab.connect("simulated", replies=replies)
+
+
+def test_a_reply_longer_than_max_tokens_is_cut():
+    (reply,) = converse(ctxlab.connect("simulated", replies=[LONG]), 1, max_tokens=30)
+    assert (reply.stop_reason, reply.usage.output_tokens) == ("max_tokens", 30)
+
+
+def test_a_tool_that_is_now_deferred_is_searched_for_first():
+    search = {"type": "tool_search_tool_bm25_20251119", "name": "tool_search_tool_bm25"}
+    tools = [search, *(tool | {"defer_loading": True} for tool in TOOLS)]
+    replies = converse(ctxlab.connect("simulated", replies=[[call()], [call()], "Done."]), 3, tools=tools)
+    assert [[block.type for block in reply.content] for reply in replies] == [
+        ["server_tool_use", "tool_search_tool_result", "tool_use"],
+        ["tool_use"],
+        ["text"],
+    ]
+
+
+def test_the_place_survives_a_summary_that_replaces_the_history():
+    client = ctxlab.connect("simulated", replies=["a", "b", "c"])
+    messages = [user("Begin.")]
+    messages += following(client.messages.create(**request(messages)))
+    on_demand = ctxlab.Policy(compact=ctxlab.Compact(trigger=1, on_demand=True))
+    betas = on_demand.carrying_summary().parameters()["betas"]
+    summary = client.beta.messages.create(**request(messages, compaction={"type": "summarize"}, betas=betas))
+    assert gist([client.beta.messages.create(**request(following(summary), betas=betas))]) == ["b"]
+
+
+def record(server, folder, *conversations):
+    """Each is an opening and its replies. They take turns, as concurrent ones would."""
+    client, ids = server.connect(recordings=folder), count()
+    histories = [[user(opening)] for opening, _ in conversations]
+    for turn in range(len(conversations[0][1])):
+        for messages, (_, replies) in zip(histories, conversations, strict=True):
+            said = replies[turn]
+            blocks = None if isinstance(said, str) else [said | {"id": f"call_{next(ids)}"}]
+            stop = "tool_use" if blocks else "end_turn"
+            server.script = [message(said, content=blocks, stop_reason=stop, model=MODEL, output_tokens=77)]
+            messages += following(client.messages.create(**request(messages, system="The old prompt.")))
+
+
+def test_recorded_conversations_are_told_apart_under_a_new_prompt(server, tmp_path):
+    record(
+        server,
+        tmp_path,
+        ("Mend the fence.", [call(), "Ready.", "Fence done."]),
+        ("Paint the shed.", [call(), "Ready.", "Shed done."]),
+        ("Mend the fence today.", [call(), "Ready.", "Done today."]),
+    )
+    client = ctxlab.connect("simulated", replies=tmp_path)
+    for opening, ending in [
+        ("At 09:14: Paint the shed, please.", "Shed done."),
+        ("Mend the fence.", "Fence done."),
+        ("Mend the fence today.", "Done today."),
+        ("Mend the fence.", "Fence done."),
+    ]:
+        replies = converse(client, 3, opening)
+        assert gist(replies) == [{}, "Ready.", ending]
+        assert replies[0].usage.output_tokens == 77 and "simulated" in replies[0].id
+
+
+def test_openings_like_none_that_was_recorded_take_the_conversations_in_order(server, tmp_path):
+    record(server, tmp_path, ("One", ["First."]), ("Two", ["Second."]))
+    client = ctxlab.connect("simulated", replies=str(tmp_path))
+    assert [gist(converse(client, 1, "Other"))[0] for _ in range(3)] == ["First.", "Second.", "First."]
+
+
+def test_a_tool_runner_recorded_on_a_thread_is_rehearsed(server, tmp_path):
+    @anthropic.beta_tool
+    def look() -> str:
+        """Look."""
+        return "fine"
+
+    def run(client, system):
+        runner = client.beta.messages.tool_runner(**request([user("Begin.")], tools=[look], system=system))
+        return gist(list(runner))
+
+    server.script = [
+        message(content=[call() | {"id": f"call_{n}"}], stop_reason="tool_use") | {"id": f"msg_{n}"}
+        for n in (1, 2)
+    ] + [message("Done.")]
+    recorded = run(server.connect(budget_usd=10, recordings=tmp_path), "Old.")
+    assert server.requests[-1][2]["thread"]["previous_message_id"] == "msg_2"
+    assert run(ctxlab.connect("simulated", replies=tmp_path), "New.") == recorded == [{}, {}, "Done."]
+
+
+def test_the_older_api_version_allows_sampling_on_older_models():
+    client, hot = ctxlab.connect("simulated"), {"extra_body": {"temperature": 0}, "system": lambda: "Hi."}
+    older = {"extra_headers": {"anthropic-version": "2023-06-01"}}
+    assert converse(client, 1, model="claude-haiku-4-5", **hot, **older)
+    for refused in ({"model": "claude-haiku-4-5"}, older):
+        with pytest.raises(anthropic.BadRequestError, match="temperature"):
+            converse(client, 1, **hot, **refused)
+
+
+def test_only_recent_requests_are_kept_for_diagnostics(monkeypatch):
+    monkeypatch.setattr(simulated, "KEPT_FOR_DIAGNOSTICS", 3)
+    client = ctxlab.connect("simulated")
+    replies = converse(client, 6, diagnostics={"previous_message_id": None})
+    assert list(adapter_of(client).source._diagnosed) == [reply.id for reply in replies[-3:]]
