@@ -11,6 +11,7 @@ usage: ctxlab COMMAND [options]
   lab [DIR]                          copy the lessons to DIR and open them in JupyterLab
   run [LESSON...] [-p NAME VALUE]    run lessons with papermill, and write notebooks and HTML
   audit PATH... [--json]             explain the bill of Claude Code logs or recordings
+  serve [-- COMMAND]                 answer any agent's requests on loopback, and report what they cost
   verify PATH...                     check the offline counts and cache rules against your recordings
   hook                               Claude Code hook that shortens test output
 
@@ -20,6 +21,7 @@ _COMMANDS = {
     "lab": "ctxlab.commands.lab",
     "run": "ctxlab.commands.run",
     "audit": "ctxlab.audit.command",
+    "serve": "ctxlab.commands.serve",
     "verify": "ctxlab.commands.verify",
     "hook": "ctxlab.agent.hook",
 }

@@ -1,0 +1,194 @@
+"""A client's source behind the Messages protocol, on loopback."""
+
+import asyncio
+import os
+import re
+import secrets
+import socket
+import threading
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import AsyncExitStack, suppress
+from typing import Self
+
+import anthropic
+import httpx2
+import uvicorn
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from ctxlab.accounting.rules import MAX_BODY_BYTES, Refusal
+from ctxlab.sources import wire
+from ctxlab.sources.budget import BudgetExceeded
+from ctxlab.sources.client import adapter_of
+from ctxlab.sources.recorded import NotRecorded
+
+ADDRESS = "127.0.0.1"
+_OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost)(:\d+)?", re.IGNORECASE)
+_PASSED_ON = re.compile("anthropic-(version|beta)|ctxlab-.*")
+_PASSED_BACK = re.compile(
+    "content-type|request-id|retry-after.*|x-should-retry|anthropic-ratelimit-.*|ctxlab-.*"
+)
+_STATUSES = {BudgetExceeded: 402, NotRecorded: 404}
+_ERROR_TYPES = {402: "billing_error", 403: "permission_error"}
+# Credentials, addresses and the switches to a cloud's endpoint. The choice of a model is harmless.
+_LEADS_ELSEWHERE = re.compile(
+    r"ANTHROPIC_(?!LOG$|(.*_)?MODEL$).*|CLAUDE.*(_USE_|KEY|TOKEN(?!S)|URL|HELPER).*", re.IGNORECASE
+)
+_SECRET_NAME = re.compile("auth|key|token(?!s)", re.IGNORECASE)
+_SHORTEST_SECRET = 8
+
+
+class Server:
+    """Serves from a thread, inside a `with`. `transport` is the client's adapter, or a wrapper of it."""
+
+    def __init__(
+        self, client: anthropic.AsyncAnthropic, transport: httpx2.AsyncBaseTransport, port: int = 0
+    ) -> None:
+        self.key = f"ctxlab-{secrets.token_urlsafe(24)}"
+        self._needs_key = adapter_of(client).source.name == "live"
+        headers = {name: value for name, value in client.default_headers.items() if isinstance(value, str)}
+        self._source = httpx2.AsyncClient(
+            transport=transport,
+            base_url=client.base_url,
+            headers=headers | client.auth_headers,
+            auth=client.custom_auth,
+            timeout=client.timeout,
+            trust_env=False,
+        )
+        self._socket = listen(port)
+        self.url = f"http://{ADDRESS}:{self._socket.getsockname()[1]}"
+        self._uvicorn = uvicorn.Server(
+            uvicorn.Config(
+                self,
+                interface="asgi3",
+                lifespan="off",
+                ws="none",
+                log_config=None,
+                access_log=False,
+                proxy_headers=False,
+                timeout_keep_alive=120,  # Longer than clients keep a connection, so that they close it first.
+                timeout_graceful_shutdown=2,
+            )
+        )
+        self._thread = threading.Thread(target=lambda: asyncio.run(self._serve()), daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self._uvicorn.should_exit = True
+        self._thread.join()
+
+    def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
+        """`inherited`, pointed at this server, less Anthropic's credentials and any way round it."""
+        dropped = {name for name in inherited if _LEADS_ELSEWHERE.fullmatch(name)}
+        keys = ["sk-ant-", *_secrets((name, inherited[name]) for name in dropped)]
+        kept = {
+            name: value
+            for name, value in inherited.items()
+            if name not in dropped and not any(key in value for key in keys)
+        }
+        direct = kept.get("no_proxy") or kept.get("NO_PROXY")
+        if direct != "*":
+            kept["no_proxy"] = kept["NO_PROXY"] = f"{direct},{ADDRESS}" if direct else ADDRESS
+        return kept | {"ANTHROPIC_BASE_URL": self.url, "ANTHROPIC_API_KEY": self.key}
+
+    async def _serve(self) -> None:
+        with self._socket:
+            await self._uvicorn.serve([self._socket])
+        await self._source.aclose()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with AsyncExitStack() as afterwards:
+            with suppress(ClientDisconnect):
+                response = await self._answer(Request(scope, receive), afterwards)
+                await response(scope, receive, send)
+
+    async def _answer(self, request: Request, afterwards: AsyncExitStack) -> Response:
+        try:
+            self._admit(request)
+            headers = [(k, v) for k, v in request.headers.raw if _PASSED_ON.fullmatch(k.decode())]
+            asked = self._source.build_request(
+                "POST", request.scope["path"], content=await _body(request), headers=headers
+            )
+            answer = await self._source.send(asked, stream=True)
+        except Refusal as error:
+            return _error(error.status, str(error))
+        except anthropic.AnthropicError as error:
+            return _error(_STATUSES.get(type(error), 400), str(error))
+        except httpx2.RequestError as error:  # Its own text may hold the address, and so a secret.
+            return _error(502, f"The live endpoint did not answer: {type(error).__name__}.")
+        afterwards.push_async_callback(answer.aclose)  # This settles the budget if the caller hangs up.
+        if answer.status_code == 401:  # Such an error often quotes part of the key.
+            return _error(
+                401, "The live endpoint refused the credentials that `ctxlab serve` was started with."
+            )
+        back = {name: value for name, value in answer.headers.items() if _PASSED_BACK.fullmatch(name)}
+        chunks = _without(_secrets(answer.request.headers.items()), answer)
+        if "event-stream" in back.get("content-type", ""):
+            return StreamingResponse(chunks, answer.status_code, back)
+        return Response(b"".join([chunk async for chunk in chunks]), answer.status_code, back)
+
+    def _admit(self, request: Request) -> None:
+        """Any web page can send to loopback, and one whose name resolves to it can also read the reply."""
+        host = request.headers.get("host", "")
+        if not _OWN_HOST.fullmatch(host):
+            raise Refusal(f"The Host must be {ADDRESS} or localhost.", 403)
+        if request.headers.get("origin") not in (None, f"http://{host}"):
+            raise Refusal("Requests from a web page of another Origin are refused.", 403)
+        shown = request.headers.get("x-api-key", ""), request.headers.get("authorization", "")
+        keys = (text.removeprefix("Bearer ").encode() for text in shown)
+        if self._needs_key and not any(secrets.compare_digest(key, self.key.encode()) for key in keys):
+            raise Refusal("A live server takes only the ANTHROPIC_API_KEY that it made when it started.", 401)
+        if request.method != "POST" or request.scope["path"] not in (wire.MESSAGES, wire.COUNT_TOKENS):
+            raise Refusal(f"ctxlab serves only POST {wire.MESSAGES} and POST {wire.COUNT_TOKENS}.", 404)
+
+
+def listen(port: int) -> socket.socket:
+    # asyncio turns Nagle's delay off only on a socket that names its protocol.
+    listener = socket.socket(socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    if os.name == "posix":  # On Windows this would let two servers share the port.
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((ADDRESS, port))
+    except (OSError, OverflowError) as error:
+        listener.close()
+        raise OSError(f"Cannot listen on port {port}: {error}") from None
+    listener.listen(2_048)
+    return listener
+
+
+async def _body(request: Request) -> bytes:
+    body, declared = bytearray(), int(request.headers.get("content-length", 0))
+    if declared <= MAX_BODY_BYTES:
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > MAX_BODY_BYTES:
+                break
+    if max(declared, len(body)) > MAX_BODY_BYTES:
+        raise Refusal("The request is larger than 32 MB.", 413)
+    return bytes(body)
+
+
+def _secrets(settings: Iterable[tuple[str, str]]) -> list[str]:
+    values = (value.removeprefix("Bearer ") for name, value in settings if _SECRET_NAME.search(name))
+    return [value for value in values if len(value) >= _SHORTEST_SECRET]
+
+
+async def _without(keys: list[str], answer: httpx2.Response) -> AsyncIterator[bytes]:
+    """The reply as it arrives, less the real key: gateways quote requests in their errors."""
+    try:
+        async for chunk in answer.aiter_bytes():
+            for key in keys:
+                chunk = chunk.replace(key.encode(), b"[removed]")
+            yield chunk
+    except httpx2.RequestError as error:
+        yield wire.encode_event(wire.error_body(502, f"The live stream broke off: {type(error).__name__}."))
+
+
+def _error(status: int, message: str) -> Response:
+    body = wire.error_body(status, message)
+    body["error"]["type"] = _ERROR_TYPES.get(status, body["error"]["type"])
+    return JSONResponse(body, status, {"x-should-retry": "true" if status >= 500 else "false"})

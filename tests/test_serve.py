@@ -1,0 +1,321 @@
+"""The server and `ctxlab serve`. Every live call goes to a scripted server on loopback."""
+
+import asyncio
+import gc
+import json
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+import tracemalloc
+from contextlib import contextmanager
+
+import anthropic
+import httpx2
+import pytest
+from loopback import ask, message
+
+import ctxlab
+from ctxlab.cli import main
+from ctxlab.commands import serve
+from ctxlab.sources import simulated
+from ctxlab.sources.client import adapter_of
+from ctxlab.sources.recordings import Recordings
+from ctxlab.sources.server import Server
+from ctxlab.sources.traffic import Watched
+
+REAL_KEY = "the-real-key-0123456789"
+CACHED = {"model": "claude-sonnet-5-6", "cache_control": {"type": "ephemeral"}}
+# A program with no SDK, so that it starts quickly. Its argument is a list of requests.
+SENDER = """
+import json, os, sys, urllib.request
+for body in json.loads(sys.argv[1]):
+    url, key = os.environ["ANTHROPIC_BASE_URL"] + "/v1/messages", os.environ["ANTHROPIC_API_KEY"]
+    request = urllib.request.Request(url, json.dumps(body, indent=1).encode(), {"x-api-key": key})
+    print(json.load(urllib.request.urlopen(request))["content"][0]["text"])
+"""
+
+
+@contextmanager
+def serving(source="simulated", listener=None, **options):
+    client = ctxlab.connect_async(source, **options)
+    seen = []
+    with Server(client, Watched(adapter_of(client), listener or seen.append)) as served:
+        served.seen, served.inner = seen, client
+        with httpx2.Client(base_url=served.url, trust_env=False) as served.http:
+            served.sdk = anthropic.Anthropic(base_url=served.url, api_key=served.key, http_client=served.http)
+            yield served
+
+
+def live(server, budget_usd=1, **options):
+    return serving("live", budget_usd=budget_usd, base_url=server.url, api_key=REAL_KEY, **options)
+
+
+def send(*requests):
+    return ["--", sys.executable, "-c", SENDER, json.dumps(requests)]
+
+
+@pytest.fixture(scope="module")
+def simulator():
+    with serving() as served:
+        yield served
+
+
+def test_plain_streamed_beta_and_counted(simulator):
+    sdk, request = simulator.sdk, ask(model="claude-sonnet-5-6")
+    plain = sdk.messages.with_raw_response.create(**request)
+    assert plain.headers["ctxlab-source"] == "simulated"
+    with sdk.messages.stream(**request) as stream:
+        assert stream.get_final_text() == plain.parse().content[0].text
+    edits = ctxlab.Policy(clear=ctxlab.ClearToolResults()).parameters()
+    assert sdk.beta.messages.create(**request, **edits).context_management.applied_edits == []
+    with pytest.raises(anthropic.BadRequestError, match="needs the beta"):
+        sdk.beta.messages.create(**request, context_management=edits["context_management"])
+    counted = sdk.messages.count_tokens(model=request["model"], messages=request["messages"])
+    assert counted.input_tokens == plain.parse().usage.input_tokens == ctxlab.count_tokens(request)
+    assert [each.response["usage"]["output_tokens"] for each in simulator.seen[-3:]] == [20] * 3
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"host": "example.com"}, 403),
+        ({"host": "127.0.0.1.example.com"}, 403),
+        ({"origin": "https://example.com"}, 403),
+        ({"origin": "http://localhost:1"}, 403),
+        ({"origin": "null"}, 403),
+        ({"host": "localhost:9", "origin": "http://localhost:9"}, 200),
+    ],
+)
+def test_a_foreign_host_or_origin_is_refused(simulator, headers, status):
+    assert simulator.http.post("/v1/messages", json=ask(), headers=headers).status_code == status
+
+
+def test_it_binds_loopback_only_and_says_when_a_port_is_taken(simulator, capsys):
+    address, port = simulator._socket.getsockname()
+    assert address == "127.0.0.1"
+    assert main(["serve", "--port", str(port)]) == 1
+    assert f"Cannot listen on port {port}" in capsys.readouterr().err
+
+
+def test_a_body_over_32_mb_is_refused_unread_or_as_it_arrives(simulator):
+    with socket.create_connection(simulator._socket.getsockname()) as connection:
+        connection.sendall(
+            b"POST /v1/messages HTTP/1.1\r\nhost: localhost\r\ncontent-length: 32000001\r\n\r\n"
+        )
+        assert connection.recv(20).startswith(b"HTTP/1.1 413")
+    response = simulator.http.post("/v1/messages", content=(b" " * 1_000_000 for _ in range(33)))
+    assert (response.status_code, response.json()["error"]["type"]) == (413, "request_too_large")
+
+
+@pytest.mark.parametrize("body", [b"", b"{", b"[]", b"\xff", b'{"messages": 3}', b"[" * 100_000], ids=len)
+def test_a_bad_body_is_a_400(simulator, body):
+    response = simulator.http.post("/v1/messages", content=body)
+    assert (response.status_code, response.json()["error"]["type"]) == (400, "invalid_request_error")
+
+
+def test_64_streams_at_once_all_arrive_whole():
+    async def many(served):
+        async with anthropic.AsyncAnthropic(base_url=served.url, api_key="any", max_retries=0) as sdk:
+
+            async def one():
+                async with sdk.messages.stream(**ask()) as stream:
+                    return await stream.get_final_message()
+
+            return await asyncio.gather(*(one() for _ in range(64)))
+
+    with serving(replies=["Whole."]) as served:
+        replies = asyncio.run(many(served))
+    assert [reply.content[0].text for reply in replies] == ["Whole."] * 64
+    assert len({reply.id for reply in replies}) == len(served.seen) == 64
+
+
+def test_live_takes_only_its_own_key_and_never_shows_the_real_one(server):
+    with live(server) as served:
+        for headers in ({}, {"x-api-key": REAL_KEY}, {"authorization": "Bearer wrong"}):
+            assert served.http.post("/v1/messages", json=ask(), headers=headers).status_code == 401
+        own = {"x-api-key": served.key, "cookie": "private", "anthropic-version": "2023-06-01"}
+        assert served.http.post("/v1/files", headers=own).status_code == 404
+        assert server.requests == []
+
+        server.headers = {"x-echo": REAL_KEY}
+        quoting = {"error": {"message": f"Bad request from {REAL_KEY}"}}
+        server.script = [message(), (400, quoting), (401, {"error": {"message": REAL_KEY[:12]}})]
+        responses = [served.http.post("/v1/messages", json=ask(), headers=own) for _ in range(3)]
+    assert [response.status_code for response in responses] == [200, 400, 401]
+    assert all(REAL_KEY[:12] not in f"{response.headers.raw} {response.text}" for response in responses)
+    sent = server.requests[0][1]
+    assert (sent["authorization"], sent["anthropic-version"]) == (f"Bearer {REAL_KEY}", "2023-06-01")
+    assert served.key not in str(sent) and "cookie" not in sent
+
+
+def test_a_live_stream_is_passed_on_as_it_arrives_and_is_recorded(server, tmp_path):
+    first_seen, waited = threading.Event(), []
+    server.mid_stream = lambda: waited.append(first_seen.wait(20))
+    with live(server, recordings=tmp_path) as served, served.sdk.messages.stream(**ask()) as stream:
+        next(iter(stream))
+        first_seen.set()
+        reply = stream.get_final_message()
+    assert waited == [True] and ctxlab.spent(served.inner) == ctxlab.cost(reply) > 0
+    assert [call.response for call in Recordings(tmp_path).calls()] == [served.seen[0].response]
+    with serving("recorded", recordings=tmp_path) as replay:
+        assert replay.sdk.messages.create(**ask()).content[0].text == reply.content[0].text
+
+
+def test_a_caller_who_hangs_up_is_charged_the_worst_case(server):
+    finish = threading.Event()
+    server.mid_stream = lambda: finish.wait(20)
+    with live(server) as served:
+        with served.sdk.messages.stream(**ask()) as stream:
+            next(iter(stream))
+        give_up = time.monotonic() + 15
+        while not ctxlab.spent(served.inner) and time.monotonic() < give_up:
+            time.sleep(0.01)
+        assert ctxlab.spent(served.inner) > ctxlab.cost(message())
+        finish.set()
+
+
+def test_a_live_endpoint_that_breaks_off_is_an_error_in_anthropics_shape(server):
+    server.script = ["drop", "drop"]
+    with live(server) as served:
+        sdk = served.sdk.with_options(max_retries=0)
+        with pytest.raises(anthropic.InternalServerError, match="did not answer"):
+            sdk.messages.create(**ask())
+        with pytest.raises(anthropic.APIStatusError, match="broke off"):
+            list(sdk.messages.create(**ask(), stream=True))
+
+
+def test_a_spent_budget_and_a_missing_recording_are_not_retried(server, tmp_path):
+    cases = [
+        (live(server, budget_usd=0.00001), "billing_error", "budget"),
+        (serving("recorded", recordings=tmp_path), "not_found_error", "is not recorded"),
+    ]
+    for context, kind, words in cases:
+        with context as served, pytest.raises(anthropic.APIStatusError, match=words) as caught:
+            served.sdk.messages.create(**ask())
+        assert caught.value.body["error"]["type"] == kind
+        assert caught.value.request.headers["x-stainless-retry-count"] == "0"
+    assert server.requests == []
+
+
+def test_memory_stays_level_as_conversations_come_and_go(tmp_path, monkeypatch):
+    """The memos of counts are bounded by their own tests, so the text here is all known to them."""
+    monkeypatch.setattr(simulated, "COLD_START_SECONDS", 0)
+    monkeypatch.setattr(simulated, "KEPT_FOR_DIAGNOSTICS", 4)
+    monkeypatch.setattr("ctxlab.accounting.cache._SMALL", 4)
+    clock = ctxlab.Clock()
+
+    def held_after(numbers, served):
+        for number in numbers:
+            clock.sleep(400)
+            system = [{"type": "text", "text": word} for word in ["Long. " * 600, *f"{number:03}"]]
+            request = ask(system=system, diagnostics={}, **CACHED)
+            assert served.http.post("/v1/messages", json=request).json()["usage"][
+                "cache_creation_input_tokens"
+            ]
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    with (tmp_path / "log").open("wb") as file, serving(listener=serve.Log(file).add, clock=clock) as served:
+        held_after(range(10), served)
+        tracemalloc.start()
+        try:
+            early, late = held_after(range(10, 30), served), held_after(range(30, 90), served)
+        finally:
+            tracemalloc.stop()
+    assert late - early < 60 * 1_000  # Each request is 4,000 bytes.
+    assert len(adapter_of(served.inner).source._cache._entries) < 10
+
+
+def test_a_command_is_run_and_the_report_follows(capfd):
+    requests = [ask(system=f"It is 09:0{n}. " + "Be brief. " * 600, **CACHED) for n in range(3)]
+    assert main(["serve", *send(*requests)]) == 0
+    out, err = capfd.readouterr()
+    assert [line[:17] for line in out.splitlines()] == ["[simulated reply]"] * 3
+    client = ctxlab.connect("simulated")
+    usd = sum(ctxlab.cost(client.messages.create(**request)) for request in requests)
+    assert f"Bill (simulated): ${usd:.2f} for 3 requests" in err and "system.0" in err
+
+
+def test_past_its_limit_the_log_keeps_only_the_bill(capfd, monkeypatch):
+    monkeypatch.setattr(serve, "MOST_LOGGED_BYTES", 1)
+    assert main(["serve", *send(ask(), ask(), ask())]) == 0
+    err = capfd.readouterr().err
+    assert "for 3 requests" in err and "Only the first 1 requests were kept whole" in err
+
+
+def test_record_once_then_rehearse_an_edit(server, tmp_path, capfd):
+    folder = ["--recordings", str(tmp_path)]
+    assert (
+        main(["serve", "--source=live", "--budget-usd=1", "--base-url", server.url, *folder, *send(ask())])
+        == 0
+    )
+    assert "of the $1.00 budget" in capfd.readouterr().err
+    assert main(["serve", *folder, *send(ask("Edited"))]) == 0
+    out, err = capfd.readouterr()
+    assert out == "reply 1\n" and "Bill (simulated)" in err and len(server.requests) == 1
+    assert main(["serve", "--source=recorded", *folder, *send(ask("Edited"))]) == 1
+    assert "The first request that ctxlab refused: This request to" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (["--source", "live"], "needs --budget-usd"),
+        (["--source", "live", "--budget-usd", "nan"], "must be a number of dollars"),
+        (["--budget-usd", "1"], "is for --source live"),
+        (["--base-url", "http://127.0.0.1:1"], "calls no server"),
+        (["--recordings", "no-such-folder"], "no recordings folder"),
+        (["--"], "Name the program"),
+    ],
+)
+def test_bad_options_are_named(options, words, capsys):
+    assert main(["serve", *options]) == 1
+    assert words in capsys.readouterr().err
+
+
+def test_the_program_inherits_no_key_and_no_way_round(monkeypatch, capfd):
+    names = (
+        "ANTHROPIC_API_KEY ANTHROPIC_AUTH_TOKEN ANTHROPIC_PROFILE ANTHROPIC_API_URL ANTHROPIC_CUSTOM_HEADERS"
+    )
+    for name in [*names.split(), "CLAUDE_CODE_USE_BEDROCK", "CLAUDE_CODE_OAUTH_TOKEN", "MY_COPY"]:
+        monkeypatch.setenv(name, REAL_KEY)
+    kept = {"ANTHROPIC_MODEL": "m", "CLAUDE_CODE_MAX_OUTPUT_TOKENS": "9", "OTHER": "o"}
+    for name, value in (kept | {"ELSEWHERE": "sk-ant-dummy", "no_proxy": "internal"}).items():
+        monkeypatch.setenv(name, value)
+    main(["serve", "--", sys.executable, "-c", "import json, os; print(json.dumps(dict(os.environ)))"])
+    out, err = capfd.readouterr()
+    seen = json.loads(out)
+    assert not [name for name, value in seen.items() if REAL_KEY in value or "sk-ant-" in value]
+    assert kept.items() <= seen.items() and seen["NO_PROXY"] == seen["no_proxy"] == "internal,127.0.0.1"
+    assert seen["ANTHROPIC_BASE_URL"].startswith("http://127.0.0.1:") and "No message was answered" in err
+
+
+@pytest.mark.parametrize(
+    ("command", "status"),
+    [
+        (["sh", "-c", "exit 7"], 7),
+        (["sh", "-c", "kill -KILL $$"], 137),
+        (["sh", "-c", "trap 'kill $!; exit 42' TERM; sleep 20 & kill -TERM $PPID; wait"], 42),
+        (["no-such-program-here"], 127),
+    ],
+)
+def test_the_exit_status_and_signals_are_passed_on(command, status):
+    before = signal.getsignal(signal.SIGTERM)
+    assert main(["serve", "--", *command]) == status
+    assert signal.getsignal(signal.SIGTERM) == before
+
+
+def test_without_a_command_it_prints_the_variables_and_reports_when_stopped():
+    command = [sys.executable, "-m", "ctxlab", "serve"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            variables = dict(process.stdout.readline().split()[1].split("=") for _ in range(2))
+            url, key = variables["ANTHROPIC_BASE_URL"], variables["ANTHROPIC_API_KEY"]
+            anthropic.Anthropic(base_url=url, api_key=key).messages.create(**ask())
+        finally:
+            process.send_signal(signal.SIGINT)
+        assert "for 1 request" in process.stdout.read()
+    assert process.returncode == 0
