@@ -1,0 +1,255 @@
+"""A cost test for an agent: run it through a `Meter`, then check what it sent."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from functools import cached_property
+from itertools import zip_longest
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
+
+import anthropic
+import msgspec
+
+from ctxlab.accounting.content import Json
+from ctxlab.accounting.diagnose import Miss, why_miss
+from ctxlab.accounting.parts import parse
+from ctxlab.accounting.policies import at_least
+from ctxlab.accounting.usage import Usage, cost, passes
+from ctxlab.sources.budget import Budget
+from ctxlab.sources.client import adapter_of, connect, connect_async
+from ctxlab.sources.live import Live
+from ctxlab.sources.rehearsal import Said, said_in
+from ctxlab.sources.traffic import Answered, Watched
+from ctxlab.views.text import dollars
+
+if TYPE_CHECKING:
+    from ctxlab.sources.server import Server
+
+BASELINE_VERSION = 1
+_MISSES_NAMED = 3
+_EXCERPT = 60  # Characters.
+
+
+class Baseline(msgspec.Struct, frozen=True):
+    format: Literal["ctxlab-baseline"]
+    version: int
+    source: str
+    requests: int
+    usd: Annotated[float, msgspec.Meta(ge=0, le=1e9)]
+    hit_rate: Annotated[float, msgspec.Meta(ge=0, le=1)]
+    peak_context: int
+
+
+class _Missed(NamedTuple):
+    number: int
+    miss: Miss
+    change: str
+    doubt: int  # 0 within a conversation; 1 if a new one has other tools or instructions; 2 other messages.
+
+
+class Meter:
+    """Clients and a server that share one source, and a count of all that goes through them.
+
+        meter = Meter(replies="tests/recordings")
+        run_my_agent(meter.client)
+        meter.check(max_usd=0.02, min_hit_rate=0.7)
+
+    It takes the arguments of `connect`, but the source is "simulated" unless you name another.
+    """
+
+    def __init__(self, source: str = "simulated", *, budget: Budget | None = None, **options: Any) -> None:
+        """`budget` is one that several meters share, in place of `budget_usd`."""
+        self.source, self._sizes = source, options.get("sizes")
+        self.answered: list[Answered] = []
+        self._transports: list[Watched] = []
+        self._clock: Callable[[], float] | None = options.get("clock")
+        self._exit = ExitStack()
+        if budget:
+            options["budget_usd"] = budget.limit_usd
+        client = connect(source, **options)
+        self._source = adapter_of(client).source
+        if budget and isinstance(self._source, Live):
+            self._source.budget = budget
+        http = anthropic.DefaultHttpxClient(transport=self._watch(client), trust_env=False)
+        self.client = self._exit.enter_context(client.with_options(http_client=http))
+
+        # These only carry the source above, so they need not read the replies again.
+        options |= {"replies": None, "budget_usd": 0}
+        for_tasks, self._for_server = connect_async(source, **options), connect_async(source, **options)
+        async_http = anthropic.DefaultAsyncHttpxClient(transport=self._watch(for_tasks), trust_env=False)
+        self.async_client = for_tasks.with_options(http_client=async_http)
+
+    def _watch(self, client: anthropic.Anthropic | anthropic.AsyncAnthropic) -> Watched:
+        adapter = adapter_of(client)
+        adapter.source = self._source
+        self._transports.append(Watched(adapter, self.answered.append, self._clock))
+        return self._transports[-1]
+
+    @cached_property
+    def server(self) -> "Server":
+        """It has a `url` and a `key`, and runs from its first use until the meter is closed."""
+        from ctxlab.sources.server import Server
+
+        return self._exit.enter_context(Server(self._for_server, self._watch(self._for_server)))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self._exit.close()
+
+    @property
+    def usd(self) -> float:
+        """At list prices, whether or not anything was paid."""
+        return sum(cost(each.response) for each in self.answered)
+
+    @property
+    def hit_rate(self) -> float:
+        """The share of all input tokens that were read from the cache."""
+        usages = self._usages()
+        return sum(usage.cache_read for usage in usages) / (sum(usage.prompt for usage in usages) or 1)
+
+    @property
+    def peak_context(self) -> int:
+        """Tokens in the longest prompt."""
+        return max((usage.prompt for usage in self._usages()), default=0)
+
+    def _usages(self) -> list[Usage]:
+        return [usage for each in self.answered for _, usage in passes(each.response)]
+
+    def __str__(self) -> str:
+        models = ", ".join(dict.fromkeys(each.response["model"] for each in self.answered)) or "no model"
+        return (
+            f"{self.source.capitalize()}, {models}: {len(self.answered):,} requests, {dollars(self.usd, 4)}, "
+            f"{self.hit_rate:.1%} read from the cache, peak context {self.peak_context:,} tokens."
+        )
+
+    def check(
+        self,
+        *,
+        max_usd: float | None = None,
+        min_hit_rate: float | None = None,
+        max_context: int | None = None,
+    ) -> None:
+        """Raise an AssertionError that explains itself, unless the traffic so far is within these limits."""
+        __tracebackhide__ = True
+        limits = {"max_usd": max_usd, "min_hit_rate": min_hit_rate, "max_context": max_context}
+        if all(limit is None for limit in limits.values()):
+            raise ValueError("Give at least one of max_usd, min_hit_rate and max_context.")
+        at_least(0, **{name: limit for name, limit in limits.items() if limit is not None})
+        if (min_hit_rate or 0) > 1:
+            raise ValueError(f"min_hit_rate is a share from 0 to 1, not {min_hit_rate}.")
+        faults = []
+        if max_usd is not None and self.usd > max_usd:
+            faults.append(f"The cost is {dollars(self.usd, 4)}, over the limit of {dollars(max_usd, 4)}.")
+        if min_hit_rate is not None and self.hit_rate < min_hit_rate:
+            faults.append(
+                f"The cache hit rate is {self.hit_rate:.1%}, under the limit of {min_hit_rate:.1%}."
+            )
+        if max_context is not None and self.peak_context > max_context:
+            faults.append(
+                f"The peak context is {self.peak_context:,} tokens, over the limit of {max_context:,}."
+            )
+        self._fail_on(faults)
+
+    def save_baseline(self, path: Path | str) -> None:
+        __tracebackhide__ = True
+        self._fail_on([])
+        figures = len(self.answered), round(self.usd, 10), round(self.hit_rate, 10), self.peak_context
+        baseline = Baseline("ctxlab-baseline", BASELINE_VERSION, self.source, *figures)
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        Path(path).write_bytes(msgspec.json.format(msgspec.json.encode(baseline)) + b"\n")
+
+    def compare(self, path: Path | str, tolerance: float = 0.05) -> None:
+        """Check against a saved baseline. `tolerance` is a share of each figure; for the hit rate, of 100%.
+
+        A fall fails too: the agent may have stopped early, and a stale baseline would hide a later rise.
+        """
+        __tracebackhide__ = True
+        at_least(0, tolerance=tolerance)
+        how = "run pytest with --ctxlab-save-baselines"
+        if not Path(path).exists():
+            raise AssertionError(f"There is no baseline at {path}. To save one, {how}.\n{self}")
+        was, slack, faults = _read_baseline(Path(path)), tolerance + 1e-6, []
+        if was.source != self.source:
+            faults.append(f"The source is {self.source}, and the baseline's was {was.source}.")
+        if abs(self.usd - was.usd) > slack * was.usd:
+            faults.append(f"The cost is {dollars(self.usd, 4)}, and was {dollars(was.usd, 4)}.")
+        if abs(self.hit_rate - was.hit_rate) > slack:
+            faults.append(f"The cache hit rate is {self.hit_rate:.1%}, and was {was.hit_rate:.1%}.")
+        if abs(self.peak_context - was.peak_context) > slack * was.peak_context:
+            faults.append(f"The peak context is {self.peak_context:,} tokens, and was {was.peak_context:,}.")
+        self._fail_on(faults, f"If this change is meant, {how}.")
+
+    def _fail_on(self, faults: list[str], *advice: str) -> None:
+        __tracebackhide__ = True
+        if refusal := next((each.refusal for each in self._transports if each.refusal), None):
+            raise AssertionError(f"A request went unanswered, so the figures are too low: {refusal}")
+        if not self.answered:
+            raise AssertionError("No message went through the meter, so there is nothing to check.")
+        if faults:
+            raise AssertionError("\n".join([*faults, *self.explain(), str(self), *advice]))
+
+    def explain(self) -> list[str]:
+        """Sentences on the first requests that missed the cache: what changed, and what that cost."""
+        found = list(self._misses())
+        # A new conversation may be another agent's, which has every right to a prompt of its own.
+        least_doubt = min((each.doubt for each in found), default=0)
+        misses = [each for each in found if each.doubt == least_doubt]
+        if not misses:
+            sizes = [passes(each.response)[-1][1].prompt for each in self._in_order()]
+            number = sizes.index(max(sizes)) + 1
+            return [f"No miss of the cache was found. The longest request is number {number}."]
+        lines = [
+            f"Request {each.number} missed the cache. {each.miss}{each.change}"
+            for each in misses[:_MISSES_NAMED]
+        ]
+        added = dollars(sum(each.miss.usd for each in misses), 4)
+        return [*lines, f"Misses: {len(misses):,}, which added {added}."]
+
+    def _in_order(self) -> list[Answered]:
+        return sorted(self.answered, key=lambda each: each.at)
+
+    def _misses(self) -> Iterator[_Missed]:
+        """Each request against the one whose reply it carries, or else against the one before it."""
+        by_reply: dict[object, Answered] = {}
+        latest = None
+        for number, now in enumerate(self._in_order(), start=1):
+            request = json.loads(now.request)
+            carried = [said.ids or said.gist for said in said_in(request["messages"])[-1:]]
+            own = by_reply.get(carried[0]) if carried else None
+            if before := own or latest:
+                with suppress(ValueError):  # It cannot be counted offline, as on a server-side thread.
+                    earlier = json.loads(before.request)
+                    miss = why_miss(earlier, request, now.at - before.at, self._sizes)
+                    doubt = 0 if own else 2 if (miss.where or "").startswith("messages.") else 1
+                    read = passes(now.response)[0][1].cache_read
+                    if miss.lost_tokens and read < miss.usage.cache_read + miss.lost_tokens:
+                        yield _Missed(number, miss, _change(earlier, request, miss.where), doubt)
+            said = Said.of(now.response["content"])
+            latest = by_reply[said.ids or said.gist] = now
+
+
+def _change(earlier: Json, later: Json, where: str | None) -> str:
+    """The text of a block in both requests, around the first place where they differ."""
+    texts = []
+    for request in map(parse, (earlier, later)):
+        parts = (*request.tools, *request.system, *request.messages)
+        texts += [part.data.get("text") or json.dumps(part.data) for part in parts if part.where == where]
+    if len(texts) < 2:
+        return ""
+    differing = (index for index, (one, other) in enumerate(zip_longest(*texts)) if one != other)
+    start = max(next(differing, 0) - _EXCERPT // 2, 0)
+    old, new = (text[start : start + _EXCERPT] for text in texts)
+    return f"\n    was: {old!r}\n    now: {new!r}"
+
+
+def _read_baseline(path: Path) -> Baseline:
+    try:
+        saved = json.loads(path.read_bytes())
+        if isinstance(saved, dict) and saved.get("version", BASELINE_VERSION) != BASELINE_VERSION:
+            raise ValueError(f"version {saved['version']!r} needs a newer ctxlab")
+        return msgspec.convert(saved, Baseline)
+    except ValueError as error:
+        raise ValueError(f"{path} cannot be read as a baseline: {error}.") from None

@@ -1,0 +1,244 @@
+"""The meter, the pytest plugin and the example. Replies here are rehearsed or scripted."""
+
+import asyncio
+import json
+import shutil
+import subprocess
+import sys
+import tomllib
+from contextlib import suppress
+
+import anthropic
+import pytest
+from loopback import ask, message
+
+import ctxlab
+from ctxlab.paths import PACKAGE
+from ctxlab.testing import Meter
+
+PLUGIN = "ctxlab.pytest_plugin"
+LONG = "Work with care. " * 300
+
+
+def chat(client, systems, **more):
+    messages, replies = [], []
+    for system in systems:
+        messages.append({"role": "user", "content": "Go on."})
+        request = ask(model="claude-sonnet-5-6", system=system, messages=messages, **more)
+        replies.append(client.messages.create(**{"cache_control": {"type": "ephemeral"}} | request))
+        messages.append({"role": "assistant", "content": replies[-1].content})
+    return replies
+
+
+def metered(*systems, **more):
+    with Meter() as meter:
+        meter.replies = chat(meter.client, systems, **more)
+    return meter
+
+
+@pytest.fixture(scope="module")
+def steady():
+    return metered(LONG, LONG, LONG)
+
+
+@pytest.fixture(scope="module")
+def broken():
+    return metered(LONG, LONG, "It is noon. " + LONG)
+
+
+def run_pytest(folder, *options):
+    """In a process of its own, as a user would, with no plugin but ours."""
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "--disable-plugin-autoload",
+        "-p",
+        PLUGIN,
+        "-q",
+        "-rA",
+        *options,
+    ]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+
+
+def test_the_figures_are_those_of_the_replies(steady):
+    usages = [reply.usage for reply in steady.replies]
+    fresh, written, read, output = (
+        sum(getattr(usage, f"{name}_tokens") for usage in usages)
+        for name in ("input", "cache_creation_input", "cache_read_input", "output")
+    )
+    assert steady.usd == pytest.approx((2 * fresh + 2.5 * written + 0.1 * read + 10 * output) / 1e6)
+    assert steady.hit_rate == read / (fresh + written + read)
+    assert steady.peak_context == written + usages[-1].input_tokens
+    steady.check(max_usd=steady.usd, min_hit_rate=steady.hit_rate, max_context=steady.peak_context)
+
+
+@pytest.mark.parametrize(
+    ("limit", "words"),
+    [
+        ({"max_usd": 0}, "The cost is"),
+        ({"min_hit_rate": 0.9}, "hit rate is"),
+        ({"max_context": 9}, "peak context"),
+    ],
+)
+def test_each_limit_can_fail(steady, limit, words):
+    with pytest.raises(
+        AssertionError, match=f"(?s){words}.*No miss of the cache.*Simulated, claude-sonnet-5-6"
+    ):
+        steady.check(**limit)
+
+
+@pytest.mark.parametrize("limit", [{}, {"max_usd": float("nan")}, {"min_hit_rate": 80}, {"max_context": "9"}])
+def test_a_limit_that_means_nothing_is_refused(steady, limit):
+    with pytest.raises(ValueError):
+        steady.check(**limit)
+
+
+def test_a_failure_names_the_request_the_block_and_the_dollars(broken):
+    lost = (
+        broken.replies[1].usage.cache_read_input_tokens + broken.replies[1].usage.cache_creation_input_tokens
+    )
+    with pytest.raises(AssertionError) as caught:
+        broken.check(min_hit_rate=0.6)
+    said = str(caught.value)
+    assert (
+        "Request 3 missed the cache. The first change is to system.0" in said and "now: 'It is noon." in said
+    )
+    assert f"{lost:,} tokens, ${lost * (2.5 - 0.1) / 1e6:.4f}" in said
+
+
+def test_a_missing_marker_and_an_expiry_are_named():
+    assert "has no cache marker" in metered(LONG, LONG, cache_control=None).explain()[0]
+    clock = ctxlab.Clock()
+    with Meter(clock=clock) as meter:
+        chat(meter.client, (clock.sleep(400) or LONG for _ in range(2)))
+    assert "Request 2 missed the cache. The entry expired" in meter.explain()[0]
+
+
+def test_no_traffic_or_a_swallowed_refusal_is_no_pass(tmp_path):
+    with Meter(replies=["Only."]) as meter:
+        for check in (lambda: meter.check(max_usd=1), lambda: meter.save_baseline(tmp_path / "b.json")):
+            with pytest.raises(AssertionError, match="No message went through"):
+                check()
+        with suppress(anthropic.AnthropicError):
+            chat(meter.client, [LONG, LONG])
+        with pytest.raises(AssertionError, match="has run out"):
+            meter.check(max_usd=1)
+
+
+def test_the_clients_and_the_server_share_one_cache_and_one_count():
+    request = ask(model="claude-sonnet-5-6", system=LONG, cache_control={"type": "ephemeral"})
+    with Meter() as meter:
+        list(meter.client.messages.create(**request, stream=True))
+        asyncio.run(meter.async_client.messages.create(**request))
+        anthropic.Anthropic(base_url=meter.server.url, api_key="any").messages.create(**request)
+    assert len(meter.answered) == 3 and meter.hit_rate == pytest.approx(2 / 3, abs=0.01)
+
+
+def test_a_live_meter_counts_plain_and_streamed_replies(server):
+    with Meter("live", budget_usd=1, base_url=server.url, api_key="dummy") as meter:
+        meter.client.messages.create(**ask())
+        list(meter.client.messages.create(**ask(), stream=True))
+        asyncio.run(meter.async_client.messages.create(**ask()))
+    assert meter.usd == pytest.approx(ctxlab.spent(meter.client)) == pytest.approx(3 * ctxlab.cost(message()))
+
+
+def test_a_baseline_holds_within_its_tolerance_either_way(steady, broken, tmp_path):
+    path = tmp_path / "baseline.json"
+    with pytest.raises(AssertionError, match="There is no baseline"):
+        steady.compare(path)
+    assert not path.exists()
+    steady.save_baseline(path)
+    saved = path.read_bytes()
+    steady.compare(path, tolerance=0)
+    metered(*[LONG + "Thanks."] * 3).compare(path, tolerance=0.05)
+    for other in (broken, metered(LONG[:2_400], LONG[:2_400], LONG[:2_400])):
+        with pytest.raises(AssertionError, match=r"The cost is \S+, and was"):
+            other.compare(path)
+    assert path.read_bytes() == saved
+
+    path.write_bytes(b"\xef\xbb\xbf" + saved.replace(b"\n", b"\r\n"))
+    steady.compare(path)
+    for changed, words in [({"version": 2}, "needs a newer ctxlab"), ({"usd": None}, "usd")]:
+        path.write_text(json.dumps(json.loads(saved) | changed))
+        with pytest.raises(ValueError, match=words):
+            steady.compare(path)
+    path.write_text(json.dumps(json.loads(saved) | {"usd": float("nan")}))
+    with pytest.raises(ValueError, match="usd"):
+        steady.compare(path)
+
+
+def test_the_plugin_is_installed_and_loads_nothing_until_used(tmp_path):
+    project = tomllib.loads((PACKAGE.parent / "pyproject.toml").read_text())["project"]
+    assert project["entry-points"]["pytest11"] == {PLUGIN: PLUGIN}
+    (tmp_path / "test_it.py").write_text(
+        "import sys\n"
+        "def test_it():\n"
+        "    loaded = {name for name in sys.modules if name.startswith(('ctxlab', 'anthropic', 'uvicorn'))}\n"
+        f"    assert loaded == {{'ctxlab', {PLUGIN!r}}}\n"
+    )
+    assert "1 passed" in run_pytest(tmp_path).stdout
+    assert "needs --ctxlab-budget-usd" in run_pytest(tmp_path, "--ctxlab-live").stderr
+
+
+def test_the_example_is_green_and_a_timestamp_turns_it_red(tmp_path):
+    examples = PACKAGE.parent / "examples"
+    assert "2 passed" in run_pytest(shutil.copytree(examples, tmp_path / "as_shipped")).stdout
+
+    agent = shutil.copytree(examples, tmp_path / "edited") / "agent.py"
+    stamped = 'return f"The time is {datetime.now()}. {INSTRUCTIONS}"'
+    agent.write_text(
+        "from datetime import datetime\n" + agent.read_text().replace("return INSTRUCTIONS", stamped)
+    )
+    result = run_pytest(agent.parent)
+    assert result.returncode == 1 and "2 failed" in result.stdout
+    assert "Request 2 missed the cache. The first change is to system.0" in result.stdout
+
+
+USERS_TESTS = """
+import os, anthropic, pytest
+REQUEST = dict(model="claude-haiku-4-5", max_tokens=100, messages=[{"role": "user", "content": "Hi"}])
+
+@pytest.mark.parametrize("case", ["a/b", "a:b"])
+def test_simulated(ctxlab_meter, ctxlab_baseline, case):
+    meter = ctxlab_meter()
+    assert "the-real-key" not in str(os.environ)
+    anthropic.Anthropic().messages.create(**REQUEST)
+    ctxlab_baseline(meter)
+
+@pytest.mark.parametrize("number", range(3))
+def test_live(ctxlab_meter, number):
+    ctxlab_meter("live")
+    anthropic.Anthropic().messages.create(**REQUEST | {"system": f"Number {number}"})
+"""
+
+
+@pytest.fixture
+def project(server, tmp_path, monkeypatch):
+    """A user's tests, in a shell whose key would work. The budget of $0.0015 pays for two replies."""
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", server.url)
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "the-real-key")
+    server.answer = lambda body, headers: message(output_tokens=100)
+    (tmp_path / "test_it.py").write_text(USERS_TESTS)
+    return tmp_path
+
+
+def test_nothing_goes_live_or_is_saved_unasked_and_one_budget_covers_the_run(project, server):
+    unasked = run_pytest(project, "--ctxlab-budget-usd=5").stdout
+    assert "2 failed, 3 skipped" in unasked and "There is no baseline" in unasked
+    assert server.requests == [] and not (project / "ctxlab-baselines").exists()
+
+    asked = run_pytest(
+        project, "--ctxlab-save-baselines", "--ctxlab-live", "--ctxlab-budget-usd=0.0015"
+    ).stdout
+    assert "1 failed, 4 passed" in asked and "billing_error" in asked
+    assert [headers["authorization"] for _, headers, _ in server.requests] == ["Bearer the-real-key"] * 2
+    assert len(list((project / "ctxlab-baselines" / "test_it").iterdir())) == 2
+
+
+@pytest.mark.system
+def test_workers_share_the_budget(project, server):
+    options = ["-p", "xdist.plugin", "-n2", "--dist=each", "-k", "test_live"]
+    result = run_pytest(project, *options, "--ctxlab-live", "--ctxlab-budget-usd=0.0018")
+    assert "billing_error" in result.stdout and 0 < len(server.requests) * 0.00052 <= 0.0018

@@ -1,0 +1,85 @@
+"""Other people's clients, unchanged, finish a rehearsed tool loop through the server."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from zlib import crc32
+
+import pytest
+
+from ctxlab.testing import Meter
+
+pytestmark = [pytest.mark.system, pytest.mark.xdist_group("real clients")]
+CLIENTS = Path(__file__).parent / "clients"
+TYPESCRIPT_SDK = "@anthropic-ai/sdk@1.25.0"
+SYSTEM = "Report the weather plainly, and never guess. " * 100
+REPLIES = [[{"type": "tool_use", "name": "weather", "input": {"city": "Oslo"}}], "It is snowing."]
+NO_TELEMETRY = {
+    "LANGSMITH_TRACING": "false",
+    "OTEL_SDK_DISABLED": "true",
+    "ANTHROPIC_OPEN_TELEMETRY": "false",
+}
+
+
+def run(*command, **options):
+    result = subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
+    assert result.returncode == 0, result.stdout[-3_000:] + result.stderr[-3_000:]
+    return result.stdout
+
+
+def installed(config, pins, install):
+    """A folder in pytest's cache, filled once for each set of pins."""
+    folder = config.cache.mkdir(f"clients-{crc32(f'{sys.version} {pins}'.encode()):08x}")
+    if not (folder / "done").exists():
+        install(folder)
+        (folder / "done").touch()
+    return folder
+
+
+def python_command(config, client):
+    def install(folder):
+        run(sys.executable, "-m", "venv", "--without-pip", folder)
+        pip = [sys.executable, "-m", "pip", "--python", folder / "bin" / "python"]
+        run(*pip, "install", "--no-compile", "--no-deps", "-r", CLIENTS / "requirements.txt")
+
+    folder = installed(config, (CLIENTS / "requirements.txt").read_text(), install)
+    return [folder / "bin" / "python", CLIENTS / "python_clients.py", client]
+
+
+def node_command(config):
+    def install(folder):
+        run(
+            "npm",
+            "install",
+            "--prefix",
+            folder,
+            "--no-audit",
+            "--no-fund",
+            "--ignore-scripts",
+            TYPESCRIPT_SDK,
+        )
+
+    assert shutil.which("node"), "needs node and npm"
+    folder = installed(config, TYPESCRIPT_SDK, install)
+    return [shutil.which("node"), shutil.copy(CLIENTS / "typescript_sdk.mjs", folder)]
+
+
+@pytest.mark.parametrize("client", ["tool_runner", "langchain", "pydantic_ai", "typescript"])
+def test_a_client_finishes_its_loops_and_a_timestamp_turns_the_check_red(client, pytestconfig, tmp_path):
+    command = node_command(pytestconfig) if client == "typescript" else python_command(pytestconfig, client)
+    with Meter(replies=REPLIES) as meter:
+        environment = meter.server.environment({"HOME": str(tmp_path), "PATH": os.defpath}) | NO_TELEMETRY
+        stamped = [f"The time is 09:0{minute}. {SYSTEM}" for minute in (1, 2)]
+        said = run(*command, SYSTEM, SYSTEM, *stamped, env=environment, cwd=tmp_path)
+    assert said.splitlines() == ["looked up Oslo", "It is snowing."] * 4
+    assert len(meter.answered) == 8 and b"Snow." in meter.answered[-1].request
+
+    # One process ran both versions of the agent, since these libraries are slow to import.
+    everything = list(meter.answered)
+    meter.answered[:] = everything[:4]
+    meter.check(min_hit_rate=0.6)
+    meter.answered[:] = everything[4:]
+    with pytest.raises(AssertionError, match=r"Request 3 missed the cache. The first change is to system\.0"):
+        meter.check(min_hit_rate=0.6)
