@@ -119,15 +119,18 @@ def change(rows: pd.DataFrame) -> pd.Series:
     return paired(ends, "length", on="question", baseline=shortest, cluster="document").iloc[0]
 
 
-def curves(rows: pd.DataFrame) -> tuple[Figure, Shown]:
-    task = primary(rows)["task"].iloc[0]
-    return curves_figure(rows, task), say(
-        "On the {task} task, accuracy in the longest prompt against the shortest is **{related}** in related "
-        "filler. In unrelated filler it is {unrelated}.",
-        task=task,
-        related=difference(change(primary(rows))),
-        unrelated=difference(change(primary(rows, "unrelated"))),
+def curves(rows: pd.DataFrame) -> tuple[Any, ...]:
+    sentences = (
+        say(
+            "On the {task} task, among the questions finished at both lengths, accuracy in the longest "
+            "prompt against the shortest is **{related}** in related filler. "
+            "In unrelated filler it is {unrelated}.",
+            task=task,
+            **{str(filler): difference(change(own)) for filler, own in asked.groupby("filler")},
+        )
+        for task, asked in rows.groupby("task", sort=False)
     )
+    return curves_figure(rows, primary(rows)["task"].iloc[0]), *sentences
 
 
 def harmful_filler(rows: pd.DataFrame) -> str:
@@ -142,8 +145,9 @@ def checks(rows: pd.DataFrame) -> tuple[Shown, Shown | None]:
         return verdict, None
     longest = primary(rows)[lambda own: own["length"] == own["length"].max()]
     return verdict, say(
-        "In the longest related filler, {cut} of {asked} replies were cut off. Scoring every reply on what "
-        "it had said, the longest prompt is **{related}** in related filler, and {unrelated} in unrelated.",
+        "In the longest related filler, {cut} of {asked} replies were cut off. As a cross-check, score them "
+        "on what they had said. The longest prompt is then **{related}** in related filler, and "
+        "{unrelated} in unrelated.",
         cut=(longest["outcome"] == "truncated").sum(),
         asked=len(longest),
         related=difference(change(as_written(primary(rows)))),

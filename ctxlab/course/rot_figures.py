@@ -44,7 +44,7 @@ def curves_figure(rows: pd.DataFrame, primary: str) -> Figure:
     curve = points[(points["task"] == primary) & (points["filler"] == "related")]
     first, last = curve.iloc[0], curve.iloc[-1]
     title = (
-        f"From {first['tokens']:,.0f} to {last['tokens']:,.0f} tokens of related filler, accuracy on the "
+        f"From {first['tokens']:,.0f} to {last['tokens']:,.0f} tokens, in related filler, accuracy on the "
         f"{primary} task goes from {percent(first['accuracy'])} to {percent(last['accuracy'])}"
     )
     if last["truncated"]:
@@ -126,7 +126,7 @@ def remedy_figure(points: pd.DataFrame, primary: str, priced_as: str) -> Figure:
         style.in_dollars(ax.xaxis)
         style.in_percent(ax.yaxis)
         ax.label_outer()
-    made.axes[0].legend(loc="lower left", frameon=False)
+    made.axes[0].legend()
     whole, *_, searched = (point for _, point in points[points["task"] == primary].iterrows())
     title = (
         f"On the {primary} task, {searched['context']} score {percent(searched['accuracy'])} against the "

@@ -15,6 +15,8 @@ def test_the_sizes_of_real_servers(lesson):
     each = servers.tokens / servers.tools
     five = servers.loc[["github", "slack", "sentry", "grafana", "splunk"]].sum()
     assert f"A tool averages {servers.tokens.sum() / servers.tools.sum():.0f} tokens" in lesson.prose
+    assert 0.72 < real_sizes("claude-sonnet-4-6").tokens.sum() / servers.tokens.sum() < 0.78
+    assert "about a quarter fewer tokens" in lesson.prose
     assert round(each["notion"] / each["slack"]) == 9
     assert f"{five.tools} tools and {five.tokens:,} tokens" in lesson.prose
     assert f"{len(lesson.tools)} model-written tools" in lesson.prose
