@@ -186,14 +186,16 @@ def edge(
     )
     made, ax = style.figure(size=(8.5, 3))
     requests, prompts = [1, refused + 1], [start, start + refused * step]
-    ax.plot(requests, prompts, color=style.BLUE, label="prompt")
+    ax.plot(requests, prompts, color=style.BLUE)
     tops = [prompt + room for prompt in prompts]
-    ax.fill_between(requests, prompts, tops, color=style.GREEN, alpha=0.3, label="output room")
-    ax.axhline(facts.window, color=style.RED, linestyle="--", label="window")
+    ax.fill_between(requests, prompts, tops, color=style.GREEN, alpha=0.3)
+    ax.axhline(facts.window, color=style.RED, linestyle="--")
     ax.axvline(cut_off, color=style.GREY, linewidth=1)
     ax.set(xlabel="request", ylabel="tokens", ylim=(0, 1.05 * tops[-1]))
-    ax.locator_params("x", integer=True)
-    ax.legend(frameon=False, loc="center left")
+    ax.locator_params(nbins=4, integer=True)
+    names = {"window": style.RED, "output room": style.GREEN, "prompt": style.BLUE}
+    for row, (name, colour) in enumerate(names.items()):  # A legend would take longer to lay out.
+        ax.text(0.02, 0.75 - 0.12 * row, name, color=colour, transform=ax.transAxes)
     style.in_tokens(ax.yaxis)
     caption = f"Calculated: {model}; {start:,} tokens, then {step:,} more a step; max_tokens {room:,}"
     guard = (
