@@ -301,6 +301,14 @@ def test_slow_traffic_with_a_tenant_id_needs_both_the_mend_and_the_longer_ttl():
     assert pick["saved_usd"] == pytest.approx(usd(log) - usd(hourly), rel=0.01)
 
 
+def test_two_changes_in_one_request_need_both_mends():
+    def tools(number):
+        return {"tools": [{"name": f"find{number}", "input_schema": {"type": "object"}}]}
+
+    log = sent(request | tools(n) for n, request in enumerate(chat(4, "It is 10:{:02}. ")))
+    assert audit(log)["replay"]["recommended"]["levers"] == ["keep tools the same", "keep system.0 the same"]
+
+
 def test_a_changed_setting_is_named():
     tools = [{"name": "find", "input_schema": {"type": "object"}}]
     choices = [{"tool_choice": {"type": kind}} for kind in ("auto", "any", "auto")]

@@ -3,9 +3,12 @@
 import gzip
 import json
 
+import anthropic
 import pytest
 from claude_code_logs import MODEL, main
+from loopback import message
 
+import ctxlab
 from ctxlab.accounting.usage import Usage
 from ctxlab.audit.report import audit
 
@@ -194,3 +197,17 @@ def test_logs_of_one_name_keep_the_projects_of_their_folders(tmp_path):
         "blog": 1,
         "shop": 2,
     }
+
+
+def test_a_recorded_run_of_the_sdk_s_tool_runner_is_one_conversation(tmp_path, server):
+    @anthropic.beta_tool
+    def look() -> str:
+        """Look something up."""
+        return "found"
+
+    calls = [{"type": "tool_use", "id": f"toolu_{n}", "name": "look", "input": {}} for n in range(2)]
+    server.script = [message(content=[call], stop_reason="tool_use") for call in calls]
+    client = ctxlab.connect("live", budget_usd=5, base_url=server.url, api_key="dummy", recordings=tmp_path)
+    question = [{"role": "user", "content": "Look twice."}]
+    client.beta.messages.tool_runner(model=MODEL, max_tokens=50, messages=question, tools=[look]).until_done()
+    assert sizes(audit(tmp_path)) == [3]

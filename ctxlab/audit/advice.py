@@ -66,8 +66,9 @@ def advise(threads: Sequence[Thread], tried: Change | None = None) -> Json:
 def _mends(replay: Replay) -> Iterator[Change]:
     """Each thing to keep the same, all of them, and all of them with the markers moved as well."""
     requests = [request for thread in replay.threads for request in thread.requests]
-    names = tuple(dict.fromkeys(r.cause.mend for r in requests if r.cause and r.cause.mend))
-    each_and_all = [*((name,) for name in names), names]
+    needed = dict.fromkeys(request.cause.mend for request in requests if request.cause)
+    names = tuple(dict.fromkeys(name for mend in needed for name in mend))
+    each_and_all = [*needed, names]
     if any(request.remarked for request in requests):
         each_and_all.append((*names, MARKERS))
     for mends in each_and_all:

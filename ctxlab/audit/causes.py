@@ -17,6 +17,7 @@ from ctxlab.accounting.prompt import TTL
 from ctxlab.accounting.usage import Usage
 from ctxlab.audit.exchange import EXCERPT, Exchange, words_of
 from ctxlab.audit.explain import SMALLEST_MISS
+from ctxlab.audit.read import with_progress
 from ctxlab.audit.threads import Cause, Step, Thread, thread_of
 
 ALIKE = 0.8  # The share of their words that two conversations' tools and system prompts have in common.
@@ -65,7 +66,7 @@ def diagnose(conversations: Sequence[Sequence[Exchange]], text: bool) -> list[Th
                 sent[number, index] = _Sent(logged, at, request, request, before, opener)
     in_order = sorted(sent.values(), key=lambda each: each.at)
     openers: list[_Sent] = []
-    for now in in_order:
+    for now in with_progress("Comparing requests", in_order, len(in_order)):
         earlier = now.before or _same_agent(now, openers)
         if earlier and earlier.logged.model == now.logged.model:
             _compare(earlier, now, text)
@@ -113,9 +114,15 @@ def _compare(earlier: _Sent, now: _Sent, text: bool) -> None:
 def _cause(earlier: _Sent, now: _Sent, kept: Json, changed: list[str]) -> Cause | None:
     was, continues = earlier.logged.usage, earlier is now.before
     pause = now.at - (earlier.at if continues else earlier.last_used)
-    # What cannot be counted, such as a PDF, is still compared.
-    why = why_miss(earlier.request, now.request, pause, sizes=0)
+    # A size of zero lets what cannot be counted, such as a PDF, still be compared.
     first, second = Served.of(earlier.kept, 0), Served.of(kept, 0)
+    again = earlier.logged.cause
+    if changed and again and again.mend == tuple(changed):
+        # Counting each new version of a long system prompt would take most of the audit's time.
+        why, misplaced = f"The first change is to {changed[0]}, as in the request before.", False
+    else:
+        miss = why_miss(earlier.request, now.request, pause, sizes=0)
+        why, misplaced = miss.cause, miss.level is not None
     difference = first_difference(first, second)
     shared = difference.offset if difference else first.prompt.ends[-2]
     marked = [first.prompt.ends[index] for index, _ in first.prompt.markers]
@@ -126,14 +133,14 @@ def _cause(earlier: _Sent, now: _Sent, kept: Json, changed: list[str]) -> Cause 
     uncounted = any(block.uncounted for block in second.prompt.blocks)
     scale = 1 if uncounted else now.logged.usage.prompt / second.prompt.tokens
     mended_read = cached if cached and readable == max(marked, default=0) else round(readable * scale)
-    cause = Cause("unexplained", why.cause, cached or round(shared * scale), mended_read=mended_read)
+    cause = Cause("unexplained", why, cached or round(shared * scale), mended_read=mended_read)
     if changed:
-        where, mend = changed[0], " and ".join(changed)
+        where, mend = changed[0], tuple(changed)
         texts = earlier.head.get(where, ""), now.head.get(where, "")
         cause = cause._replace(name=f"{where} changed", where=where, mend=mend, texts=texts)
     elif continues and difference and shared < max(marked, default=0):
         cause = _after_the_head(cause, earlier, now, difference)
-    elif why.level:
+    elif misplaced:
         cause = cause._replace(name="misplaced cache marker")
     if not marked or not second.prompt.markers:
         cause = cause._replace(name="no cache marker")
@@ -147,12 +154,12 @@ def _after_the_head(cause: Cause, earlier: _Sent, now: _Sent, difference: Differ
     """A conversation changed one of its settings, or a message that it had already sent."""
     cause = cause._replace(where=difference.where, mended_read=cause.could_read)
     if "." not in difference.where:
-        return cause._replace(name=f"{difference.what} changed", mend=difference.what)
+        return cause._replace(name=f"{difference.what} changed", mend=(difference.what,))
     old, new = (_block_text(each.request, difference.where) for each in (earlier, now))
     if abs(len(old) - len(new)) > EXCERPT or now.logged.usage.prompt <= earlier.logged.usage.prompt:
         # A history that was cut or cleared was changed on purpose, so keeping it is no mend.
         return cause._replace(name="the history was edited", texts=(old, new))
-    return cause._replace(name="an earlier message changed", mend="earlier messages", texts=(old, new))
+    return cause._replace(name="an earlier message changed", mend=("earlier messages",), texts=(old, new))
 
 
 def _block_text(request: Json, where: str) -> str:

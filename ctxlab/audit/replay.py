@@ -145,7 +145,7 @@ class _Replayed:
         requests = list(self.thread.requests)
         for index, (request, ttl) in enumerate(zip(requests, ["5m", *self.thread.ttls()], strict=False)):
             usage, cause = request.usage, request.cause
-            if cause and cause.mend in mends:
+            if cause and cause.mend and set(cause.mend) <= set(mends):
                 expired = index and request.at - requests[index - 1].at >= SECONDS[ttl]
                 usage = usage if expired else reading(usage, cause.mended_read)
                 request = replace(request, cause=None, reason="")

@@ -30,7 +30,7 @@ class Cause(NamedTuple):
     why: str
     could_read: int  # Tokens that an earlier request had already sent.
     where: str | None = None  # The first block that differs.
-    mend: str = ""  # What to keep the same, if that would help.
+    mend: tuple[str, ...] = ()  # What to keep the same, if that would help.
     mended_read: int = 0  # What it would read then, with its markers where they are.
     texts: tuple[str, ...] = ()  # The block before and after, around the difference. Only if asked for.
 

@@ -143,10 +143,10 @@ def held_at(session: Session, request: int) -> pd.DataFrame:
     return parts.sort_values("tokens", ascending=False)
 
 
-def dearest(rows: list[Json], *columns: str) -> Any:
+def dearest(rows: list[Json], columns: list[str]) -> Any:
     if not rows:
         return views.say("There are none in this log.")
-    return views.table(pd.DataFrame(rows[:5], index=range(1, len(rows[:5]) + 1))[list(columns)], {"usd": "$"})
+    return views.table(pd.DataFrame(rows[:5], index=range(1, len(rows[:5]) + 1))[columns], {"usd": "$"})
 
 
 def misses(report: Json) -> tuple[Any, ...]:

@@ -98,7 +98,7 @@ def _span(span: Json, fields: Json, lines: Lines) -> Exchange | None:
     if own:
         exchange.id = exchange.mark = f"{trace} {own}"
     exchange.id = str(fields.get("gen_ai.response.id") or exchange.id)
-    exchange.ttl_known = not written or _HOUR in fields
+    exchange.ttl_known, exchange.simulated = not written or _HOUR in fields, "simulated" in exchange.id
     return exchange
 
 
