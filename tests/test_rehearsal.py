@@ -226,6 +226,29 @@ def test_a_tool_runner_recorded_on_a_thread_is_rehearsed(server, tmp_path):
     assert run(ctxlab.connect("simulated", replies=tmp_path), "New.") == recorded == [{}, {}, "Done."]
 
 
+def test_a_stated_size_lets_a_pdf_through():
+    pdf = {"type": "document", "source": {"type": "url", "url": "https://example.com/a.pdf"}}
+    with pytest.raises(simulated.CannotSimulate, match="State its size"):
+        converse(ctxlab.connect("simulated"), 1, [pdf])
+    small, large = (converse(ctxlab.connect("simulated", sizes=n), 1, [pdf])[0] for n in (1_000, 5_000))
+    assert large.usage.input_tokens - small.usage.input_tokens == 4_000
+
+
+def test_a_recorded_turn_that_paused_is_followed_by_its_ending(server, tmp_path):
+    def run(client):
+        messages, stops = [user("Begin.")], []
+        while stops[-1:] != ["end_turn"] and len(stops) < 5:
+            reply = client.messages.create(**request(messages))
+            messages.append({"role": "assistant", "content": reply.content})
+            stops.append(reply.stop_reason)
+        return stops
+
+    searches = [{"type": "server_tool_use", "id": f"s{n}", "name": "web_search", "input": {}} for n in (1, 2)]
+    server.script = [*(message(content=[each], stop_reason="pause_turn") for each in searches), message()]
+    recorded = run(server.connect(recordings=tmp_path))
+    assert run(ctxlab.connect("simulated", replies=tmp_path)) == recorded == [*["pause_turn"] * 2, "end_turn"]
+
+
 def test_the_older_api_version_allows_sampling_on_older_models():
     client, hot = ctxlab.connect("simulated"), {"extra_body": {"temperature": 0}, "system": lambda: "Hi."}
     older = {"extra_headers": {"anthropic-version": "2023-06-01"}}

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -239,6 +240,13 @@ def test_a_command_is_run_and_the_report_follows(capfd):
     assert f"Bill (simulated): ${usd:.2f} for 3 requests" in err and "system.0" in err
 
 
+def test_a_size_can_be_stated_for_what_cannot_be_counted(capfd):
+    pdf = {"type": "document", "source": {"type": "url", "url": "https://example.com/a.pdf?page=1"}}
+    request = ask([pdf], model="claude-sonnet-5-6")
+    assert main(["serve", "--size", f"{pdf['source']['url']}=500000", *send(request)]) == 0
+    assert "Bill (simulated): $1.00 for 1 request" in capfd.readouterr().err
+
+
 def test_past_its_limit_the_log_keeps_only_the_bill(capfd, monkeypatch):
     monkeypatch.setattr(serve, "MOST_LOGGED_BYTES", 1)
     assert main(["serve", *send(ask(), ask(), ask())]) == 0
@@ -319,3 +327,25 @@ def test_without_a_command_it_prints_the_variables_and_reports_when_stopped():
             process.send_signal(signal.SIGINT)
         assert "for 1 request" in process.stdout.read()
     assert process.returncode == 0
+
+
+@pytest.mark.system
+def test_one_ctrl_c_reaches_the_program_once():
+    import pty
+
+    program = (
+        "import signal, time; seen = []; signal.signal(signal.SIGINT, lambda *_: seen.append(1)); "
+        "print('ready', flush=True)\n"
+        "while not seen: time.sleep(0.01)\n"
+        "time.sleep(1); raise SystemExit(10 + len(seen))"
+    )
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "ctxlab", "serve", "--", sys.executable, "-c", program]
+    with (
+        subprocess.Popen(command, preexec_fn=lambda: os.login_tty(theirs)) as process,
+        os.fdopen(ours, "r+b", buffering=0) as terminal,
+    ):
+        os.close(theirs)
+        assert terminal.readline().strip() == b"ready"
+        terminal.write(b"\x03")
+        assert process.wait(60) == 11

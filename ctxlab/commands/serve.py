@@ -85,8 +85,7 @@ def _connect(options: argparse.Namespace) -> anthropic.AsyncAnthropic:
     if options.source == "simulated" and options.base_url:
         raise ValueError("--base-url is for --source live or recorded. The simulator calls no server.")
     given: dict[str, Any] = {"replies" if options.source == "simulated" else "recordings": options.recordings}
-    if options.size:
-        given["sizes"] = dict(options.size)
+    given["sizes"] = dict(options.size) or None
     client = connect_async(options.source, budget_usd=options.budget_usd, base_url=options.base_url, **given)
     if not client.auth_headers and not client.custom_auth:
         raise ValueError(

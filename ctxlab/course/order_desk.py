@@ -16,7 +16,7 @@ from ctxlab.course.exercise import Exercise
 from ctxlab.paths import SHIPPED_RECORDINGS
 from ctxlab.testing import Meter
 from ctxlab.views import style
-from ctxlab.views.results import Shown, code, say, table
+from ctxlab.views.results import Shown, code, say
 from ctxlab.views.text import dollars
 
 RECORDED_MODEL = "smollm3-3b"
@@ -95,7 +95,8 @@ def transcript(messages: Iterable[Mapping[str, Any]]) -> Shown:
                 lines.append(("tool", block["content"]))
             else:
                 lines.append(("model" if message["role"] == "assistant" else "user", block["text"]))
-    return table(pd.DataFrame(lines, columns=["from", f"recorded: {RECORDED_MODEL} (not Claude)"]))
+    said = "\n".join(f"{speaker:>5}: {text}" for speaker, text in lines)
+    return code(f"Recorded: {RECORDED_MODEL} (not Claude)\n\n{said}")
 
 
 def verdict(test: Callable[[Meter], None], meter: Meter) -> Shown:
@@ -110,7 +111,7 @@ def verdict(test: Callable[[Meter], None], meter: Meter) -> Shown:
 def requests_figure(meters: Mapping[str, Meter]) -> Figure:
     """Each version's requests, as the tokens that they read, wrote or sent uncached."""
     made, axes = style.figure(len(meters), size=(8.5, 3.6), sharey=True)
-    kinds = {"cache_read": "read from the cache", "cache_write_5m": "written to it", "input": "uncached"}
+    kinds = {"cache_read": "cache read", "cache_write_5m": "cache write", "input": "uncached"}
     for ax, (name, meter) in zip(axes, meters.items(), strict=True):
         usages = pd.DataFrame(Usage.from_api(each.response["usage"]) for each in meter.answered)
         numbers, below = usages.index + 1, usages["input"] * 0

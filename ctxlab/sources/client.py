@@ -1,7 +1,7 @@
 """`connect`: the real SDK client, with its replies coming from the source you choose."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import anthropic
 import httpx2
 
+from ctxlab.accounting.parts import Sizes
 from ctxlab.paths import SHIPPED_RECORDINGS, data_folder
 from ctxlab.sources import credentials
 from ctxlab.sources.adapters import Adapter, AsyncAdapter
@@ -16,6 +17,7 @@ from ctxlab.sources.budget import Budget
 from ctxlab.sources.live import Live
 from ctxlab.sources.recorded import REPEAT_HEADER, Recorded
 from ctxlab.sources.recordings import Recordings, destination_of
+from ctxlab.sources.rehearsal import Replies
 from ctxlab.sources.source import Source
 
 SOURCES = ("recorded", "live", "simulated")
@@ -23,7 +25,6 @@ _NOWHERE = "http://ctxlab.invalid"
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 type Client = anthropic.Anthropic | anthropic.AsyncAnthropic
-type Replies = Sequence[str | Sequence[Any]] | Path | str
 
 
 def connect(
@@ -36,6 +37,7 @@ def connect(
     clock: Callable[[], float] | None = None,
     repeat: int | None = None,
     replies: Replies | None = None,
+    sizes: Sizes = None,
 ) -> anthropic.Anthropic:
     """Return a real `anthropic.Anthropic` whose replies are recorded, live or simulated.
 
@@ -56,9 +58,10 @@ def connect(
     repeat: identical requests are numbered 0, 1, 2 and recorded as separate samples. Give a number
         to use it for all of them, so that running a cell again replays its answer.
     replies: for "simulated", the replies to give in order: a list, each a string or a list of content
-        blocks, or a recordings folder.
+        blocks, or a recordings folder. Each conversation gets them from the first, whatever its prompt says.
+    sizes: for "simulated", the tokens to assume for what cannot be counted offline, as for `count_tokens`.
     """
-    chosen = _source(source, recordings, budget_usd, base_url, clock, replies)
+    chosen = _source(source, recordings, budget_usd, base_url, clock, replies, sizes)
     network = anthropic.DefaultHttpxClient(**_network_options(base_url)) if source == "live" else None
     adapter = Adapter(chosen, network)
     http = anthropic.DefaultHttpxClient(transport=adapter, trust_env=False)
@@ -75,6 +78,7 @@ def connect_async(
     clock: Callable[[], float] | None = None,
     repeat: int | None = None,
     replies: Replies | None = None,
+    sizes: Sizes = None,
 ) -> anthropic.AsyncAnthropic:
     """Return a real `anthropic.AsyncAnthropic`, with the arguments and the promises of `connect`.
 
@@ -85,7 +89,7 @@ def connect_async(
     A call cancelled while it waits costs nothing. One cancelled after it was sent counts at its worst case,
     since it may have been billed. Sync and async clients replay each other's recordings.
     """
-    chosen = _source(source, recordings, budget_usd, base_url, clock, replies)
+    chosen = _source(source, recordings, budget_usd, base_url, clock, replies, sizes)
     network = anthropic.DefaultAsyncHttpxClient(**_network_options(base_url)) if source == "live" else None
     adapter = AsyncAdapter(chosen, network)
     http = anthropic.DefaultAsyncHttpxClient(transport=adapter, trust_env=False)
@@ -141,6 +145,7 @@ def _source(
     base_url: str | None,
     clock: Callable[[], float] | None,
     replies: Replies | None,
+    sizes: Sizes,
 ) -> Source:
     if name not in SOURCES:
         raise ValueError(f"source must be one of {', '.join(SOURCES)}, not {name!r}.")
@@ -152,9 +157,9 @@ def _source(
                 "The simulator neither replays nor records, so it takes no recordings. "
                 'Use source "recorded" or "live", or pass the folder as replies to rehearse with it.'
             )
-        return Simulated(clock=clock, replies=replies)
-    if replies is not None:
-        raise ValueError(f'replies are for the source "simulated", not {name!r}.')
+        return Simulated(clock=clock, replies=replies, sizes=sizes)
+    if replies is not None or sizes is not None:
+        raise ValueError(f'sizes and replies are for the source "simulated", not {name!r}.')
     folder = Recordings(recordings or data_folder() / "recordings")
     if name == "live":
         if budget_usd is None:

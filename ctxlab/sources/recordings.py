@@ -17,7 +17,6 @@ from urllib.parse import urlsplit
 
 from ctxlab.sources import parts
 from ctxlab.sources.recording_file import (
-    FORMAT_VERSION,
     Call,
     CallLine,
     DamagedRecording,
@@ -26,7 +25,7 @@ from ctxlab.sources.recording_file import (
     Writer,
 )
 
-__all__ = ["FORMAT_VERSION", "Call", "DamagedRecording", "Query", "RecordingFile", "Recordings"]
+__all__ = ["Call", "DamagedRecording", "Query", "Recordings"]
 
 # These change how an answer travels or is filed, not what it says.
 _NOT_IN_THE_KEY = ("stream", "metadata")

@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -41,19 +40,19 @@ class Said(NamedTuple):
     def of(cls, content: Sequence[Json]) -> "Said":
         text = "".join("".join(block["text"].split()) for block in content if block["type"] == "text")
         calls = [block for block in content if block["type"] == "tool_use"]
-        gist = [text, [(call["name"], call["input"]) for call in calls]]
+        gist: list[Any] = [(call["name"], call["input"]) for call in calls] + ([text] if text else [])
+        # A turn that paused may hold neither. A summary alone is no turn, and has no gist.
+        gist = gist or [block["type"] for block in content if block["type"] != "compaction"]
         summaries = (block.get("content") or "" for block in content if block["type"] == "compaction")
         return cls(
-            msgspec.json.encode(gist, order="sorted") if text or calls else b"",
+            msgspec.json.encode(gist, order="sorted") if gist else b"",
             tuple(call.get("id", "") for call in calls),
             "".join(summaries),
         )
 
 
 def said_in(messages: Iterable[Mapping[str, Any]]) -> list[Said]:
-    """The replies in a conversation. The API joins assistant messages that follow each other."""
-    runs = groupby(messages, lambda message: message["role"] == "assistant")
-    return [Said.of([b for message in run for b in content_of(message)]) for replied, run in runs if replied]
+    return [Said.of(content_of(message)) for message in messages if message["role"] == "assistant"]
 
 
 @dataclass(eq=False)

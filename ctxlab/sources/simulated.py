@@ -13,8 +13,9 @@ import msgspec
 
 from ctxlab.accounting import models, rules
 from ctxlab.accounting.cache import Cache
+from ctxlab.accounting.content import Json
 from ctxlab.accounting.diagnose import Served, first_difference
-from ctxlab.accounting.parts import Json, Request, Sizes
+from ctxlab.accounting.parts import Request, Sizes
 from ctxlab.accounting.policies import Policy
 from ctxlab.accounting.request import blocks_of, require_no_server_passes
 from ctxlab.accounting.serve import after_edits, bill_input

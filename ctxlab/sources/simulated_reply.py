@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ctxlab.accounting import rules
+from ctxlab.accounting.content import Json
 from ctxlab.accounting.measure import content_tokens
-from ctxlab.accounting.parts import Json, Request, content_parts
+from ctxlab.accounting.parts import Request, content_parts
 from ctxlab.accounting.policies import Policy, at_least
 from ctxlab.accounting.request import SEARCH_TOOLS, thinking_type
 from ctxlab.accounting.serve import after_edits, continued
