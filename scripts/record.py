@@ -30,10 +30,8 @@ if __name__ == "__main__":
     parser.add_argument("experiments", nargs="+", choices=EXPERIMENTS)
     parser.add_argument("--base-url", default="http://127.0.0.1:8080")
     arguments = parser.parse_args()
+    local = {"budget_usd": 0, "base_url": arguments.base_url, "api_key": "none"}
     for name in arguments.experiments:
-        folder = SHIPPED_RECORDINGS / MODEL / name
-        EXPERIMENTS[name](
-            ctxlab.connect(
-                "live", budget_usd=0, base_url=arguments.base_url, api_key="none", recordings=folder
-            )
-        )
+        client = ctxlab.connect("live", recordings=SHIPPED_RECORDINGS / MODEL / name, **local)
+        # On a slow processor, reading the longest document takes far more than the usual time-out.
+        EXPERIMENTS[name](client.with_options(timeout=4 * 3_600))

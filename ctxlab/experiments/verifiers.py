@@ -128,8 +128,8 @@ def generate_and_verify(
 
     Every verifier starts from the same first drafts. A failed call ends a task, unscored from there on.
     """
-    if rounds < 1:
-        raise ValueError(f"rounds must be at least 1, not {rounds}.")
+    if not (tasks and verifiers and rounds >= 1):
+        raise ValueError("The experiment needs at least one task, one verifier and one round.")
 
     rows: list[dict[str, Any]] = []
 
