@@ -27,6 +27,7 @@ RULES_ONLY_ERROR = {
     "model-switch-broken-line": 0.200,
     "inline-sidechains": 0.079,
 }
+DOCS = (Path(__file__).parents[1] / "docs" / "audit.md").read_text(encoding="utf-8")
 CREDITS = {
     "long-session-1h-cache": "Computed from a log published by Entire Inc. (github.com/entireio/git-sync, "
     "commit 8e24a4e9214e, MIT licence).",
@@ -115,10 +116,16 @@ def test_a_team_s_gzipped_logs(shared):
 
 def test_the_back_test_is_as_the_docs_give_it(shared):
     found = compactions.back_test(audited(shared / "fleet")[2])
-    docs = (Path(__file__).parents[1] / "docs" / "audit.md").read_text(encoding="utf-8")
     for name in ("calibrated", "summary_alone"):
-        assert f"| {found[name]['median_error']:.1%} | {found[name]['bias']:+.1%} |".replace("-", "−") in docs
-    assert f"{found['within_range']} of the {found['compactions']}" in docs
+        assert f"| {found[name]['median_error']:.1%} | {found[name]['bias']:+.1%} |".replace("-", "−") in DOCS
+    assert f"{found['within_range']} of the {found['compactions']}" in DOCS
+
+
+def test_the_calibration_is_as_the_docs_give_it():
+    published = compactions.published()
+    for measure, written in {"tokens": ",", "reread": ",", "prefix_cached": ".0%"}.items():
+        assert " | ".join(format(getattr(case, measure), written) for case in published.cases) in DOCS
+    assert f"from {published.compactions} compactions" in DOCS and f"about {published.headroom:,}" in DOCS
 
 
 def profile_of(folder):

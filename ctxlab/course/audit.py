@@ -76,11 +76,11 @@ def session_in(path: Any, session: Any = None) -> Session:
     threads = sorted(read_threads(bill), key=lambda thread: -thread.usd)
     if not threads or not threads[0].usd:
         raise ValueError(f"Session {session} holds no request with a price.")
-    scope = [
-        f"This is session {threads[0].session}, out of {len(whole['by_session']):,} that cost "
-        f"{views.dollars(whole['total']['usd'])} in all.",
-        *bill_report(bill)["lower_bound_because"],
-    ]
+    scope = [f"This is session {threads[0].session}.", *bill_report(bill)["lower_bound_because"]]
+    if (sessions := len(whole["by_session"])) > 1:
+        scope.append(
+            f"The path holds {sessions:,} sessions, which cost {views.dollars(whole['total']['usd'])}."
+        )
     return Session(threads, scope=" ".join(scope))
 
 
