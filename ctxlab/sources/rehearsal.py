@@ -18,7 +18,8 @@ import msgspec
 from ctxlab.accounting.content import Json, as_dict, content_of
 from ctxlab.accounting.parts import content_parts
 from ctxlab.sources import wire
-from ctxlab.sources.recordings import Call, Recordings
+from ctxlab.sources.recording_file import Call
+from ctxlab.sources.recordings import Recordings
 
 type Replies = Sequence[str | Sequence[Any]] | Path | str
 
