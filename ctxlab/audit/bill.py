@@ -1,6 +1,6 @@
 """Count every response once, in the session that paid for it, and add up."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import date, timedelta
@@ -8,13 +8,26 @@ from functools import cache
 from math import fsum, inf
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ctxlab.accounting.usage import Usage
 from ctxlab.audit.exchange import Exchange
 from ctxlab.audit.readers.lines import Skipped
 
 UNDATED = "undated"
+
+
+class Subtotal(NamedTuple):
+    session: str
+    project: str
+    model: str
+    day: str
+    subagent: bool
+    requests: int
+    unpriced: int
+    usage: Usage
+    usd: float
+    final: bool
 
 
 @dataclass
@@ -69,31 +82,46 @@ def grouped[T, K](items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]
     return groups
 
 
-def totals(exchanges: Sequence[Exchange]) -> dict[str, Any]:
+def totals(parts: Sequence[Subtotal]) -> dict[str, Any]:
     """`usd` covers the priced requests, and is None if there are only unpriced ones."""
-    prices = [each.usd for each in exchanges if each.usd is not None]
-    usage = Usage(*map(sum, zip(*[each.usage for each in exchanges], strict=True)))
+    requests, unpriced = sum(each.requests for each in parts), sum(each.unpriced for each in parts)
+    usage = _added_up(each.usage for each in parts)
     return {
-        "requests": len(exchanges),
+        "requests": requests,
         **usage._asdict(),
-        "usd": round(fsum(prices), 9) if prices or not exchanges else None,
+        "usd": round(fsum(each.usd for each in parts), 9) if unpriced < requests or not requests else None,
         "cache_hit_rate": usage.cache_read / (usage.prompt or 1),
-        "unpriced_requests": len(exchanges) - len(prices),
-        "output_is_lower_bound": not all(each.final for each in exchanges),
+        "unpriced_requests": unpriced,
+        "output_is_lower_bound": not all(each.final for each in parts),
     }
+
+
+def subtotals(exchanges: Sequence[Exchange]) -> Iterator[Subtotal]:
+    """One pass over the exchanges, from which every table of totals is made."""
+    groups = grouped(exchanges, lambda e: (e.session, e.project, e.model, day_of(e.at), e.subagent))
+    for key, group in groups.items():
+        prices = [each.usd for each in group if each.usd is not None]
+        usage, final = _added_up([each.usage for each in group]), all(each.final for each in group)
+        yield Subtotal(*key, len(group), len(group) - len(prices), usage, fsum(prices), final)
+
+
+def _added_up(usages: Iterable[Usage]) -> Usage:
+    return Usage(*map(sum, zip(*usages, strict=True)))
 
 
 def counted_once(sightings: Sequence[Exchange]) -> list[Exchange]:
     """Each response once. A forked or resumed session's file repeats those of the session it came from."""
-    responses = [
-        same for group in grouped(sightings, attrgetter("id")).values() for same in _told_apart(group)
-    ]
+    responses: list[list[Exchange]] = []
+    for group in grouped(sightings, attrgetter("id")).values():
+        responses += _told_apart(group) if len(group) > 1 else [group]
+    if len(responses) == len(sightings):
+        return list(sightings)
     # An original went on before its copy did, or else did not go on at all.
     went_on: dict[str, float] = {}
-    for first, *others in responses:
-        if not others and (first.at or 0) < went_on.get(first.file, inf):
+    for first in (same[0] for same in responses if len(same) == 1):
+        if (first.at or 0) < went_on.get(first.file, inf):
             went_on[first.file] = first.at or 0
-    sizes = {file: len(group) for file, group in grouped(sightings, attrgetter("file")).items()}
+    sizes = Counter(map(attrgetter("file"), sightings))
     kept = []
     for same in responses:
         if len(same) > 1:
@@ -107,7 +135,7 @@ def counted_once(sightings: Sequence[Exchange]) -> list[Exchange]:
 def _told_apart(sightings: list[Exchange]) -> Iterator[list[Exchange]]:
     """The sightings of each response that has this id. Some gateways give every response the same one."""
     first = sightings[0]
-    if len(sightings) == 1 or all(
+    if all(
         each.usage.prompt == first.usage.prompt or (first.request_id and each.request_id == first.request_id)
         for each in sightings
     ):

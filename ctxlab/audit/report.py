@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from ctxlab.accounting.content import Json
-from ctxlab.audit.bill import UNDATED, Bill, day_of, grouped, totals
+from ctxlab.audit.bill import UNDATED, Bill, grouped, subtotals, totals
 from ctxlab.audit.read import read_bill, read_threads
 from ctxlab.audit.readers.claude_code import SUMMARISER
 from ctxlab.audit.readers.lines import Lines
@@ -43,25 +43,26 @@ def _plain(value: Any) -> Any:
 
 
 def bill_report(bill: Bill) -> Json:
-    exchanges = bill.exchanges
-
-    def dearest_first(rows: Json) -> Json:
-        return dict(sorted(rows.items(), key=lambda row: (-(row[1]["usd"] or 0), row[0])))
+    exchanges, parts = bill.exchanges, list(subtotals(bill.exchanges))
 
     def by(attribute: str) -> Json:
-        return dearest_first(
-            {k: totals(group) for k, group in grouped(exchanges, attrgetter(attribute)).items()}
-        )
+        rows = {name: totals(group) for name, group in grouped(parts, attrgetter(attribute)).items()}
+        return dict(sorted(rows.items(), key=lambda row: (-(row[1]["usd"] or 0), row[0])))
 
-    sessions = {
-        name: totals(group) | {"project": group[0].project, "day": min(day_of(each.at) for each in group)}
-        for name, group in grouped(exchanges, attrgetter("session")).items()
-    }
-    days = {day: totals(group) for day, group in sorted(grouped(exchanges, lambda e: day_of(e.at)).items())}
-    total, by_model, dated = totals(exchanges), by("model"), [day for day in days if day != UNDATED]
-    subagents = totals([each for each in exchanges if each.subagent])
+    total, by_model, sessions, days = (
+        totals(parts),
+        by("model"),
+        by("session"),
+        dict(sorted(by("day").items())),
+    )
+    for part in sorted(parts, key=attrgetter("day"), reverse=True):
+        sessions[part.session] |= {"project": part.project, "day": part.day}
+    dated = [day for day in days if day != UNDATED]
+    subagents = totals([part for part in parts if part.subagent])
     unpriced = [name for name, row in by_model.items() if row["unpriced_requests"]]
-    unlogged = len(bill.compactions) - len({e.thread for e in exchanges if e.thread.startswith(SUMMARISER)})
+    unlogged = len(bill.compactions) - sum(
+        name.startswith(SUMMARISER) for name in {e.thread for e in exchanges}
+    )
     shortfalls = {
         "The log may hold only part of some output counts.": total["output_is_lower_bound"],
         f"Compactions whose own call is not in the logs: {unlogged:,}.": unlogged > 0,
@@ -74,7 +75,7 @@ def bill_report(bill: Bill) -> Json:
     reasons = [reason for reason, applies in shortfalls.items() if applies]
     return {
         "version": REPORT_VERSION,
-        "evidence": evidence(each.simulated for each in exchanges),
+        "evidence": evidence({each.simulated for each in exchanges}),
         "period": {"from": dated[0], "to": dated[-1]} if dated else None,
         "total": total | {"usd_is_lower_bound": bool(reasons)},
         "lower_bound_because": reasons,
@@ -84,7 +85,7 @@ def bill_report(bill: Bill) -> Json:
         "by_model": by_model,
         "by_project": by("project"),
         "by_day": days,
-        "by_session": dearest_first(sessions),
+        "by_session": sessions,
     }
 
 

@@ -89,7 +89,8 @@ def exchanges(lines: Lines, depth: Depth) -> Iterator[Exchange]:
     name, project = lines.name, ""
     for line in _calls_before_results(lines) if threads else lines.records(_Line):
         session, new = line.session_id or line.stream_session or name, None
-        project = project or PureWindowsPath(line.cwd or "").name  # It takes either kind of slash.
+        if not project and line.cwd:
+            project = PureWindowsPath(line.cwd).name  # It takes either kind of slash.
         if line.type == "user":
             responses.user_turns += 1
         elif line.type == "assistant":
@@ -124,7 +125,8 @@ class _Responses:
         key = message.id or line.request_id or line.uuid
         key = key or sha256(msgspec.json.encode([session, message])).hexdigest()
         sighting = (key, message.usage, message.stop_reason, message.diagnostics, session)
-        if _FALLBACK.search(message.content):  # Such a block says whether a declined attempt was free.
+        # A fallback block says whether a declined attempt was free.
+        if _FALLBACK.search(message.content):
             self._fallbacks[key] = _decoded(message.content)
         elif sighting == self._previous:
             return None
@@ -156,7 +158,7 @@ class _Responses:
             copied=bool(line.forked_from),
             detail=Detail(response, None, line.number) if keep else None,
         )
-        exchange = self._continued_by(seen) or seen
+        exchange = (key in self._latest and self._continued_by(seen)) or seen
         self._latest[key] = exchange, self.user_turns
         if detail := exchange.detail:
             detail.response["diagnostics"] = _decoded(message.diagnostics) or detail.response.get(
@@ -171,8 +173,8 @@ class _Responses:
 
     def _continued_by(self, seen: Exchange) -> Exchange | None:
         """Under a reused id, the next response has another prompt and comes after a user's turn."""
-        earlier, turns = self._latest.get(seen.id, (None, 0))
-        if earlier is None or earlier.usage.prompt == seen.usage.prompt:
+        earlier, turns = self._latest[seen.id]
+        if earlier.usage.prompt == seen.usage.prompt:
             return earlier
         same_request = seen.request_id and seen.request_id == earlier.request_id
         return earlier if same_request or turns == self.user_turns else None

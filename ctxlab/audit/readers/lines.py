@@ -68,7 +68,8 @@ class Lines:
             position, indented = self.start and file.seek(self.start - 1) + _rest_of_line(file), False
             try:
                 while position < self.end and (line := file.readline(MAX_LINE)):
-                    indented = indented or (not position and line.removeprefix(BOM_UTF8).rstrip() == b"{")
+                    if not position:
+                        indented = line.removeprefix(BOM_UTF8).rstrip() == b"{"
                     position += len(line)
                     self.count += 1
                     if indented and line.strip():

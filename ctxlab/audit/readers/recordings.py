@@ -14,7 +14,8 @@ def recognises(record: Json) -> bool:
 
 def exchanges(lines: Lines, depth: Depth) -> Iterator[Exchange]:
     """A call's line holds its whole response, so damage elsewhere loses nothing of the bill."""
-    from ctxlab.sources.recordings import DamagedRecording, Recordings
+    from ctxlab.sources.recording_file import DamagedRecording
+    from ctxlab.sources.recordings import Recordings
 
     def damaged(_: object, line: int, why: object) -> None:
         lines.skipped.append(Skipped(str(lines.path), line, str(why)))
