@@ -1,7 +1,9 @@
 """The sweep runner, directly and through batches."""
 
 import json
+import os
 import random
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
@@ -14,7 +16,7 @@ from ctxlab.experiments.intervals import accuracy, interval
 from ctxlab.experiments.scoring import score_value, text_of
 from ctxlab.experiments.sweep import Trial, plan, sweep
 from ctxlab.paths import data_folder
-from ctxlab.sources import batches, wire
+from ctxlab.sources import batches, live, source, wire
 from ctxlab.sources.budget import BudgetExceeded
 from ctxlab.sources.client import spent
 from ctxlab.sources.recorded import NotRecorded
@@ -406,3 +408,56 @@ def test_a_batch_is_not_paid_for_without_the_mcp_token_that_it_needs(server):
     with pytest.raises(ValueError, match="MCP tokens"):
         sweep(server.connect(50), trials(1, betas=[], mcp_servers=mcp), batch=True)
     assert not server.requests
+
+
+def test_a_direct_call_waits_for_the_batch_that_holds_its_request(server, monkeypatch):
+    submitted, paused = threading.Event(), threading.Event()
+
+    def poll(seconds):
+        submitted.set()
+        paused.wait(5)
+        server.batches_end = True
+
+    def noticed():
+        for pause in source.pauses():
+            yield pause
+            paused.set()
+
+    monkeypatch.setattr(batches, "sleep", poll)
+    monkeypatch.setattr(live, "pauses", noticed)
+    server.answer, server.batches_end = echo, False
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(sweep, server.connect(), trials(2), batch=True)
+        assert submitted.wait(20)
+        direct = server.connect()
+        assert text_of(direct.messages.create(**ask("1"))) == "1"
+    assert [path for path, _, _ in server.requests] == [BATCHES] and spent(direct) == 0
+
+
+def test_a_direct_call_names_the_batch_that_nobody_is_collecting(server):
+    server.batch = lambda name: "drop"
+    with pytest.raises(anthropic.APIConnectionError):
+        sweep(server.connect(), trials(2), batch=True)
+    (note,) = data_folder().rglob("*.batch")
+    os.utime(note, (0, 0))
+    with pytest.raises(ValueError, match=f"already in a batch.*{note.name}"):
+        server.connect().messages.create(**ask("1"))
+    server.connect().messages.create(**ask("2"))
+    assert len(server.requests) == 2
+
+
+def test_a_batch_leaves_out_what_a_direct_call_is_buying(server, monkeypatch):
+    sent, waiting = threading.Event(), threading.Event()
+
+    def slowly(body, headers):
+        sent.set()
+        waiting.wait(5)
+        return echo(body, headers)
+
+    monkeypatch.setattr(batches, "sleep", lambda seconds: waiting.set())
+    server.answer = slowly
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(server.connect().messages.create, **ask("1"))
+        assert sent.wait(20)
+        rows = sweep(server.connect(), trials(3), batch=True)
+    assert list(rows.reply) == list("012") and batch_sizes(server) == [2]

@@ -17,7 +17,8 @@ from ctxlab.accounting.tokens import Uncountable
 from ctxlab.accounting.usage import multiplier, multiplier_of, price
 from ctxlab.experiments.scoring import Outcome
 from ctxlab.sources import wire
-from ctxlab.sources.batches import Wanted, custom_id
+from ctxlab.sources.batch_notes import custom_id
+from ctxlab.sources.batches import Wanted
 from ctxlab.sources.client import Client, adapter_of, live_destination
 from ctxlab.sources.live import Live
 from ctxlab.sources.recorded import REPEAT_HEADER, Recorded

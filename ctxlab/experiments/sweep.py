@@ -14,7 +14,8 @@ from ctxlab.accounting.usage import Usage, passes
 from ctxlab.experiments.plan import NOT_SCORABLE, Trial, estimate, plan, source_of, to_buy, unrecorded
 from ctxlab.experiments.scoring import as_outcome, text_of, unfinished
 from ctxlab.sources import wire
-from ctxlab.sources.batches import Batches, custom_id
+from ctxlab.sources.batch_notes import custom_id
+from ctxlab.sources.batches import Batches
 from ctxlab.sources.budget import NEVER_ARRIVED
 from ctxlab.sources.live import Live, mcp_tokens
 from ctxlab.sources.worst_case import charged

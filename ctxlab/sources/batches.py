@@ -1,13 +1,11 @@
-"""Records answers through the Message Batches API, at half price and without paying twice.
-
-A note in the recordings folder names each batch that is still owed, so any later run can collect it.
-"""
+"""Records answers through the Message Batches API, at half price and without paying twice."""
 
 import json
+import os
 import threading
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from time import sleep
 from typing import Any
@@ -16,24 +14,18 @@ import anthropic
 
 from ctxlab.accounting.usage import BATCH
 from ctxlab.sources import wire
+from ctxlab.sources.batch_notes import UNCONFIRMED, Notes
 from ctxlab.sources.budget import cost_nothing
-from ctxlab.sources.live import Live
-from ctxlab.sources.recording_file import write_privately
-from ctxlab.sources.recordings import Query, destination_of, host_of, went_to
+from ctxlab.sources.live import Live, claim_on
+from ctxlab.sources.recordings import Query, destination_of
 from ctxlab.sources.source import pauses
 from ctxlab.sources.worst_case import charged, worst_case
 
 POLL_SECONDS = 20.0
-NOTE_VERSION = 1
 _MOST_REQUESTS, _MOST_BYTES = 100_000, 200_000_000
 _NO_RESULT = "no result in its batch"
-_UNCONFIRMED = "unconfirmed-"
 
 type Wanted = Mapping[str, tuple[Query, int]]
-
-
-def custom_id(query: Query, repeat: int) -> str:
-    return f"{query.key}-{repeat}"
 
 
 class Batches:
@@ -42,6 +34,7 @@ class Batches:
     def __init__(self, client: anthropic.Anthropic, live: Live) -> None:
         self._client, self._live = client, live
         self._destination = destination_of(str(client.base_url))
+        self._notes = Notes(live.recordings.folder, self._destination)
 
     def resume(self, wanted: Wanted, batch_id: str | None = None) -> bool:
         """Collect whatever earlier batches hold for the `wanted` requests. Returns whether there were any."""
@@ -54,9 +47,9 @@ class Batches:
                     f"Batch {batch_id} holds none of the requests that are missing. "
                     "Check the id, or leave batch_id out to pay for them."
                 )
-            self._cross_off(held, f"{_UNCONFIRMED}*.batch")
+            self._cross_off(held, f"{UNCONFIRMED}*.batch")
             self._cross_off(held, f"{batch_id}.batch")
-        while any(self._notes(wanted)):
+        while any(self._notes.owing(wanted)):
             with self._one_at_a_time():  # Or a batch that is being submitted would look abandoned.
                 owing = self._next_owing(wanted)
             if owing:
@@ -69,21 +62,21 @@ class Batches:
         failures: dict[str, str] = {}
         while True:
             with self._one_at_a_time():
-                missing = {
-                    name: request
-                    for name, request in wanted.items()
-                    if name not in failures and not self._live.find(*request, self._destination)
-                }
+                missing = self._unrecorded({name: wanted[name] for name in wanted if name not in failures})
                 if not missing:
                     return failures
                 # Another kernel may have submitted some of them meanwhile.
-                note, owed = self._next_owing(missing) or self._create(self._first_chunk(missing))
-            failures |= self._collect_noted(note, owed)
+                owing = self._next_owing(missing) or self._create(self._first_chunk(missing))
+            if owing:
+                failures |= self._collect_noted(*owing)
+
+    def _unrecorded(self, wanted: Wanted) -> Wanted:
+        return {name: each for name, each in wanted.items() if not self._live.find(*each, self._destination)}
 
     @contextmanager
-    def _one_at_a_time(self) -> Iterator[None]:
+    def _one_at_a_time(self, name: str = "batch notes") -> Iterator[None]:
         for pause in pauses():
-            with self._live.recordings.claim("batch notes", threading.get_ident()) as claimed:
+            with self._live.recordings.claim(name, threading.get_ident()) as claimed:
                 if claimed:
                     yield
                     return
@@ -103,16 +96,25 @@ class Batches:
             chunk[name] = (query, repeat)
         return chunk
 
-    def _create(self, chunk: Wanted) -> tuple[Path, Wanted]:
+    def _announce(self, note: Path, chunk: Wanted) -> Wanted:
+        """Write the note, which stops new direct calls. Those under way finish, and are left out of it."""
+        self._notes.write(note, chunk)
+        left: Wanted = {}
+        try:
+            for request in chunk.values():
+                with self._one_at_a_time(claim_on(*request, self._destination)):
+                    pass
+            left = self._unrecorded(chunk)
+        finally:
+            self._notes.write(note, left)
+        return left
+
+    def _create(self, chunk: Wanted) -> tuple[Path, Wanted] | None:
+        self._live.recordings.require_room(sum(len(json.dumps(query.body)) for query, _ in chunk.values()))
+        note = self._notes.folder / f"{UNCONFIRMED}{uuid.uuid4().hex}.batch"
+        if not (chunk := self._announce(note, chunk)):
+            return None
         requests: Any = [{"custom_id": name, "params": query.body} for name, (query, _) in chunk.items()]
-        self._live.recordings.require_room(len(json.dumps(requests)))
-        note = self._live.recordings.folder / f"{_UNCONFIRMED}{uuid.uuid4().hex}.batch"
-        facts = {
-            "version": NOTE_VERSION,
-            "host": host_of(self._destination),
-            "destination": self._destination,
-        }
-        write_privately(note, json.dumps(facts | {"requests": sorted(chunk)}))
         worst = {name: BATCH * worst_case(query.body) for name, (query, _) in chunk.items()}
         betas = ",".join(next(iter(chunk.values()))[0].betas)
         try:
@@ -145,6 +147,8 @@ class Batches:
         """Record and charge the batch's answers. Returns why each other wanted request has none."""
         batches, live = self._client.messages.batches, self._live
         while (batch := batches.retrieve(batch_id)).processing_status != "ended":
+            with suppress(OSError):  # Tells direct calls that the batch is worth waiting for.
+                os.utime(self._notes.folder / f"{batch_id}.batch")
             sleep(POLL_SECONDS)
         failures = dict.fromkeys(wanted, _NO_RESULT)
         for entry in batches.results(batch_id):
@@ -154,56 +158,31 @@ class Batches:
             result: Any = entry.result.to_dict(mode="json", warnings=False)
             if result["type"] != "succeeded":
                 detail = wire.error_message(result.get("error"))
-                usd, failures[name] = (
-                    0.0,
-                    f"{result['type']} in its batch" + (f": {detail}" if detail else ""),
-                )
+                failures[name] = f"{result['type']} in its batch" + (f": {detail}" if detail else "")
+                usd = 0.0
             elif wire.is_answer(query.path, message := result["message"]):
                 if not live.find(query, repeat, self._destination):
                     live.recordings.add(query, repeat, self._destination, batch.created_at, 200, message)
                 usd = charged(query.body, message)
                 del failures[name]
             else:
-                usd, failures[name] = (
-                    BATCH * worst_case(query.body),
-                    "its result in the batch is not a message",
-                )
+                failures[name] = "its result in the batch is not a message"
+                usd = BATCH * worst_case(query.body)
             live.budget.charge(usd - live.uncollected.pop(name, 0.0))
         return failures
 
     def _next_owing(self, wanted: Wanted) -> tuple[Path, Wanted] | None:
-        for note, facts in self._notes(wanted):
-            if note.name.startswith(_UNCONFIRMED):
+        for note, owed in self._notes.owing(wanted):
+            if note.name.startswith(UNCONFIRMED):
                 raise ValueError(
                     "A run stopped while submitting these requests, so a batch may exist. If "
                     "client.messages.batches.list() shows it, pass its id as batch_id. "
                     f"If not, delete {note}."
                 )
-            return note, {name: wanted[name] for name in facts["requests"] if name in wanted}
+            return note, {name: wanted[name] for name in owed if name in wanted}
         return None
 
     def _cross_off(self, names: set[str], pattern: str) -> None:
         with self._one_at_a_time():
-            for note, facts in self._notes(names, pattern):
-                if rest := sorted(set(facts["requests"]) - names):
-                    write_privately(note, json.dumps(facts | {"requests": rest}))
-                else:
-                    note.unlink()
-
-    def _notes(self, names: Wanted | set[str], pattern: str = "[!.]*.batch") -> Iterator[tuple[Path, Any]]:
-        """The notes of batches at this destination that owe any of the named requests."""
-        for note in sorted(self._live.recordings.folder.glob(pattern)):
-            try:
-                facts = json.loads(note.read_bytes())
-                if facts["version"] != NOTE_VERSION:
-                    raise ValueError(f"format version {facts['version']} needs a newer ctxlab")
-                here = went_to(self._destination, facts.get("destination", ""), facts["host"])
-                owes = here and any(name in names for name in facts["requests"])
-            except FileNotFoundError:  # Another kernel has just collected it.
-                continue
-            except (ValueError, KeyError, TypeError) as error:
-                raise ValueError(
-                    f"{note} cannot be read ({error}). Delete it, and pass its name as batch_id."
-                ) from None
-            if owes:
-                yield note, facts
+            for note, owed in self._notes.owing(names, pattern):
+                self._notes.write(note, set(owed) - names)

@@ -13,6 +13,7 @@ import httpx2
 from ctxlab.accounting import models
 from ctxlab.accounting.usage import BATCH
 from ctxlab.sources import wire
+from ctxlab.sources.batch_notes import Notes, custom_id
 from ctxlab.sources.budget import FREE_STATUSES, Budget, BudgetExceeded, Reservation
 from ctxlab.sources.recorded import Repeats
 from ctxlab.sources.recordings import Call, Query, Recordings
@@ -24,7 +25,7 @@ _FREE_TO_POST = ("/v1/files", "/v1/skills", f"{BATCHES}/")
 # Refusals of the request itself. They are kept so that a replay fails the same way; a live run asks again.
 _REJECTED = (400, 413)
 _THREAD_LOST = (404, 409)  # The SDK answers these with a new thread, and so must a replay.
-_SECRET_HEADER = re.compile("auth|key|token|secret|cookie")
+_SECRET_HEADER = re.compile("auth|key|token|secret|cookie|pass|credential|signature|jwt")
 
 
 class Purchase:
@@ -138,15 +139,18 @@ class Live:
         The claim and the money are taken together or not at all, so two calls never wait for each other.
         """
         usd = worst_case(self.recordings.unthreaded(ask.query.body)) if ask.path == wire.MESSAGES else 0.0
-        name, waits = f"{ask.destination} {ask.query.key} {repeat}", pauses()
+        name, waits = claim_on(ask.query, repeat, ask.destination), pauses()
+        notes = Notes(self.recordings.folder, ask.destination)
         while True:
             with ExitStack() as attempt:
                 worth_trying = not self.budget.is_worth_waiting_for(usd, ask.caller)
                 if worth_trying and attempt.enter_context(self.recordings.claim(name, ask.caller)):
+                    # In this order, since a sweep records a reply before it crosses it off its note.
+                    in_batch = notes.will_bring(custom_id(ask.query, repeat))
                     if call := self.find(ask.query, repeat, ask.destination):
                         return call
                     self.recordings.require_room(len(ask.http.content))
-                    if reservation := self.budget.try_to_reserve(usd, ask.caller):
+                    if not in_batch and (reservation := self.budget.try_to_reserve(usd, ask.caller)):
                         held.enter_context(attempt.pop_all())
                         return held.enter_context(reservation)
             yield next(waits)
@@ -156,6 +160,11 @@ class Live:
             self.recordings.add(ask.query, repeat, ask.destination, sent, status, body, mcp_tokens(ask.body))
         except OSError as error:
             warnings.warn(f"A reply could not be saved in {self.recordings.folder}: {error}", stacklevel=2)
+
+
+def claim_on(query: Query, repeat: int, destination: str) -> str:
+    """The name that a call claims while it buys this reply."""
+    return f"{destination} {query.key} {repeat}"
 
 
 def _other_worst_case(ask: Ask) -> float:
@@ -176,10 +185,12 @@ def mcp_tokens(request: wire.Json) -> list[str]:
 def _is_a_rejection_to_keep(ask: Ask, status: int, body: wire.Json) -> bool:
     """Gateways quote requests in their errors, shortened or escaped, and recordings get shared."""
     statuses = _REJECTED + _THREAD_LOST if ask.body.get("thread") else _REJECTED
-    if status not in statuses or not body or mcp_tokens(ask.body):
+    if status not in statuses or not body or ask.body.get("mcp_servers"):
         return False
     private = [text.split(" ")[-1] for name, text in ask.http.headers.items() if _SECRET_HEADER.search(name)]
     private += [str(value) for value in (ask.body.get("metadata") or {}).values()]
-    private += [ask.http.url.password, ask.http.url.path.removesuffix(ask.path)]
+    url = ask.http.url
+    private += [url.username, url.password, url.path.removesuffix(ask.path)]
+    private += [value for name, value in url.params.multi_items() if name != "beta"]
     said = json.dumps(body, ensure_ascii=False)
     return not any(text and text in said for text in private)
