@@ -11,6 +11,7 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import anthropic
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -20,6 +21,7 @@ import ctxlab
 from ctxlab.paths import SHIPPED_RECORDINGS
 from ctxlab.sources import parts
 from ctxlab.sources.client import adapter_of
+from ctxlab.sources.recorded import NotRecorded
 from ctxlab.sources.recordings import Recordings
 
 JSON = st.recursive(
@@ -297,3 +299,43 @@ def test_a_reader_that_passes_over_damage_gets_every_reply_and_no_wrong_request(
     path.write_bytes(b"".join([*lines[:3], b"<<<<<<<\n", *lines[4:]]))
     calls = Recordings(path, on_damage=lambda file, line, reason: damage.append((file, line))).calls()
     assert [call.has_request for call in calls] == [True, False, False] and damage == [(path, 4)]
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "https://mcp.test/s/{}/mcp",
+        "https://mcp.test/sse?key={}",
+        "https://me:{}@mcp.test",
+        "https://{}.mcp.test",
+    ],
+)
+def test_a_secret_in_an_mcp_url_is_not_stored_and_the_call_still_replays(server, tmp_path, url):
+    secret = "Zk81hQ0pLm42xYt7Wc"
+    request = ask(mcp_servers=[{"type": "url", "name": "tickets", "url": url.format(secret)}])
+    client = server.connect(50, recordings=tmp_path)
+    server.script = [
+        (400, {"error": {"message": f"Bad key {secret[:12]}..."}}),
+        message(f"Used {secret} today"),
+    ]
+    with pytest.raises(anthropic.BadRequestError):
+        client.beta.messages.create(**request)
+    client.beta.messages.create(**request)
+    assert not any(secret[:12] in file.read_text() for file in tmp_path.iterdir())
+    replayed = ctxlab.connect(recordings=tmp_path).beta.messages.create(**request)
+    assert replayed.content[0].text == "Used [removed] today"
+
+
+def test_an_error_that_quotes_a_key_in_the_query_is_not_stored(server, tmp_path):
+    server.script = [(400, {"error": {"message": "Cannot POST /v1/messages?code=hunter22"}})]
+    with pytest.raises(anthropic.BadRequestError):
+        server.connect(recordings=tmp_path).messages.create(**ask(), extra_query={"code": "hunter22"})
+    assert Recordings(tmp_path).calls() == []
+
+
+def test_a_replay_for_one_server_takes_no_shipped_reply_from_another(server, tmp_path, monkeypatch):
+    server.connect(recordings=tmp_path).messages.create(**ask())
+    monkeypatch.setattr("ctxlab.sources.client._shipped", lambda: Recordings(tmp_path))
+    assert ctxlab.connect().messages.create(**ask()).content[0].text == "reply 1"
+    with pytest.raises(NotRecorded, match=r"but not from gateway\.test"):
+        ctxlab.connect(base_url="https://gateway.test").messages.create(**ask())

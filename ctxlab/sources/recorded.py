@@ -43,7 +43,7 @@ class Repeats:
 
 
 class Recorded:
-    """Replays `recordings`, only those from `destination` if one is given, and then the `shipped` ones."""
+    """Replays `recordings`, and then the `shipped` ones. With a `destination`, only what came from there."""
 
     name = "recorded"
 
@@ -56,7 +56,7 @@ class Recorded:
 
     def find(self, query: Query, repeat: int, destination: str | None) -> Call | None:
         own = self.recordings.find(query.key, repeat, destination)
-        return own or (self._shipped.find(query.key, repeat) if self._shipped else None)
+        return own or (self._shipped.find(query.key, repeat, destination) if self._shipped else None)
 
     def answer(self, ask: Ask) -> Waiting[Reply]:
         yield from ()  # A replay waits for nothing.

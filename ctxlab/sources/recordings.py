@@ -4,6 +4,7 @@ import errno
 import hashlib
 import json
 import os
+import re
 import shutil
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,24 +14,19 @@ from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from ctxlab.sources import parts
-from ctxlab.sources.recording_file import (
-    Call,
-    CallLine,
-    DamagedRecording,
-    OnDamage,
-    RecordingFile,
-    Writer,
-)
-
-__all__ = ["Call", "DamagedRecording", "Query", "Recordings"]
+from ctxlab.sources.recording_file import Call, CallLine, OnDamage, RecordingFile, Writer
+from ctxlab.sources.recording_file import DamagedRecording as DamagedRecording
 
 # These change how an answer travels or is filed, not what it says.
 _NOT_IN_THE_KEY = ("stream", "metadata")
 _SPARE_BYTES = 4_000_000  # More than the longest reply.
 _SHORTEST_SECRET = 8  # Anything shorter is a placeholder, and could be an ordinary word in a reply.
+_REMOVED = "[removed]"
+# A piece of a URL that is long and is not just words, as a key is.
+_KEY_IN_A_URL = re.compile(r"(?=[\w%+~-]{16})[a-z_-]*+[\w%+~-]+")
 _claimed_by: dict[Path, int] = {}  # The thread or task behind each claim that this process holds.
 
 
@@ -130,8 +126,12 @@ class Recordings:
         response: dict[str, Any],
         secrets: Sequence[str] = (),
     ) -> None:
-        """Store a call, leaving out the `secrets` wherever they occur in it."""
-        request, response = _without(secrets, query.body), _without(secrets, response)
+        """Store a call, leaving out MCP servers' URLs, and the `secrets` wherever they occur in it."""
+        request = query.body
+        if servers := request.get("mcp_servers"):  # Hosted servers often take their key in the URL.
+            request = request | {"mcp_servers": [server | {"url": _REMOVED} for server in servers]}
+            secrets = [*secrets, *(key for server in servers for key in _keys_in_url(server))]
+        request, response = _without(secrets, request), _without(secrets, response)
         host = host_of(destination)
         call = CallLine(
             query.key, repeat, query.path, query.betas, host, sent, -1, status, response, destination
@@ -209,8 +209,16 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
+def _keys_in_url(server: Mapping[str, Any]) -> set[str]:
+    """The server's name is no key, and a reply that calls the server must keep it."""
+    keys = [
+        key for key in _KEY_IN_A_URL.findall(str(server.get("url"))) if key not in str(server.get("name"))
+    ]
+    return {*keys, *map(unquote, keys)}
+
+
 def _without(secrets: Sequence[str], value: dict[str, Any]) -> dict[str, Any]:
     for secret in secrets:
         if len(secret) >= _SHORTEST_SECRET:
-            value = json.loads(json.dumps(value).replace(json.dumps(secret)[1:-1], "[removed]"))
+            value = json.loads(json.dumps(value).replace(json.dumps(secret)[1:-1], _REMOVED))
     return value
