@@ -182,3 +182,20 @@ def test_copies_of_a_client_share_its_budget_and_other_clients_have_none(server)
     assert spent(client) == spent(client.with_options(max_retries=0)) == pytest.approx(0.00007)
     with pytest.raises(ValueError, match=r"needs a client from ctxlab\.connect"):
         spent(anthropic.Anthropic(api_key="dummy", base_url=server.url))
+
+
+def test_the_worst_case_covers_a_tool_that_is_referred_to_many_times():
+    schema = {"type": "object"}
+    found = {"name": "found", "description": " cat" * 2_000, "input_schema": schema, "defer_loading": True}
+    request = ask(tools=[{"name": "search", "input_schema": schema}, found])
+    call = {"type": "tool_use", "id": "a", "name": "search", "input": {}}
+    result = {
+        "type": "tool_result",
+        "tool_use_id": "a",
+        "content": [{"type": "tool_reference", "tool_name": "found"}],
+    }
+    request["messages"] += [
+        {"role": "assistant", "content": [call]},
+        {"role": "user", "content": [result]},
+    ] * 10
+    assert worst_case(request) > ctxlab.cost(ctxlab.connect("simulated").messages.create(**request)) > 0.02

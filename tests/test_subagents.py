@@ -171,3 +171,9 @@ def test_a_billed_failure_is_charged_even_though_its_retry_succeeds(server):
         team.budget.spent_usd == pytest.approx(ctxlab.spent(client))
         and team.budget.spent_usd > 10 * reply_usd
     )
+
+
+def test_the_budget_counts_what_extra_body_asks_for():
+    settings = {"model": "claude-opus-5-6", "max_tokens": 10, "extra_body": {"max_tokens": 100_000}}
+    tree = Tree(pytest.fail, settings, [Agent("lead", "Leads.", "Lead.")], budget_usd=1)
+    assert tree.run("lead", "Go.").stop == "budget_limit"

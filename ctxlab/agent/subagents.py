@@ -115,11 +115,12 @@ class Tree:
     def _create_within_budget(self, **request: Any) -> Any:
         if self._interrupted.is_set():
             raise Halt("interrupted")
+        sent = request | (request.get("extra_body") or {})
         try:
-            reservation = wait_for(self.budget.reserve(worst_case(request), threading.get_ident()))
+            reservation = wait_for(self.budget.reserve(worst_case(sent), threading.get_ident()))
             with reservation, reservation.covering_retries():
                 reply = self._create(**request)
-                reservation.usd = charged(request, reply.to_dict())
+                reservation.usd = charged(sent, reply.to_dict())
                 return reply
         except BudgetExceeded as error:
             if error.budget is self.budget:

@@ -1,6 +1,7 @@
 """The most that a request can cost, and what it did cost."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -40,7 +41,10 @@ def worst_case(request: Mapping[str, Any]) -> float:
         raise ValueError(f"max_tokens must be a whole number, zero or more, not {output!r}.")
     output = min(output, model.largest_window)
     passes = _SERVER_PASSES if served or request.get("mcp_servers") else 1
-    prompt = len(json.dumps(request, ensure_ascii=False).encode(errors="replace")) + (passes - 1) * output
+    prompt = _bytes(request) + (passes - 1) * output
+    # The server writes a tool's definition out at each reference to it.
+    references = Counter(str(item["tool_name"]) for item in objects if "tool_name" in item)
+    prompt += sum(_bytes(tool) * (n - 1) for tool in tools if (n := references[str(tool.get("name"))]) > 1)
     prompt += _TOOL_PROMPT * bool(tools) + _BUILT_IN_TOOL * len(built_in)
     for item in objects:
         if item.get("type") == "image" and isinstance(item.get("source"), dict):
@@ -79,6 +83,10 @@ def charged(request: Mapping[str, Any], response: Mapping[str, Any]) -> float:
         return usage.cost(
             {"model": request["model"], "usage": response["usage"] | {"iterations": iterations}}
         )
+
+
+def _bytes(value: Mapping[str, Any]) -> int:
+    return len(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
 
 
 def _hides_tokens(item: Mapping[str, Any]) -> bool:
