@@ -210,3 +210,11 @@ def test_only_the_descriptions_differ_between_styles():
     assert len({trial.request["system"] for trial in trials}) == 3
     assert len({repr(trial.request | {"system": ""}) for trial in trials}) == 120
     assert len({tuple(descriptions) for descriptions in description_styles().values()}) == 1
+
+
+@pytest.mark.parametrize("odd", ["SKILL.md", "odd/SKILL.md"])
+def test_a_stray_file_or_a_bad_escape_hides_no_skill(tmp_path, odd):
+    for name, description in {"a/SKILL.md": "A", "b/SKILL.md": "B", odd: r'"C:\Uffffffff"'}.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(f"---\ndescription: {description}\n---\nBody")
+    assert sorted(skill.description for skill in read_skills(tmp_path)) == [r'"C:\Uffffffff"', "A", "B"]

@@ -83,7 +83,8 @@ def _skills_under(top: Path) -> Iterator[Skill]:
             )
         if own:
             yield _skill_or_error(own[0])
-        else:
+        # A SKILL.md at the top of a library must not hide the Skills beside it.
+        if not own or (folder == top and any(top.glob("*/SKILL.md"))):
             waiting += [entry for entry in reversed(inner) if entry.name not in NOT_SEARCHED]
 
 
@@ -129,7 +130,7 @@ def _fields(front_matter: str) -> list[str]:
 
 
 def _yaml_texts(source: str) -> dict[str, str]:
-    with suppress(yaml.YAMLError):
+    with suppress(yaml.YAMLError, ValueError, OverflowError):  # The last two are from a bad \U escape.
         # BaseLoader builds no objects, and leaves `name: 2024` as text.
         if isinstance(fields := yaml.load(source, yaml.BaseLoader), dict):
             return {key: value for key, value in fields.items() if isinstance(value, str)}
