@@ -385,3 +385,10 @@ def test_memory_does_not_grow_with_the_log(piece):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 20 * len(piece)  # A fifth of the log.
+
+
+@pytest.mark.parametrize("labels", [("    Expected: ", "    Received: "), ("    + ", "    - ")])
+def test_two_long_values_are_shown_where_they_differ(labels):
+    values = [f'"{"x" * 6_000}{middle}{"y" * 6_000}"' for middle in ("tax=19", "tax=7")]
+    shown = output_filter.shorten("  ● the page\n\n" + "\n".join(map(str.__add__, labels, values)) + "\n")
+    assert "xtax=19y" in shown and "xtax=7y" in shown

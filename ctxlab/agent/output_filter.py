@@ -20,6 +20,7 @@ from typing import NamedTuple
 MAX_CHARACTERS = 9_500  # Claude Code cuts a failed command's output at about 10,000.
 GAP_CHARACTERS = 32  # Room for one "[lines ... omitted]".
 NARROW, WIDE = 400, 4_000  # A long line is shown narrow, and wide if there is room.
+LABEL = 40  # Room for what starts a line that is compared, such as "Expected:".
 RECENT_LINES, LAST_LINES = 200, 20
 MAX_RANK = 400  # Lines are shown in order of rank, lowest first. Past this there is never room.
 
@@ -90,6 +91,18 @@ def clip(line: str, width: int) -> str:
     return line if len(line) <= width else f"{line[: width - 105]} ... {line[-100:]}"
 
 
+def shared_start(first: str, second: str) -> int:
+    """How far two long lines agree after their labels, if their difference would be clipped away. Else 0."""
+    if (length := min(len(first), len(second))) <= NARROW or first[LABEL:] == second[LABEL:]:
+        return 0
+    same = next((n for n in range(LABEL, length) if first[n] != second[n]), length)
+    return same if same > NARROW / 2 else 0
+
+
+def skip_to(place: int, line: str) -> str:
+    return clip(f"{line[:LABEL]} ... {line[place - 100 :]}", WIDE)
+
+
 def indent(line: str) -> int:
     return len(line) - len(line.lstrip())
 
@@ -112,7 +125,7 @@ class Digest:
 
     def __init__(self) -> None:
         self.whole: list[str] | None = []  # Until the log has outgrown the report.
-        self.unfinished = ""
+        self.unfinished = self.previous = ""
         self.lines = 0
         self.recent: deque[str] = deque(maxlen=RECENT_LINES)
         self.ranked: dict[int, tuple[int, str]] = {}  # By line number.
@@ -129,10 +142,21 @@ class Digest:
                 self.whole = None
         if self.passage or any(sign.pattern.search(text) for sign in self.next_rank):
             for line in lines:
-                self.read(clip(line, WIDE))
-        else:
+                self.read(self.from_the_difference(line))
+        elif lines:
+            self.previous = lines[-1]
             self.lines += len(lines)
             self.recent.extend(clip(line, WIDE) for line in lines[-RECENT_LINES:])
+
+    def from_the_difference(self, line: str) -> str:
+        """Two long values, one under the other, are both cut to where they start to differ."""
+        previous, self.previous = self.previous, line
+        if not (place := shared_start(previous, line)):
+            return clip(line, WIDE)
+        self.recent[-1] = skip_to(place, previous)
+        if self.lines in self.ranked:
+            self.ranked[self.lines] = self.ranked[self.lines][0], self.recent[-1]
+        return skip_to(place, line)
 
     def read(self, line: str) -> None:
         self.lines += 1
