@@ -1,8 +1,11 @@
 import json
+import random
 import re
+from contextlib import suppress
 from statistics import mean
 
 import pytest
+import regex
 from scripted import Script, reply, use
 
 import ctxlab
@@ -157,3 +160,16 @@ def test_deferring_drops_cache_markers_and_leaves_the_originals_alone():
     marked = tool("a") | {"cache_control": {"type": "ephemeral"}}
     assert deferred([marked]) == [tool("a") | {"defer_loading": True}]
     assert "cache_control" in marked
+
+
+def test_looking_for_plain_text_first_loses_no_match():
+    names = ["ab", "a", "b", "Abb", "ba c", "a|b", "a.b", "c1", "\u0130b", "a(b)", "c", "ac"]
+    index, rng = ToolIndex([{"name": name} for name in names]), random.Random(0)
+    syntax = r"| ( ) (?: (?! (?<= ? * + {0} {0,2} {,1} . ^ $ \b \d \. \| \( \x61 [ab] [^a] [|(] (?#|)"
+    pieces = ["a", "b", "c", "i", "ab", "(a|c)"] * 3 + syntax.split()
+    for _ in range(2_000):
+        pattern = "".join(rng.choices(pieces, k=rng.randint(1, 6)))
+        with suppress(SearchError):
+            found = index.regex(pattern, limit=99)
+            search = regex.compile(pattern, regex.IGNORECASE | regex.MULTILINE).search
+            assert set(found) == {name for name in names if search(name) or search(f"{name}\n")}, pattern

@@ -7,7 +7,6 @@ from typing import Any
 
 from anthropic import AnthropicError
 from anthropic.tools import ToolError
-from jsonschema import Draft202012Validator
 
 type Json = dict[str, Any]
 
@@ -102,6 +101,8 @@ def answer(toolbox: Mapping[str, Tool], call: Json) -> Json:
 
 def check_input(given: object, schema: Json) -> None:
     """Raise a ToolError that lists each way in which a call's input misses its schema."""
+    from jsonschema import Draft202012Validator  # Slow to load, and many runs call no tool.
+
     if faults := [f"{e.json_path}: {e.message}" for e in Draft202012Validator(schema).iter_errors(given)]:
         raise ToolError(f"Invalid input. {'; '.join(faults)}")
 
