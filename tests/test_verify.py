@@ -15,14 +15,14 @@ REQUEST = {
 }
 
 
-def record(folder, reads, request=REQUEST):
+def record(folder, reads, request=REQUEST, destination="example.com"):
     """`reads` maps the second of each call to whether it read the cache."""
     recordings, size = Recordings(folder), ctxlab.count_tokens(request) - 2
     for second, read in reads.items():
         usage = Usage(2, cache_read=size) if read else Usage(2, cache_write_5m=size)
         response = {"model": request["model"], "content": [], "usage": usage.to_api()}
         sent = datetime(2026, 1, 1, tzinfo=UTC) + timedelta(seconds=second)
-        recordings.add(Query("/v1/messages", (), request), second, "example.com", sent, 200, response)
+        recordings.add(Query("/v1/messages", (), request), second, destination, sent, 200, response)
     return [str(folder)]
 
 
@@ -45,3 +45,8 @@ def test_nothing_to_compare_is_not_a_pass(tmp_path, capsys):
     (tmp_path / "other.jsonl").write_text("{}\n")
     assert main([str(tmp_path)]) == 2
     assert "other.jsonl" in capsys.readouterr().err
+
+
+def test_two_servers_on_one_host_have_a_cache_each(tmp_path):
+    record(tmp_path, {0: False}, destination="gateway.test:8001")
+    assert main(record(tmp_path, {10: False}, destination="gateway.test:8002")) == 0

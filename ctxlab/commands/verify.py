@@ -130,7 +130,8 @@ def _check(path: Path | str) -> int:
                 raise ValueError("the call failed")
             if (call.response.get("usage") or {}).get("service_tier") == "batch":
                 raise ValueError("a batch runs in no known order")
-            result = compare(caches[call.host], call.request, call.response, call.time.timestamp())
+            cache = caches[call.destination or call.host]
+            result = compare(cache, call.request, call.response, call.time.timestamp())
             compared.append((f"{call.time:%Y-%m-%d %H:%M:%S}", result))
         except ValueError as error:
             skipped[str(error).rpartition(": ")[2] if str(error).startswith("messages.") else str(error)] += 1
