@@ -16,7 +16,8 @@ from ctxlab.sources import wire
 from ctxlab.sources.batch_notes import Notes, custom_id
 from ctxlab.sources.budget import FREE_STATUSES, Budget, BudgetExceeded, Reservation
 from ctxlab.sources.recorded import Repeats
-from ctxlab.sources.recordings import Call, Query, Recordings
+from ctxlab.sources.recording_file import Call
+from ctxlab.sources.recordings import Query, Recordings
 from ctxlab.sources.source import Ask, Reply, Waiting, no_threads, pauses
 from ctxlab.sources.worst_case import charged, worst_case
 

@@ -7,7 +7,8 @@ from itertools import count
 from anthropic import AnthropicError
 
 from ctxlab.sources import wire
-from ctxlab.sources.recordings import Call, Query, Recordings
+from ctxlab.sources.recording_file import Call
+from ctxlab.sources.recordings import Query, Recordings
 from ctxlab.sources.source import Ask, Reply, Waiting, no_threads
 
 REPEAT_HEADER = "ctxlab-repeat"

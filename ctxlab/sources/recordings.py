@@ -17,7 +17,8 @@ from typing import Any, Self
 from urllib.parse import unquote, urlsplit
 
 from ctxlab.sources import parts
-from ctxlab.sources.recording_file import Call, CallLine, OnDamage, RecordingFile, Writer
+from ctxlab.sources.recording_file import Call as Call
+from ctxlab.sources.recording_file import CallLine, OnDamage, RecordingFile, Writer
 from ctxlab.sources.recording_file import DamagedRecording as DamagedRecording
 
 # These change how an answer travels or is filed, not what it says.
