@@ -182,3 +182,11 @@ def test_own_items_take_numbers_and_lists_and_may_mention_each_other():
     assert scores == ["correct", "wrong", "wrong", "correct"]
     with pytest.raises(ValueError, match="a text or a number"):
         needles.Item("Who?", "Priya", rivals=[" "])
+
+
+def test_own_text_with_no_full_stops_still_gives_each_length():
+    text, asked = " ".join(map(str, range(40_000))), [needles.Item("Who?", "Priya", "It is Priya.")]
+    short, long = rot.own_trials(LOCAL, text, asked, [500, 4_000], documents=1)
+    assert [ctxlab.count_tokens(trial.request) for trial in (short, long)] == pytest.approx(
+        [500, 4_000], abs=300
+    )

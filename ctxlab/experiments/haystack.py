@@ -2,6 +2,7 @@
 
 import random
 import re
+import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import islice
@@ -13,6 +14,7 @@ import numpy as np
 from ctxlab.agent.tool_search import words
 
 MOST_TOKENS = 2_000_000
+LONGEST_SENTENCE = 400  # Characters.
 
 _WORDS = (
     "A quiet|A heavy|A narrow|A pale|A distant|A crooked|A bright|A damp|A faded|A small|A tall|A dusty|"
@@ -37,7 +39,8 @@ def unrelated(rng: random.Random) -> Iterator[str]:
 def sentences_of(text: str) -> list[str]:
     """Your own text as filler, in its order and without its repeats."""
     pieces = (piece.strip() for piece in re.split(r"(?<=[.!?])\s+|(?<=[。！？])|\n", text))  # noqa: RUF001
-    return list(dict.fromkeys(filter(None, pieces)))
+    # A log with no full stops would otherwise be one sentence, and every length the same prompt.
+    return list(dict.fromkeys(part for piece in pieces for part in textwrap.wrap(piece, LONGEST_SENTENCE)))
 
 
 def plant(facts: Sequence[tuple[float, str]], filler: Iterable[str], characters: float) -> str:

@@ -1,0 +1,34 @@
+"""The README's findings are the lessons' own."""
+
+import pytest
+
+from ctxlab import accuracy
+from ctxlab.experiments.published import study
+from ctxlab.paths import PACKAGE
+
+README = (PACKAGE.parent / "README.md").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("lesson", "in_the_readme", "in_the_lesson"),
+    [
+        ("02", "45 points (95% interval 23 to 66)", "45 points lower (95% interval 23 to 66"),
+        ("02", "25 of the 40 longest replies", "25 of 40 replies were cut off"),
+        ("03", "50-turn conversation by 88%", "88% by turn 50"),
+        ("04", "89% of the definition tokens", "89% of the definition tokens"),
+        ("05", "40 points more often than vague ones (8 to 72)", "40 points higher (95% interval 8 to 72"),
+        ("09", "$48.87", "cost $48.87"),
+        ("09", "cost 3.4 times", "cost 3.4 times"),
+    ],
+    indirect=["lesson"],
+)
+def test_a_finding_is_what_its_lesson_computes(lesson, in_the_readme, in_the_lesson):
+    assert in_the_readme in README and in_the_lesson in lesson.output
+
+
+def test_the_files_that_summaries_name():
+    named = accuracy(study("compaction_files").rows, "files").set_index("files").accuracy
+    assert (
+        f"named {named['edited']:.0%} of the files that had been edited, and {named['only read']:.0%}"
+        in README
+    )
