@@ -104,7 +104,7 @@ def pauses() -> Iterator[float]:
         yield (pause := min(pause * 1.5, 0.25))
     raise Unsendable(
         f"Not sent: for {_LONGEST_WAIT // 60} minutes another call has held the budget or the same request. "
-        "Close any stream that was left open."
+        "Close any stream that was left open, or wait for the batch."
     )
 
 
