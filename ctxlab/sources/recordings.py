@@ -17,9 +17,7 @@ from typing import Any, Self
 from urllib.parse import unquote, urlsplit
 
 from ctxlab.sources import parts
-from ctxlab.sources.recording_file import Call as Call
-from ctxlab.sources.recording_file import CallLine, OnDamage, RecordingFile, Writer
-from ctxlab.sources.recording_file import DamagedRecording as DamagedRecording
+from ctxlab.sources.recording_file import Call, CallLine, OnDamage, RecordingFile, Writer
 
 # These change how an answer travels or is filed, not what it says.
 _NOT_IN_THE_KEY = ("stream", "metadata")
