@@ -13,6 +13,12 @@ from ctxlab.paths import PACKAGE
 
 KERNEL = "python3"
 _WIDGET = "application/vnd.jupyter.widget-view+json"
+# Most of a lesson's time is imports. Collecting garbage less often shortens them, and so does hiding a parser
+# of international web addresses, whose grammar jsonschema would otherwise compile for seconds.
+_START_KERNEL = (
+    "import gc, runpy, sys; gc.set_threshold(50_000); sys.modules['rfc3987_syntax'] = None; "
+    "runpy.run_module('ipykernel_launcher', run_name='__main__')"
+)
 
 
 def shipped() -> list[Path]:
@@ -40,7 +46,7 @@ def own_kernel() -> Iterator[None]:
     with tempfile.TemporaryDirectory(prefix="ctxlab-kernel-") as folder:
         spec = Path(folder, "kernels", KERNEL, "kernel.json")
         spec.parent.mkdir(parents=True)
-        command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+        command = [sys.executable, "-c", _START_KERNEL, "-f", "{connection_file}"]
         spec.write_text(
             json.dumps({"argv": command, "display_name": "Python (ctxlab)", "language": "python"})
         )
