@@ -91,7 +91,8 @@ def test_a_length_at_which_every_reply_is_refused_has_no_score(server, ladder):
     rows = rot.run(server.connect(0), ladder)
     assert "from 100% to no score" in text(rot.curves(rows))
     assert "not comparable" in text((rot.by_depth(rows), rot.checks(rows), rot.reaches(rows)))
-    assert rot.harmful_filler(rows) == "neither"
+    guess = views.predict("Which?", rot.FILLER_GUESSES)
+    assert text(guess.reveal(rot.harmful_filler(rows))) == "Result: this run does not settle it."
 
 
 def test_the_failure_browser_leaves_out_right_answers_that_were_cut_off():
@@ -136,10 +137,19 @@ def test_a_key_pasted_for_a_variables_name_is_not_shown():
     assert "sk-dummy" not in str(raised.value)
 
 
-@pytest.mark.parametrize("setting", [{"lengths": [250]}, {"lengths": 250}, {"documents": 0}, {"preset": "x"}])
+@pytest.mark.parametrize(
+    "setting",
+    [{"lengths": [250]}, {"lengths": 250}, {"lengths": ["1", "2"]}, {"documents": 0}, {"preset": "x"}],
+)
 def test_a_bad_design_is_refused_by_name(setting):
     with pytest.raises(ValueError, match=next(iter(setting))):
         rot.design(LOCAL, **setting)
+
+
+@pytest.mark.parametrize(("similar", "random"), [(5, []), ([5, 5], []), ([5, 10], "5")])
+def test_catalogue_sizes_that_are_no_list_are_refused_by_name(similar, random):
+    with pytest.raises(ValueError, match="_sizes must be a list"):
+        tool_search.run(ctxlab.connect(), "smollm2-360m", similar, random, groups=1)
 
 
 def test_a_model_that_never_calls_a_tool_gets_no_sentence_about_the_recorded_one(server):

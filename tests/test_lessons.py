@@ -112,3 +112,8 @@ def test_running_every_cell_twice_is_harmless(lesson, tmp_path):
     notebook.cells = [nbformat.v4.new_code_cell(cell.source) for cell in cells for _ in range(2)]
     nbformat.write(notebook, tmp_path / lesson.name)
     assert main(["run", str(tmp_path / lesson.name), "--out", str(tmp_path / "out")]) == 0
+
+
+def test_an_answer_typed_with_a_comma_is_asked_for_again(capsys):
+    EXERCISES["rot.sonnet_effective_length"].check(32, 768)
+    assert "Python reads a comma" in capsys.readouterr().out

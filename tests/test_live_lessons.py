@@ -98,6 +98,21 @@ def test_a_lesson_runs_live_and_keeps_what_it_paid_for(lesson, server, tmp_path)
     assert [reason for reason in server.answer.rejected if "too long" not in reason] == []
 
 
+@pytest.mark.system
+@pytest.mark.parametrize(
+    ("number", "sizes", "typed", "low", "high"),
+    [
+        ("07", {"histories": "1"}, "12 before any thinking", 0.9 * 12 / 3, 1.1 * 12 / 3),
+        ("08", {"case_count": "40", "order_count": "60"}, "0.50 before any thinking", 0.1, 0.5),
+    ],
+)
+def test_a_live_run_costs_what_the_introduction_says(number, sizes, typed, low, high, server, tmp_path):
+    server.answer, lesson = Unreliable(faults=[None]), find(number)
+    status, usd = run_live(lesson, server, tmp_path, "claude-sonnet-5-6", 20, **sizes)
+    assert status == 0 and low < usd < high
+    assert typed in nbformat.read(lesson, 4).cells[0].source
+
+
 def test_a_lesson_stops_at_its_budget_and_then_pays_only_for_the_rest(server, tmp_path, capsys):
     server.answer = Unreliable(faults=(None, 429, None, 529, "refusal"))
     status, usd = run_live(shipped()[2], server, tmp_path, "claude-haiku-5-5", 0.005)

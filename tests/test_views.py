@@ -167,5 +167,7 @@ def test_a_paired_difference_in_words_and_as_a_figure():
     clear, null = (views.difference(row) for _, row in table.iterrows())
     assert clear == "45 points lower (95% interval 30 to 60; 80 questions)"
     assert null.startswith("not clearly different") and figures_in(null) == [8, 12, 80]
+    one_sided = views.difference({"n": 59, "difference": 0.08, "low": 0, "high": 0.16})
+    assert "anything from no change to 16 points higher" in one_sided
     made = views.difference_figure(table, "short")
     assert made.get_label().startswith("Clearly different from short: 1 of 2") and style.png(made)

@@ -9,13 +9,14 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ctxlab.accounting.usage import Usage, price
 from ctxlab.agent import loop
 from ctxlab.agent.subagents import DELEGATE, Agent, Tree
 from ctxlab.course.evidence import gates
-from ctxlab.course.exercise import Exercise
+from ctxlab.course.evidence import key_in as key_in
+from ctxlab.course.exercise import CLAUDE, Exercise, usd
 from ctxlab.experiments.delegation import Case, Job
 from ctxlab.experiments.intervals import accuracy, paired
+from ctxlab.experiments.scoring import SCORED
 from ctxlab.experiments.settings import settings as settings
 from ctxlab.experiments.verifiers import Order
 from ctxlab.views import style
@@ -24,15 +25,14 @@ from ctxlab.views.results import Shown, code, say, table
 
 type Create = Callable[..., Any]
 
-MODEL = "claude-sonnet-5-6"
 BUILD_STATUS = loop.text_tool("build_status", "Say whether the build has ended.", str).definition
 _EXTRA_TRIES = 5  # How far past a limit each demonstration goes.
 
 
 def savings(bills: pd.DataFrame) -> pd.Series:
     """Dollars saved by delegating, by number of files. A way that overflows the window costs infinity."""
-    usd = bills.assign(usd=bills["usd"].where(bills["fits"], float("inf")))
-    ways = usd.pivot(index="files", columns="way", values="usd")
+    possible = bills.assign(usd=bills["usd"].where(bills["fits"], float("inf")))
+    ways = possible.pivot(index="files", columns="way", values="usd")
     return ways["inline"] - ways["delegated"]
 
 
@@ -66,8 +66,8 @@ def bills_figure(bills: pd.DataFrame) -> Figure:
     context.legend(frameon=False, loc="upper left")
     style.in_tokens(context.yaxis)
 
-    saved = savings(bills).loc[lambda usd: usd.abs() < float("inf")]
-    bill.bar(saved.index, saved, color=[style.BLUE if usd > 0 else style.RED for usd in saved])
+    saved = savings(bills).loc[lambda each: each.abs() < float("inf")]
+    bill.bar(saved.index, saved, color=[style.BLUE if each > 0 else style.RED for each in saved])
     bill.axhline(0, color=style.BLACK, linewidth=0.8)
     bill.set(xlabel="Files read", ylabel="Saved by delegating, all agents")
     style.in_dollars(bill.yaxis)
@@ -97,21 +97,26 @@ def advice(bills: pd.DataFrame, mine: pd.DataFrame, job: Job) -> tuple[Shown, ..
         ranges=ranges or "none",
     )
     ways = mine.set_index("way")
-    shown = pd.DataFrame(
-        {"parent's last prompt": ways["context"], "bill (simulated)": ways["usd"].where(ways["fits"])}
-    )
+    billed = ways["usd"].astype(object).where(ways["fits"], "does not fit")
+    shown = pd.DataFrame({"parent's last prompt": ways["context"], "bill (simulated)": billed})
     fixed = say(
         "An ordinary turn writes {call} tokens, and the prompt for the subagent {prompt}.", **vars(job)
     )
-    size, worth_it = f"of about {job.file:,} tokens", ranges.replace(", and", ", or")
-    rule = f"Read up to {most} files {size} yourself, without a subagent."
-    if ranges:
+    return sentence, table(shown, {"bill (simulated)": "$3"}), fixed, *_rule(bills, job)
+
+
+def _rule(bills: pd.DataFrame, job: Job) -> tuple[Shown, ...]:
+    size, inline = f"of about {job.file:,} tokens", bills.query("way == 'inline' and fits")["files"]
+    if ranges := when_it_pays(bills):
         rule = (
-            f"Use a subagent when a task means reading {worth_it} {size}. "
+            f"Use a subagent when a task means reading {ranges.replace(', and', ', or')} {size}. "
             f"Give it every fact that it needs, and ask for a report of at most {job.report:,} tokens."
         )
-    lead_in = say("A rule for the parent's prompt, which holds for the counts compared:")
-    return sentence, table(shown, {"bill (simulated)": "$3"}), fixed, lead_in, code(rule)
+    elif len(inline):
+        rule = f"Read up to {inline.max()} files {size} yourself, without a subagent."
+    else:
+        return (say("Not even one file fits either way: shrink the parent or the files first."),)
+    return say("A rule for the parent's prompt, which holds for the counts compared:"), code(rule)
 
 
 def trip_limits(create: Create, *, max_depth: int, max_concurrent: int, budget_usd: float) -> pd.DataFrame:
@@ -122,7 +127,7 @@ def trip_limits(create: Create, *, max_depth: int, max_concurrent: int, budget_u
 
     def new_tree(create: Create = create, budget_usd: float = 100) -> Tree:
         limits = {"max_depth": max_depth, "max_concurrent": max_concurrent}
-        return Tree(create, {"model": MODEL, "max_tokens": 200}, [helper], budget_usd=budget_usd, **limits)
+        return Tree(create, {"model": CLAUDE, "max_tokens": 200}, [helper], budget_usd=budget_usd, **limits)
 
     def start(tree: Tree, depth: int = 0) -> loop.Json:
         call = {"id": "toolu_1", "name": DELEGATE, "input": {"agent": "helper", "prompt": "Help."}}
@@ -178,7 +183,7 @@ def handoff(rows: pd.DataFrame, cases: Sequence[Case]) -> tuple[Figure, Shown, S
         without=against("fact included", "fact left out"),
         inline=against("inline", "fact included"),
     )
-    blind = rows[rows["way"] == "fact left out"].to_dict("records")
+    blind = rows[(rows["way"] == "fact left out") & rows["outcome"].isin(SCORED)].to_dict("records")
     named = sum(any(depot in row["reply"] for depot in cases[row["case"]].depots.values()) for row in blind)
     guessed = say(
         "Not knowing the city, **{named} of {all}** replies named a depot anyway.",
@@ -208,7 +213,7 @@ def rounds_figure(rows: pd.DataFrame) -> Figure:
     for ax in made.axes:
         ax.set(xlabel="Round (1 is the first draft)", xticks=rows["round"].unique())
     last = _last_round(scores).to_dict("records")
-    ends = ", ".join(f"{row['verifier']} {row['correct']} of {row['n']}" for row in last)
+    ends = ", ".join(f'{row["correct"]} of {row["n"]} under "{row["verifier"]}"' for row in last)
     return style.finish(made, f"Correct in the end: {ends}", f"{style.origin(rows)}. 95% Wilson intervals")
 
 
@@ -219,8 +224,8 @@ def verdicts(rows: pd.DataFrame) -> tuple[Shown, ...]:
     tokens = last.groupby("verifier")["tokens"].sum().to_dict()
     return tuple(
         say(
-            "**{name}** fixed {fixed} drafts and broke {broken}, for {times:.1f} times the tokens. "
-            "Its accuracy is {words}.",
+            "The verifier **{name}** fixed {fixed} drafts and broke {broken}, for {times:.1f} times the "
+            "tokens. Against none, its accuracy is {words}.",
             name=name,
             fixed=((outcomes[baseline] == "wrong") & (outcomes[name] == "correct")).sum(),
             broken=((outcomes[baseline] == "correct") & (outcomes[name] == "wrong")).sum(),
@@ -252,12 +257,12 @@ def slipped_through(rows: pd.DataFrame, orders: Sequence[Order]) -> tuple[Shown,
 SPARED = 80_000 - 600
 
 carrying = Exercise(
-    expected=lambda: 30 * price(Usage(cache_read=SPARED), MODEL),
+    expected=lambda: 30 * usd(cache_read=SPARED),
     hint="Only the difference in context counts, and it is read from the cache on each of the 30 turns.",
     working="The parent carries 79,400 fewer tokens, at $0.10 a million, 30 times.",
     misses=lambda: {
-        30 * price(Usage(input=SPARED), MODEL): "That is the uncached price. The files are in the cache.",
-        price(Usage(cache_read=SPARED), MODEL): "That is one turn. The context is sent on all 30.",
+        30 * usd(input=SPARED): "That is the uncached price. The files are in the cache.",
+        usd(cache_read=SPARED): "That is one turn. The context is sent on all 30.",
     },
 )
 

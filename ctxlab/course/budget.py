@@ -9,12 +9,12 @@ from matplotlib.figure import Figure
 
 from ctxlab.accounting import models
 from ctxlab.accounting.content import Json
-from ctxlab.accounting.policies import ClearThinking, ClearToolResults, Compact, Policy
+from ctxlab.accounting.policies import ClearToolResults, Compact, Policy
 from ctxlab.accounting.prompt import Block
 from ctxlab.accounting.request import prompt_of
 from ctxlab.accounting.tokens import image_tokens, text_tokens  # noqa: F401  For the notebook.
 from ctxlab.accounting.usage import Usage, price
-from ctxlab.course.exercise import Exercise
+from ctxlab.course.exercise import CLAUDE, Exercise
 from ctxlab.course.samples import TEXTS, incident_request, log, screenshot, without_thinking  # noqa: F401
 from ctxlab.views import style
 from ctxlab.views.results import Shown, code, say
@@ -116,9 +116,11 @@ def _remedy(sent: "pd.Series[int]", facts: models.Model, messages: int) -> tuple
             return "Tool results are its largest part. Clear old ones as they pile up:", _with(
                 Policy(clear=clear)
             )
-        if part == "thinking":
-            policy = Policy(clear_thinking=ClearThinking())
-            return "Thinking is its largest part. Clear that of earlier turns:", _with(policy)
+        if part == "thinking" and facts.efforts:
+            words = (
+                "Thinking is its largest part. Clearing it rewrites the cache on every turn, so ask for less:"
+            )
+            return words, 'request["output_config"] = {"effort": "low"}  # From the first request on.'
         if part == "history" and facts.compaction and messages > 2:
             policy = Policy(compact=Compact())
             return "The messages are its largest part. Compact them when they grow long:", _with(policy)
@@ -199,10 +201,14 @@ def edge(
     style.in_tokens(ax.yaxis)
     caption = f"Calculated: {model}; {start:,} tokens, then {step:,} more a step; max_tokens {room:,}"
     guard = (
+        "from ctxlab import ClearToolResults, Policy\n"
+        "from ctxlab.agent.edits import edit\n\n"
         f"LIMIT = {facts.window - room:_}  # The window, less max_tokens.\n"
         'prompt = {"model": model, "system": system, "tools": tools, "messages": messages}\n'
-        "while len(messages) > 3 and client.messages.count_tokens(**prompt).input_tokens > LIMIT:\n"
-        "    del messages[1:3]  # The oldest tool call and its result. The task stays."
+        "if client.messages.count_tokens(**prompt).input_tokens > LIMIT:\n"
+        "    # All old results at once, since each edit rewrites the cache. Later thinking goes too,\n"
+        "    # because Claude refuses it in a changed history.\n"
+        "    messages = edit(messages, Policy(clear=ClearToolResults(trigger=0, keep=3)))"
     )
     return words, style.finish(made, f"The output room runs out at request {cut_off:,}", caption), code(guard)
 
@@ -230,7 +236,7 @@ longest_answer = Exercise(
 
 
 def _screenshot(width: int, height: int) -> int:
-    return image_tokens(width, height, "claude-sonnet-5-6")
+    return image_tokens(width, height, CLAUDE)
 
 
 smaller_screenshot = Exercise(

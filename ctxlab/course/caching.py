@@ -14,9 +14,8 @@ from ctxlab.accounting.cache import SECONDS
 from ctxlab.accounting.content import Json
 from ctxlab.accounting.request import prompt_of
 from ctxlab.accounting.session import Turn, described, run_session, usd_in_traffic
-from ctxlab.accounting.usage import Usage, price
 from ctxlab.agent.catalogue import load_catalogue
-from ctxlab.course.exercise import Exercise
+from ctxlab.course.exercise import Exercise, usd
 from ctxlab.course.samples import handbook, screenshot
 from ctxlab.views import style
 from ctxlab.views.results import Shown, code, say
@@ -100,12 +99,8 @@ def _text(words: str, **marker: Any) -> Json:
 
 def _lines(ax: Axes, costs: pd.DataFrame) -> None:
     for name, (colour, dashes) in _LOOK.items():
-        ax.plot(costs.index, costs[name], color=colour, linestyle=dashes)
+        ax.plot(costs.index, costs[name], color=colour, linestyle=dashes, label=name)
     ax.set_ylim(bottom=0)
-
-
-def _label(ax: Axes, costs: pd.DataFrame) -> None:
-    style.label_lines(ax, {name: (costs.index[-1], costs[name].iloc[-1], _LOOK[name][0]) for name in _LOOK})
 
 
 def cost_figure(by_prefix: pd.DataFrame, by_turns: pd.DataFrame, model: str) -> Figure:
@@ -114,7 +109,7 @@ def cost_figure(by_prefix: pd.DataFrame, by_turns: pd.DataFrame, model: str) -> 
     for ax, costs, label in zip(axes, (by_prefix, by_turns), labels, strict=True):
         _lines(ax, costs)
         ax.set(xlabel=label, ylim=(0, 1.05 * max(by_prefix.max().max(), by_turns.max().max())))
-        _label(ax, costs)
+        style.name_lines(ax)
     axes[0].set_ylabel("dollars per conversation")
     style.in_tokens(axes[0].xaxis)
     style.in_dollars(axes[0].yaxis)
@@ -143,7 +138,7 @@ def gap_figure(model: str, break_even: Mapping[str, float]) -> Figure:
     ax.set(xlabel="average minutes between requests", ylabel="price of the prefix, against uncached")
     style.in_tokens(ax.xaxis)
     style.in_percent(ax.yaxis)
-    _label(ax, ratios)
+    style.name_lines(ax)
     short, long = break_even["5m"], break_even["1h"]
     title = f"A 5-minute cache pays up to an average gap of {short:.0f} minutes, a 1-hour cache to {long:.0f}"
     return style.finish(made, title, f"Calculated: {model}; requests arrive at random and share one prefix")
@@ -231,9 +226,9 @@ def advice(month: Mapping[str, float], session: Sequence[Turn]) -> tuple[Shown, 
 
 def _month_figure(month: Mapping[str, float], model: str) -> Figure:
     made, ax = style.figure(size=(8.5, 2.2))
-    shares = [usd / month["uncached"] for usd in month.values()]
+    shares = [bill / month["uncached"] for bill in month.values()]
     bars = ax.barh(list(month), shares, color=[_LOOK[name][0] for name in month])
-    ax.bar_label(bars, [dollars(usd) for usd in month.values()], padding=4, parse_math=False)
+    ax.bar_label(bars, [dollars(bill) for bill in month.values()], padding=4, parse_math=False)
     ax.set(xlim=(0, 2.5), xticks=[0, 0.5, 1, 1.5, 2])
     ax.invert_yaxis()
     ax.grid(axis="y", visible=False)
@@ -242,21 +237,15 @@ def _month_figure(month: Mapping[str, float], model: str) -> Figure:
     return style.finish(made, "The monthly bill, against uncached", caption)
 
 
-def _usd(**tokens: int) -> float:
-    return price(Usage(**tokens), "claude-sonnet-5-6")
-
-
 ten_requests = Exercise(
-    expected=lambda: _usd(cache_write_5m=50_000, cache_read=9 * 50_000),
+    expected=lambda: usd(cache_write_5m=50_000, cache_read=9 * 50_000),
     hint="One request writes the prefix. Is it still there for each of the other nine?",
     working="Each read renews the entry, so there is one write at $2.50 a million and nine reads at $0.10.",
     misses=lambda: {
-        _usd(input=500_000): "That is the price with no caching.",
-        _usd(cache_write_5m=250_000, cache_read=250_000): "The five minutes start again with every read.",
-        _usd(input=50_000, cache_read=450_000): "The first request pays the write price, 1.25 times input.",
-        _usd(
-            cache_write_5m=50_000, cache_read=900_000
-        ): "Reads cost 0.05 times input on this model, not 0.1.",
+        usd(input=500_000): "That is the price with no caching.",
+        usd(cache_write_5m=250_000, cache_read=250_000): "The five minutes start again with every read.",
+        usd(input=50_000, cache_read=450_000): "The first request pays the write price, 1.25 times input.",
+        usd(cache_write_5m=50_000, cache_read=900_000): "Reads cost 0.05 times input on this model, not 0.1.",
     },
 )
 

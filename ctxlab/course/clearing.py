@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -11,8 +11,9 @@ from ctxlab.accounting import models
 from ctxlab.accounting.policies import MIN_COMPACTION_TRIGGER, ClearToolResults, Compact, Policy, Truncate
 from ctxlab.accounting.prompt import TTL
 from ctxlab.accounting.session import Row, Turn, described, run_session, starts_to_pay, total_usd
-from ctxlab.accounting.usage import Usage, price, rates
-from ctxlab.course.exercise import Exercise
+from ctxlab.accounting.usage import rates
+from ctxlab.course.evidence import key_in as key_in
+from ctxlab.course.exercise import CLAUDE, Exercise, usd
 from ctxlab.views import style
 from ctxlab.views.results import Shown, code, say, table
 from ctxlab.views.text import dollars
@@ -23,6 +24,7 @@ KEEP = "keep everything"
 # From the mildest loss to the worst. Accepting one accepts those before it.
 LOSSES = {"old tool results": "clear", "what a summary omits": "compact", "the oldest turns": "truncate"}
 ROOMS = (20_000, 40_000, 80_000, 160_000)  # How far past its prefix a session may grow before an edit.
+_CACHES: dict[TTL | None, str] = {"5m": "the 5m cache", "1h": "the 1h cache", None: "no cache"}
 _CLASSES = {
     "cache_read": "cache reads",
     "cache_write_5m": "cache writes",
@@ -45,7 +47,7 @@ def bills_figure(sessions: Sessions) -> Figure:
         look = {"color": style.USAGE_COLOURS[field], "label": _CLASSES[field], "height": 0.6}
         bars = bill.barh(names, by_class[field], left=starts[field], **look)
     totals, baseline = [total_usd(sessions[name]) for name in names], total_usd(sessions[KEEP])
-    bill.bar_label(bars, [dollars(usd) for usd in totals], padding=3, parse_math=False)
+    bill.bar_label(bars, [dollars(total) for total in totals], padding=3, parse_math=False)
     made.legend(frameon=False, loc="center right", bbox_to_anchor=(1, 0.7))
 
     size.set(xlabel="Largest prompt, tokens", xlim=(0, 1.3 * max(largest)), ylim=(len(names) - 0.5, -0.5))
@@ -61,14 +63,14 @@ def bills_figure(sessions: Sessions) -> Figure:
 
 
 def _usd_by_class(rows: Sequence[Row]) -> dict[str, float]:
-    usd = dict.fromkeys(_CLASSES, 0.0)
+    bill = dict.fromkeys(_CLASSES, 0.0)
     for row in rows:
         # Shares of the row's own bill, since its passes can fall in different price tiers.
         listed = rates(row.model, row.context)
-        weights = {field: getattr(row, field) * getattr(listed, field) for field in usd}
+        weights = {field: getattr(row, field) * getattr(listed, field) for field in bill}
         for field, weight in weights.items():
-            usd[field] += row.usd * weight / sum(weights.values())
-    return usd
+            bill[field] += row.usd * weight / sum(weights.values())
+    return bill
 
 
 def _caption(sessions: Sessions) -> str:
@@ -89,7 +91,7 @@ def edits_figure(sessions: Sessions, names: Sequence[str]) -> Figure:
         ax.plot([row.turn for row in rows], [row.context for row in rows], color=style.BLUE)
         ax.vlines(edits, 0, 0.07, color=style.ORANGE, linewidth=1, transform=ax.get_xaxis_transform())
         ax.set_xlabel("Turn")
-        ax.set_title(f"{name}: {len(edits)} edits", fontsize=10)
+        style.heading(ax, f"{name}: {len(edits)} edits")
         counts[name] = len(edits)
     made.axes[0].set(ylabel="Prompt, tokens", ylim=(0, None))
     style.in_tokens(made.axes[0].yaxis)
@@ -107,7 +109,7 @@ def threshold_figure(bills: Mapping[int, float], keeping: Sequence[Row]) -> Figu
     ax.axhline(baseline, color=style.GREY)
     ax.annotate(KEEP, (max(bills), baseline), ha="right", va="bottom", color=style.GREY)
     title = "Clearing saves nothing at any of these settings"
-    if paying := [tokens for tokens, usd in bills.items() if usd < baseline]:
+    if paying := [tokens for tokens, bill in bills.items() if bill < baseline]:
         ax.plot(best, bills[best], "o", color=style.BLACK, fillstyle="none", markersize=11)
         ax.text(best, 0.88 * bills[best], dollars(bills[best]), ha="center", va="top", parse_math=False)
         title = f"Of these minimums, {paying[0]:,} is the first to pay, and {best:,} the cheapest"
@@ -179,8 +181,11 @@ def _candidates(kind: str, prefix: int, summary_tokens: int) -> Iterator[Policy]
             yield Policy(truncate=Truncate(trigger, keep_tokens=room // 2))
 
 
-def advice(turns: Sequence[Turn], ranked: Sequence[Choice], ttl: TTL | None) -> tuple[Shown, ...]:
+def advice(
+    turns: Sequence[Turn], ttl: TTL | None, may_lose: str, read_again: float, summary_tokens: int
+) -> tuple[Shown, ...]:
     """The winner in a sentence, all the choices in a table, and the winner's code."""
+    ranked = choices(turns, may_lose, ttl, read_again, summary_tokens)
     facts, best = models.model(turns[0].model), ranked[0]
     if not best.fits:
         raise ValueError(
@@ -200,11 +205,21 @@ def advice(turns: Sequence[Turn], ranked: Sequence[Choice], ttl: TTL | None) -> 
         verdict += " So small a saving is hardly worth what it loses."
     if not facts.compaction:
         verdict += " This model has no compaction on the server."
+    others = {
+        name: total_usd(run_session(turns, best.policy, other, read_again))
+        for other, name in _CACHES.items()
+        if other != ttl
+    }
+    cache = min(others, key=others.__getitem__)
+    if others[cache] < 0.95 * best.usd:
+        verdict += " But change the cache first: **with {cache} it costs {other:$}**."
     sentence = say(
         f"Cheapest: {verdict}",
         name=_setting(best),
         usd=best.usd,
         kept=keeping.usd,
+        cache=cache,
+        other=others[cache],
         saved=1 - best.usd / keeping.usd,
     )
     rows = pd.DataFrame(
@@ -256,17 +271,12 @@ def _paste(policy: Policy, prefix: int, ttl: TTL | None) -> str:
     return "\n".join(lines)
 
 
-_MODEL = "claude-sonnet-5-6"
-
-
 def _payback(write: str, but_read: bool = True) -> float:
-    kept: dict[str, Any] = {write: 60_000}
-    extra = price(Usage(**kept), _MODEL) - but_read * price(Usage(cache_read=60_000), _MODEL)
-    return extra / price(Usage(cache_read=20_000), _MODEL)
+    return (usd(**{write: 60_000}) - but_read * usd(cache_read=60_000)) / usd(cache_read=20_000)
 
 
 def _compacting(reread: float) -> float:
-    turns = described(150, _MODEL, base=20_000, output=400, result=4_000)
+    turns = described(150, CLAUDE, base=20_000, output=400, result=4_000)
     return total_usd(run_session(turns, Policy(compact=Compact(70_000)), reread=reread))
 
 
@@ -283,12 +293,12 @@ payback = Exercise(
 )
 
 compaction_bill = Exercise(
-    expected=lambda: price(Usage(180_000 + 23_000, output=3_500 + 1_000), _MODEL),
+    expected=lambda: usd(input=180_000 + 23_000, output=3_500 + 1_000),
     hint="Add up the two iterations, then price input and output separately.",
     working="203,000 tokens in at $2 a million, and 4,500 out at $10. The iterations replace the top level.",
     misses=lambda: {
-        price(Usage(23_000, output=1_000), _MODEL): "The top level leaves out the pass for the summary.",
-        price(Usage(226_000, output=5_500), _MODEL): "The top level repeats the message. Count it once.",
+        usd(input=23_000, output=1_000): "The top level leaves out the pass for the summary.",
+        usd(input=226_000, output=5_500): "The top level repeats the message. Count it once.",
     },
 )
 

@@ -1,7 +1,8 @@
-"""What the lessons that measure a model share: the key, the gates, and the credit for published trials."""
+"""What the lessons that measure a model share: parameters, gates, and credit for published trials."""
 
 import math
 import os
+from typing import Any
 
 import pandas as pd
 
@@ -21,6 +22,14 @@ def key_in(variable: str | None) -> str | None:
             "Set that variable in the shell that starts ctxlab."
         )
     return None if variable is None else os.environ[variable]
+
+
+def listed(name: str, values: Any, least: int) -> list[int]:
+    """A parameter that lists sizes, in order and without repeats."""
+    is_whole = isinstance(values, list | tuple | range) and all(isinstance(value, int) for value in values)
+    if not is_whole or len(set(values)) < least:
+        raise ValueError(f"{name} must be a list of {least} or more whole numbers, not {values!r}.")
+    return sorted(set(values))
 
 
 def percent(share: float) -> str:

@@ -2,11 +2,22 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
+from ctxlab.accounting.usage import Usage, price
 from ctxlab.views.results import Shown, say, show
+
+CLAUDE = "claude-sonnet-5-6"  # Whose tokenizer and prices the exercises and the fixed examples use.
+_NO_COMMAS = (
+    "Python reads a comma as the start of another value. Write a number such as 12500, 12_500 or 0.5."
+)
+
+
+def usd(**tokens: int) -> float:
+    """The price on `CLAUDE` of these tokens, named as the fields of `Usage`."""
+    return price(Usage(**tokens), CLAUDE)
 
 
 @dataclass(frozen=True)
@@ -14,19 +25,14 @@ class Exercise:
     expected: Callable[[], Any]  # Computes the answer, so that it follows the prices and the rules.
     hint: str  # For a miss that is not one of the known ones.
     working: str  # The solution in words.
-    misses: Callable[[], Mapping[Any, str]] = field(
-        default=dict
-    )  # Likely wrong answers, each with its cause.
+    misses: Callable[[], Mapping[Any, str]] = dict  # Likely wrong answers, each with its cause.
     tolerance: float = 0.01  # Relative, for fractional answers.
 
-    def check(self, answer: Any) -> None:
+    def check(self, answer: Any = None, *after_a_comma: Any) -> None:
         """Say whether `answer` is right, above a solution that folds out with or without a kernel."""
-        feedback, solution = self.feedback(answer), self._solution()
+        feedback, solution = _NO_COMMAS if after_a_comma else self.feedback(answer), self._solution()
         fold = f'<details class="ctxlab-solution"><summary>Solution</summary>{solution.html}</details>'
         show(Shown(say("{feedback}", feedback=feedback).html + fold, feedback))
-
-    def solution(self) -> None:
-        show(self._solution())
 
     def _solution(self) -> Shown:
         expected = self.expected()

@@ -10,7 +10,7 @@ from ctxlab.accounting.content import Json
 from ctxlab.agent.edits import SUMMARY_PROMPT as SUMMARY_PROMPT
 from ctxlab.agent.edits import edits_due
 from ctxlab.course.clearing import KEEP
-from ctxlab.course.evidence import credit, gates
+from ctxlab.course.evidence import credit, gates, span
 from ctxlab.experiments.intervals import accuracy, paired
 from ctxlab.experiments.published import Study
 from ctxlab.experiments.recall import SMALL, holds, standard_policies
@@ -57,7 +57,7 @@ def what_is_left(probes: pd.DataFrame) -> tuple[Figure, Shown]:
     ax.spines[:].set_visible(False)
     ax.grid(visible=False)
     title = f"Facts still in the context after {rows['turns'].max()} turns: the darker, the more is gone"
-    style.finish(made, title, f"{style.origin(rows)}. {rows['history'].nunique()} histories")
+    style.finish(made, title, f"{style.origin(rows)}. Each history holds two facts of a kind")
 
     gone = []
     for policy in left.index[~left.all(axis=1)]:
@@ -79,10 +79,9 @@ def what_was_written(writings: pd.DataFrame) -> Shown:
         for summary in summaries.to_dict("records")
     ]
     return say(
-        "The {count} summaries kept {least} to {most} of the ten facts, and {cut} ran into the length limit.",
+        "The {count} summaries kept {kept} of the ten facts, and {cut} ran into the length limit.",
         count=len(kept),
-        least=min(kept),
-        most=max(kept),
+        kept=span(pd.Series(kept)),
         cut=(summaries["outcome"] == "cut off").sum(),
     )
 

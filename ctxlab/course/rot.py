@@ -13,8 +13,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ctxlab.accounting.models import model as facts_of
-from ctxlab.course.evidence import credit, gates, key_in
-from ctxlab.course.exercise import Exercise
+from ctxlab.course.evidence import credit, gates, key_in, listed
+from ctxlab.course.exercise import CLAUDE, Exercise
 from ctxlab.course.rot_costs import (
     budget_for,
     cost_figure,
@@ -51,9 +51,7 @@ def design(
     if preset != "quick":
         lengths = lengths or rot.lengths_for(model, preset)[1:]
     if lengths is not None:
-        if not isinstance(lengths, list | tuple) or len(set(lengths)) < 2:
-            raise ValueError(f"lengths must list at least two, such as [4_000, 50_000], not {lengths!r}.")
-        lengths = sorted(set(lengths))
+        lengths = listed("lengths", lengths, least=2)
     if documents is not None and (not isinstance(documents, int) or documents < 1):
         raise ValueError(f"documents must be a whole number, at least 1, not {documents!r}.")
     if model != SMALLEST_MODEL:
@@ -130,12 +128,23 @@ def curves(rows: pd.DataFrame) -> tuple[Any, ...]:
         )
         for task, asked in rows.groupby("task", sort=False)
     )
-    return curves_figure(rows, primary(rows)["task"].iloc[0]), *sentences
+    task = primary(rows)["task"].iloc[0]
+    longest = rows[(rows["task"] == task) & (rows["length"] == rows["length"].max())]
+    fillers = paired(longest, "filler", on="question", baseline="unrelated", cluster="document")
+    between = say(
+        "In the longest prompt of the {task} task, related filler against unrelated is **{gap}**.",
+        task=task,
+        gap=difference(fillers.iloc[0]),
+    )
+    return curves_figure(rows, task), *sentences, between
 
 
-def harmful_filler(rows: pd.DataFrame) -> str:
-    unrelated, related = (change(primary(rows, filler))["high"] < 0 for filler in ("unrelated", "related"))
-    return FILLER_GUESSES[int(unrelated) + 2 * int(related)]
+def harmful_filler(rows: pd.DataFrame) -> str | None:
+    """Which of `FILLER_GUESSES` holds, or None if a filler has no question that was scored at both ends."""
+    unrelated, related = (change(primary(rows, filler)) for filler in ("unrelated", "related"))
+    if not (unrelated["n"] and related["n"]):
+        return None
+    return FILLER_GUESSES[int(unrelated["high"] < 0) + 2 * int(related["high"] < 0)]
 
 
 def checks(rows: pd.DataFrame) -> tuple[Shown, Shown | None]:
@@ -253,7 +262,7 @@ def own_curve(
     documents: int,
 ) -> Any:
     """The reader's facts in the reader's text: a curve if `client` can answer, and otherwise the plan."""
-    if path is None:
+    if not path:
         return say("Set `my_text` in the first code cell to see your curve here.")
     try:
         text = Path(path).expanduser().read_text(encoding="utf-8-sig")
@@ -272,7 +281,7 @@ def own_curve(
 
 
 def _questions_for(share: float, write: str = "cache_write_5m") -> int:
-    rates = facts_of("claude-sonnet-5-6")
+    rates = facts_of(CLAUDE)
     return next(
         n
         for n in count(1)

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from ctxlab.accounting import models
 from ctxlab.accounting.session import described, run_session, total_usd
 from ctxlab.accounting.usage import Usage, price
+from ctxlab.course.exercise import CLAUDE
 from ctxlab.course.rot_figures import as_written, dollars_figure, remedy_figure
 from ctxlab.experiments import rot
 from ctxlab.experiments.intervals import accuracy, paired
@@ -60,7 +61,7 @@ def question_cost(prompt_tokens: int, questions: int, reply_tokens: int, priced_
 
 def priced_like(model: str) -> str:
     """A local model is free, so Claude's prices stand in to show the shape."""
-    return model if models.model(model).is_claude else "claude-sonnet-5-6"
+    return model if models.model(model).is_claude else CLAUDE
 
 
 def _with_dollars(points: pd.DataFrame, priced_as: str) -> pd.DataFrame:

@@ -35,7 +35,7 @@ def curves_figure(rows: pd.DataFrame, primary: str) -> Figure:
             cut = curve[curve["truncated"] > 0]
             ax.plot(cut["tokens"], cut["written"], "x", color=look["color"])
         _accuracy_axes(ax, points["tokens"])
-        ax.set_title(task if len(tasks) > 1 else "", fontsize=10, loc="left")
+        style.heading(ax, task if len(tasks) > 1 else "")
         ax.label_outer()
     if points["truncated"].any():
         made.axes[0].plot([], [], "x", color=style.BLACK, label="with cut-off replies scored")
@@ -91,7 +91,7 @@ def dollars_figure(costs: pd.DataFrame, priced_as: str) -> Figure:
     for ax, heading in zip(axes, ("1,000 questions", "1,000 right answers"), strict=True):
         _length_axis(ax, costs["tokens"])
         ax.set_yscale("log")
-        ax.set_title(heading, fontsize=10, loc="left")
+        style.heading(ax, heading)
         ax.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
         style.in_dollars(ax.yaxis)
     axes[0].legend(loc="upper left", frameon=False)
@@ -121,7 +121,7 @@ def remedy_figure(points: pd.DataFrame, primary: str, priced_as: str) -> Figure:
                 cached = 1_000 * point["cached"]
                 ax.plot(cached, point["accuracy"], label="the same, cached", fillstyle="none", **look)
         ax.set(xscale="log", xlabel="cost of 1,000 questions", ylim=(-0.03, 1.03), ylabel="answers right")
-        ax.set_title(f"{task} task", fontsize=10, loc="left")
+        style.heading(ax, f"{task} task")
         ax.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
         style.in_dollars(ax.xaxis)
         style.in_percent(ax.yaxis)
@@ -151,16 +151,14 @@ def published_figure(study: Study, scores: pd.DataFrame) -> Figure:
     scores = scores.assign(name=scores["model"].str.removeprefix("Claude "), accuracy=scores["score"] / 100)
     panels = {"Rebuild a file from its history": points, "Tell eight look-alikes apart": scores}
     for ax, (heading, table) in zip((left, right), panels.items(), strict=True):
-        ends = {}
         for index, (name, curve) in enumerate(table.groupby("name", sort=False), start=1):
             look = style.line_style(index)
-            ax.plot(curve["tokens"], curve["accuracy"], **look)
+            ax.plot(curve["tokens"], curve["accuracy"], label=name, **look)
             if "low" in curve:
                 style.interval(ax, curve["tokens"], curve["low"], curve["high"], look["color"], shape="band")
-            ends[str(name)] = (curve["tokens"].iloc[-1], curve["accuracy"].iloc[-1], look["color"])
         _accuracy_axes(ax, table["tokens"])
-        ax.set_title(heading, fontsize=10, loc="left")
-        style.label_lines(ax, ends)
+        style.heading(ax, heading)
+        style.name_lines(ax)
     right.set_ylabel("match score")
     caption = (
         f"Published. Left: {study.credit}; the Claude 4 models, 50 files a point, with 95% intervals. Right: "

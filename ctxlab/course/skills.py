@@ -10,7 +10,7 @@ from ctxlab.accounting import models
 from ctxlab.accounting.session import described, usd_in_traffic
 from ctxlab.agent.skills import EXAMPLES, Skill, levels, problems, read_skills
 from ctxlab.course.evidence import credit, credited, gates, key_in, percent
-from ctxlab.course.exercise import Exercise
+from ctxlab.course.exercise import CLAUDE, Exercise
 from ctxlab.experiments.intervals import accuracy, paired
 from ctxlab.experiments.published import study
 from ctxlab.experiments.scoring import SCORED
@@ -22,7 +22,6 @@ from ctxlab.views.text import dollars
 
 __all__ = ["EXAMPLES", "key_in"]
 
-CLAUDE = "claude-sonnet-5-6"  # Whose tokenizer and prices the fixed examples use.
 SYSTEM, REQUEST, OUTPUT, RESULT = 2_000, 200, 200, 500  # Tokens of the task that is priced.
 WAYS = ("all in the prompt", "all, cached", "on demand, cached")
 
@@ -79,17 +78,15 @@ def three_ways(
 def library_figure(bills: dict[int, dict[str, float]]) -> Figure:
     """`bills` has `three_ways` for each size of library."""
     made, ax = style.figure(size=(8.5, 3.8))
-    counts, ends = list(bills), {}
+    counts = list(bills)
     for index, way in enumerate(WAYS):
-        look = style.line_style(index)
-        ax.plot(counts, [bill[way] for bill in bills.values()], **look)
-        ends[way] = (counts[-1], bills[counts[-1]][way], look["color"])
+        ax.plot(counts, [bill[way] for bill in bills.values()], label=way, **style.line_style(index))
     ax.set(xscale="log", yscale="log", xlabel="Skills in the library", ylabel="cost of a task")
     ax.set_xticks(counts, map(str, counts))
     ax.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
     ax.minorticks_off()
     style.in_dollars(ax.yaxis)
-    style.label_lines(ax, ends)
+    style.name_lines(ax)
     pasted, cached, on_demand = map(dollars, bills[counts[-1]].values())
     title = f"A task with {counts[-1]} Skills: {pasted} pasted, {cached} cached, {on_demand} on demand"
     caption = f"Simulated: {CLAUDE}, ten steps, 2,500-token bodies, one Skill used, from a cold cache"
@@ -166,7 +163,7 @@ def trigger_figure(rows: pd.DataFrame) -> Figure:
             ax.annotate(f"{row['wrong']:.0f} of {row['n']:.0f}", (row["low"], index - 0.15), fontsize=9)
         ax.set_yticks(range(len(styles)), styles.index)
         ax.set(xlim=(-0.02, 1), ylim=(len(styles) - 0.5, -0.6), xlabel="share of requests")
-        ax.set_title(heading, fontsize=10, loc="left")
+        style.heading(ax, heading)
         style.in_percent(ax.xaxis)
     vague, precise = (percent(rates["rate"]["missed", name]) for name in ("vague", "precise"))
     title = f"Vague descriptions missed {vague} of the Skills needed, and precise ones {precise}"

@@ -6,7 +6,7 @@ import pandas as pd
 
 from ctxlab.accounting.models import models
 from ctxlab.accounting.usage import Usage, price
-from ctxlab.course.exercise import Exercise
+from ctxlab.course.exercise import CLAUDE, Exercise, usd
 from ctxlab.experiments import rot
 from ctxlab.experiments.plan import Plan, Trial
 from ctxlab.views.results import Shown, code, say, table
@@ -33,7 +33,6 @@ def budget_for(plan: Plan, model: str) -> tuple[Shown, Shown]:
 
 
 _BILL = Usage(input=50, cache_write_5m=2_000, cache_read=98_000, output=400)
-_MODEL = "claude-sonnet-5-6"
 
 prompt_size = Exercise(
     expected=lambda: _BILL.prompt,
@@ -47,15 +46,11 @@ prompt_size = Exercise(
 )
 
 dollars = Exercise(
-    expected=lambda: price(_BILL, _MODEL),
+    expected=lambda: price(_BILL, CLAUDE),
     misses=lambda: {
-        price(
-            Usage(input=_BILL.prompt, output=_BILL.output), _MODEL
-        ): "That prices cached tokens as fresh input.",
-        price(
-            Usage(input=_BILL.input, output=_BILL.output), _MODEL
-        ): "Cache reads and writes are billed too.",
-        price(_BILL._replace(output=0), _MODEL): "The 400 output tokens are missing.",
+        usd(input=_BILL.prompt, output=_BILL.output): "That prices cached tokens as fresh input.",
+        usd(input=_BILL.input, output=_BILL.output): "Cache reads and writes are billed too.",
+        price(_BILL._replace(output=0), CLAUDE): "The 400 output tokens are missing.",
         price(_BILL, "claude-sonnet-5"): "A read costs 0.05× the input price on this model, not 0.1×.",
     },
     hint="Multiply each count by its own price per million tokens, from the table above, and add.",

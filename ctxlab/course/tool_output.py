@@ -20,7 +20,7 @@ from ctxlab.accounting.tokens import text_tokens, tool_tokens
 from ctxlab.agent import hook
 from ctxlab.agent.output_filter import shorten
 from ctxlab.agent.result_store import SEARCH_TOOL, ResultStore
-from ctxlab.course.exercise import Exercise
+from ctxlab.course.exercise import CLAUDE, Exercise
 from ctxlab.views import style
 from ctxlab.views.results import Shown, code, say, table
 from ctxlab.views.text import dollars
@@ -191,7 +191,8 @@ def advice(sessions: Sessions, agent: str) -> tuple[Shown, ...]:
     sentence = say(
         template, today=today, usd=usd, model=model, filtered=usd - saved, saved=saved, share=share
     )
-    return sentence, *overflows(sessions), table(bills(sessions), {"dollars": "$"}), code(TO_PASTE[agent])
+    paste = [code(TO_PASTE[agent])] if saved > 0 else []
+    return sentence, *overflows(sessions), table(bills(sessions), {"dollars": "$"}), *paste
 
 
 _LOOKS = {"raw": 0, "filtered": 1, "capped": 2}
@@ -200,20 +201,18 @@ _LOOKS = {"raw": 0, "filtered": 1, "capped": 2}
 def session_figure(sessions: Sessions, note: str) -> Figure:
     """Each request's prompt, and the bill so far, for the raw, capped and filtered sessions."""
     made, (left, right) = style.figure(2, size=(8.5, 3.6))
-    ends = {}
     for name, rows in sessions.items():
         look = style.line_style(_LOOKS[name]) | {"marker": ""}
         steps, bill = [row.turn for row in rows], list(accumulate(row.usd for row in rows))
         left.step(steps, [row.context for row in rows], where="post", **look)
-        right.plot(steps, bill, **look)
-        ends[name] = (steps[-1], bill[-1], look["color"])
+        right.plot(steps, bill, label=name, **look)
     left.set(xlabel="step", ylabel="tokens in the request", ylim=(0, None))
     right.set(xlabel="step", ylabel="dollars so far", ylim=(0, None))
     left.locator_params(nbins=4)
     right.locator_params(nbins=4)
     style.in_tokens(left.yaxis)
     style.in_dollars(right.yaxis)
-    style.label_lines(right, ends)
+    style.name_lines(right)
     raw, filtered = total_usd(sessions["raw"]), total_usd(sessions["filtered"])
     title = f"Every later request pays for a log again: {dollars(raw)} raw, {dollars(filtered)} filtered"
     return style.finish(made, title, f"Simulated: {sessions['raw'][0].model}, {note}, replies included")
@@ -221,7 +220,7 @@ def session_figure(sessions: Sessions, note: str) -> Figure:
 
 def _cost_of_one_log(ttl: Caching, gap: float = 30) -> float:
     def bill(size: int) -> float:
-        turns = described(40, "claude-sonnet-5-6", result={10: size}, gap=gap)
+        turns = described(40, CLAUDE, result={10: size}, gap=gap)
         return total_usd(run_session(turns, ttl=ttl))
 
     return bill(30_000) - bill(0)

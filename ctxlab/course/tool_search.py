@@ -7,11 +7,11 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ctxlab.accounting import models
-from ctxlab.accounting.usage import Usage, cost, price
+from ctxlab.accounting.usage import cost
 from ctxlab.agent.catalogue import EXAMPLE, load_catalogue
 from ctxlab.agent.tool_search import server_search
 from ctxlab.course.evidence import key_in
-from ctxlab.course.exercise import Exercise
+from ctxlab.course.exercise import CLAUDE, Exercise, usd
 from ctxlab.course.tool_search_accuracy import (
     by_size,
     choice,
@@ -37,7 +37,6 @@ from ctxlab.views.results import Shown, code, say, table
 
 __all__ = ["choice", "example_tools", "key_in", "mistakes", "on_claude", "recall", "recall_and_choice", "run"]
 
-CLAUDE = "claude-sonnet-5-6"  # Whose tokenizer and prices the fixed examples use.
 _COUNTS = [10, 20, 50, 100, 200, 500, 1_000]
 SAVINGS = {"loaded_usd": "$3", "searched_usd": "$3", "usd_saved": "$3", "usd_saved_share": ".0%"}
 
@@ -79,17 +78,15 @@ def savings_figure() -> Figure:
     each = average_tool()
     made, ax = style.figure()
     tokens = [compare(count, each, CLAUDE, "off")["tokens_saved_share"] for count in _COUNTS]
-    ax.plot(_COUNTS, tokens, **style.line_style(0))
-    ends = {"definition tokens": (_COUNTS[-1], tokens[-1], style.GREY)}
+    ax.plot(_COUNTS, tokens, label="definition tokens", **style.line_style(0))
     for index, cache in enumerate(CACHE_STATES, start=1):
         shares = [compare(count, each, CLAUDE, cache)["usd_saved_share"] for count in _COUNTS]
-        ax.plot(_COUNTS, shares, **style.line_style(index))
-        ends[f"dollars, cache {cache}"] = (_COUNTS[-1], shares[-1], style.SERIES[index])
+        ax.plot(_COUNTS, shares, label=f"dollars, cache {cache}", **style.line_style(index))
     ax.axhline(0, color=style.BLACK, linewidth=1)
     ax.annotate("below this line, search costs more", (_COUNTS[-1], -0.02), ha="right", va="top")
     ax.set_ylabel("saved by search")
     by_size(ax, _COUNTS)
-    style.label_lines(ax, ends)
+    style.name_lines(ax)
     warm = compare(100, each, CLAUDE, "warm")
     title = (
         f"At 100 tools, search removes {warm['tokens_saved_share']:.0%} of the definition tokens, and "
@@ -169,17 +166,13 @@ def _break_even(cache: CacheState, searches: int) -> int | None:
 
 
 idle_tools = Exercise(
-    expected=lambda: price(Usage(cache_write_5m=_DEFINITIONS, cache_read=19 * _DEFINITIONS), CLAUDE),
+    expected=lambda: usd(cache_write_5m=_DEFINITIONS, cache_read=19 * _DEFINITIONS),
     hint="One request writes the definitions at $2.50 per million tokens, and the others read them at $0.10.",
     working="One write and 19 reads: 55,000 × ($2.50 + 19 × $0.10) / 1,000,000.",
     misses=lambda: {
-        price(Usage(input=20 * _DEFINITIONS), CLAUDE): "That is the price with no cache.",
-        price(
-            Usage(cache_read=20 * _DEFINITIONS), CLAUDE
-        ): "The cache starts cold: one request must write it.",
-        price(
-            Usage(cache_write_5m=_DEFINITIONS), CLAUDE
-        ): "That is the write. Reading is cheap, but not free.",
+        usd(input=20 * _DEFINITIONS): "That is the price with no cache.",
+        usd(cache_read=20 * _DEFINITIONS): "The cache starts cold: one request must write it.",
+        usd(cache_write_5m=_DEFINITIONS): "That is the write. Reading is cheap, but not free.",
     },
 )
 
@@ -189,9 +182,7 @@ many_searches = Exercise(
     working="Each search is a pass, and writes five definitions that the loaded agent only has to read.",
     misses=lambda: {
         _break_even("warm", 2): "That is for two searches, not eight.",
-        _break_even(
-            "cold", 8
-        ): "That is a cold cache, where the loaded agent pays to write every definition.",
+        _break_even("cold", 8): "That is a cold cache, where the loaded agent writes every definition.",
     },
 )
 

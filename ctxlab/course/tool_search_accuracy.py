@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from ctxlab.agent.catalogue import all_tools, load_catalogue
 from ctxlab.agent.tool_search import ToolIndex
-from ctxlab.course.evidence import credit, credited, gates, percent, span
+from ctxlab.course.evidence import credit, credited, gates, listed, percent, span
 from ctxlab.experiments import tool_choice
 from ctxlab.experiments.intervals import accuracy, paired
 from ctxlab.experiments.published import study
@@ -54,8 +54,7 @@ def recall() -> tuple[Figure, Shown]:
 def run(
     client: anthropic.Anthropic, model: str, similar: Sequence[int], random: Sequence[int], groups: int
 ) -> pd.DataFrame:
-    if len(set(similar)) < 2:
-        raise ValueError(f"similar_sizes must list at least two, such as [5, 60], not {similar!r}.")
+    similar, random = listed("similar_sizes", similar, least=2), listed("random_sizes", random or [], least=0)
     cases = tool_choice.cases(similar, groups, ["similar"]) + tool_choice.cases(random, groups, ["random"])
     rows = sweep(client, tool_choice.trials(cases, model))
     # A model that was never offered the tool could not have called it, however long it went on.
@@ -155,7 +154,7 @@ def _accuracy_figure(points: pd.DataFrame, lines: str, measure: str, title: str,
             ax.plot(line["size"], line["accuracy"], label=name, **look)
             style.interval(ax, line["size"], line["low"], line["high"], look["color"], shape="band")
         if len(panels) > 1:
-            ax.set_title(f"{kind} distractors, up to {panel['size'].max()}", fontsize=10, loc="left")
+            style.heading(ax, f"{kind} distractors, up to {panel['size'].max()}")
         ax.set_ylim(-0.03, 1.03)
         by_size(ax, sorted(set(points["size"])))
     made.axes[0].set_ylabel(measure)

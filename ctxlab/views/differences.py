@@ -16,10 +16,13 @@ def difference(row: Any, items: str = "questions") -> str:
     """
     if not row["n"]:
         return f"not comparable: no {items} were scored in both"
-    count = f"{int(row['n']):,} {items}"
+    count = f"{int(row['n']):,} {items.removesuffix('s') if row['n'] == 1 else items}"
     size, low, high = (abs(row[name]) * 100 for name in ("difference", "low", "high"))
     if row["low"] <= 0 <= row["high"]:
-        return f"not clearly different (anything from {low:.0f} points lower to {high:.0f} higher; {count})"
+        ends = f"{low:.0f} points lower to {high:.0f} higher"
+        if not (round(low) and round(high)):
+            ends = f"no change to {max(low, high):.0f} points {'lower' if low > high else 'higher'}"
+        return f"not clearly different (anything from {ends}; {count})"
     direction = "higher" if row["difference"] > 0 else "lower"
     return (
         f"{size:.0f} points {direction} (95% interval {min(low, high):.0f} to {max(low, high):.0f}; {count})"

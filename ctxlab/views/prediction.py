@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import ipywidgets as widgets
 
 from ctxlab.views.controls import Panel
+from ctxlab.views.results import Shown, say
 from ctxlab.views.text import without_math
 
 
@@ -17,8 +18,10 @@ class Prediction(Panel):
             [widgets.HTML(_text(f"Predict: {question}", "b")), self.choice], {"text/plain": still}
         )
 
-    def reveal(self, result: str, label: str = "Result") -> Panel:
-        """Set the reader's guess beside `result`, the option that the data picked."""
+    def reveal(self, result: str | None, label: str = "Result") -> Panel | Shown:
+        """Set the reader's guess beside `result`: the option that the data picked, or None if they cannot."""
+        if result is None:
+            return say("{label}: this run does not settle it.", label=label)
         if result not in self.choice.options:
             raise ValueError(f"{result!r} is not one of the options: {', '.join(self.choice.options)}.")
         verdict = widgets.HTML()

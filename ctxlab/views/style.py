@@ -111,6 +111,17 @@ def label_lines(ax: Axes, ends: Mapping[str, tuple[float, float, str]]) -> None:
         )
 
 
+def name_lines(ax: Axes) -> None:
+    """`label_lines` for each line that was plotted with a label."""
+    named: list[Any] = ax.get_legend_handles_labels()[0]
+    label_lines(ax, {line.get_label(): (*line.get_xydata()[-1], line.get_color()) for line in named})
+
+
+def heading(ax: Axes, words: str) -> None:
+    """The name of one panel."""
+    ax.set_title(words, fontsize=10, loc="left", parse_math=False)
+
+
 def in_tokens(axis: Axis) -> None:
     """Tick labels such as 500, 8k and 1M."""
     _format(axis, lambda n: f"{n / 1e6:g}M" if n >= 1e6 else f"{n / 1e3:g}k" if n >= 1e3 else f"{n:g}")

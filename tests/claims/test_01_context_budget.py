@@ -1,5 +1,6 @@
 import json
 import math
+from types import SimpleNamespace
 
 import pytest
 from executed import figures_in
@@ -57,6 +58,26 @@ def test_the_edge_is_where_counting_request_by_request_finds_it(lesson, start, s
     sentence, _, paste = lesson.growth("claude-haiku-4-5", start, step, room)
     assert figures_in(sentence.text) == [cut_off, refused]
     assert f"LIMIT = {200_000 - room:_}" in paste.text
+
+
+def test_the_guard_to_paste_keeps_the_task_and_sends_no_thinking_from_after_its_edit(lesson):
+    paste = lesson.growth("claude-haiku-4-5", 1_000, 1_000, 1_000)[2].text.replace("199_000", "0")
+    client = SimpleNamespace(
+        messages=SimpleNamespace(count_tokens=lambda **_: SimpleNamespace(input_tokens=1))
+    )
+    names = {"client": client, **lesson.request}
+    exec(paste, names)
+    before, after = lesson.request["messages"], names["messages"]
+    assert after[0] == before[0] and len(after) == len(before) and after[2] != before[2]
+    assert "thinking" not in [block["type"] for message in after[2:] for block in message["content"]]
+
+
+def test_much_thinking_is_met_with_less_effort_since_clearing_it_costs_more(lesson):
+    thought = {"type": "thinking", "thinking": lesson.logs, "signature": "x"}
+    turn = {"role": "assistant", "content": [thought, {"type": "text", "text": "Yes."}]}
+    asked = lesson.example["messages"]
+    _, advice, paste = reported(lesson, lesson.example | {"messages": [*asked, turn, *asked]})
+    assert advice.startswith("Thinking") and '"effort": "low"' in paste
 
 
 def test_a_request_of_ones_own_gets_its_size_its_price_and_a_remedy_that_runs(lesson):

@@ -27,6 +27,15 @@ def test_only_related_filler_does_harm_and_the_failed_check_is_told(lesson):
     assert "10.8% are: failed" in lesson.output
 
 
+def test_related_filler_is_set_against_unrelated_at_the_longest_length(lesson):
+    finished = lesson.rows.query("length == 6_500 and outcome != 'truncated'")
+    right = finished.assign(right=1.0 * (finished.outcome == "correct"))
+    both = right.pivot(index=["document", "question"], columns="filler", values="right").dropna()
+    gap = 100 * (both.unrelated - both.related).mean()
+    said = lesson.output.partition("related filler against unrelated is ")[2].partition(").")[0]
+    assert said.startswith(f"{gap:.0f} points lower") and said.endswith(f"; {len(both)} questions")
+
+
 def test_the_remedy_claims_no_accuracy_that_was_not_recorded(lesson):
     assert "the remedy's accuracy is not measured here" in lesson.output
     assert "one search 100% 18%" in lesson.output and "two searches 100% 100%" in lesson.output

@@ -149,6 +149,13 @@ def test_what_the_reader_is_given_to_paste_runs(lesson, changes, said):
     assert names["reply"].stop_reason == "end_turn" and names["messages"][-1]["role"] == "assistant"
 
 
+def test_a_cache_that_expires_between_turns_is_named_as_the_thing_to_change(lesson):
+    hour = by_hand(60, 20_000, 400, 4_000, write=4, read=0.1, output=10, trigger=50_000, summary=3_000)
+    assert f"with the 1h cache it costs ${hour:.2f}" in advice(lesson, gap_seconds=400)[0]
+    assert "with no cache it costs" in advice(lesson, gap_seconds=4_000)[0]
+    assert "change the cache" not in advice(lesson)[0]
+
+
 def test_a_session_that_nothing_fits_is_refused(lesson):
     with pytest.raises(ValueError, match="within the 200,000 tokens"):
         advice(lesson, model="claude-haiku-4-5", result_tokens=90_000)

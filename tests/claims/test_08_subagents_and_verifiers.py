@@ -95,6 +95,12 @@ def test_every_range_in_which_delegating_pays_is_stated(lesson):
         ({"model": "claude-haiku-4-5", "parent_tokens": 180_000}, "Only delegating fits"),
         ({"model": "claude-haiku-4-5", "subagent_tokens": 180_000}, "Only reading inline fits"),
         ({"model": "claude-haiku-4-5", "file_tokens": 50_000}, "Neither way fits"),
+        ({"model": "claude-haiku-4-5", "parent_tokens": 300_000}, "Not even one file fits"),
+        # 33,000 + 40 × 4,150 + 600 + 9 × 150 is past the window, and one file fewer is not.
+        (
+            {"model": "claude-haiku-4-5", "subagent_tokens": 199_000, "parent_tokens": 33_000},
+            "up to 39 files",
+        ),
     ],
 )
 def test_a_job_that_never_pays_or_does_not_fit(lesson, changes, said):
@@ -137,7 +143,7 @@ def test_the_findings_follow_the_run(lesson):
 
 def test_the_figures_in_the_solutions(lesson):
     tokens, usd, turns = figures_in(agents.carrying.working)
-    assert usd == model(agents.MODEL).cache_read and f"costs ${usd:.2f} a million" in lesson.prose
+    assert usd == model(agents.CLAUDE).cache_read and f"costs ${usd:.2f} a million" in lesson.prose
     assert agents.carrying.expected() == pytest.approx(tokens * usd * turns / 1e6)
     assert sum(figures_in(agents.fan_out.working)) == agents.fan_out.expected()
 
