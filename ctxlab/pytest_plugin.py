@@ -4,7 +4,8 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from inspect import iscoroutinefunction
 from itertools import count
 from typing import TYPE_CHECKING, Any
 from zlib import crc32
@@ -49,12 +50,19 @@ def _ctxlab_budget(pytestconfig: pytest.Config) -> "Budget":
 def ctxlab_meter(request: pytest.FixtureRequest) -> Iterator[Callable[..., "Meter"]]:
     """Makes a `ctxlab.testing.Meter`, from the arguments of `ctxlab.connect`. The default is the simulator.
 
-    Until the test ends, the environment leads to the meter's server and holds no real key. So a client that
-    the agent makes for itself, or a program that the test starts, is measured too, and cannot spend.
+    Until the test ends, every client of the Python SDK sends through the newest meter, and the environment
+    leads to its server and holds no real key. So the agent's own client, or a program that the test starts,
+    is measured too, and cannot spend.
     """
+    from ctxlab.sources.diversion import diverted
     from ctxlab.testing import Meter
 
-    with ExitStack() as meters, pytest.MonkeyPatch.context() as patch:
+    made: list[Meter] = []
+    with (
+        ExitStack() as meters,
+        pytest.MonkeyPatch.context() as patch,
+        diverted(lambda client: _stand_in_for(client, made)),
+    ):
 
         def make(source: str = "simulated", **options: Any) -> Meter:
             if "budget_usd" in options or "budget" in options:
@@ -65,6 +73,7 @@ def ctxlab_meter(request: pytest.FixtureRequest) -> Iterator[Callable[..., "Mete
                 options["budget"] = request.getfixturevalue("_ctxlab_budget")
             patch.undo()  # A second meter must not lead to the first.
             meter = meters.enter_context(Meter(source, **options))
+            made.append(meter)
             wanted = meter.server.environment(os.environ)
             for name in os.environ.keys() - wanted.keys():
                 patch.delenv(name)
@@ -73,6 +82,21 @@ def ctxlab_meter(request: pytest.FixtureRequest) -> Iterator[Callable[..., "Mete
             return meter
 
         yield make
+
+
+def _stand_in_for(client: Any, meters: "list[Meter]") -> Any:
+    """A client keeps its own way only if that leads to one of the meters, or cannot cost anything."""
+    from ctxlab.sources.client import adapter_of
+
+    with suppress(ValueError):  # It is not ctxlab's.
+        source = adapter_of(client).source
+        if source.name != "live" or any(source is adapter_of(meter.client).source for meter in meters):
+            return client
+    if not meters:
+        pytest.fail("Not sent: call ctxlab_meter() before the agent makes a request.")
+    if any(str(client.base_url).rstrip("/") == meter.server.url for meter in meters):
+        return client
+    return meters[-1].async_client if iscoroutinefunction(client.close) else meters[-1].client
 
 
 @pytest.fixture

@@ -237,6 +237,48 @@ def test_nothing_goes_live_or_is_saved_unasked_and_one_budget_covers_the_run(pro
     assert len(list((project / "ctxlab-baselines" / "test_it").iterdir())) == 2
 
 
+EARLY_CLIENTS = """
+import asyncio, os, anthropic, ctxlab, pytest
+REQUEST = dict(model="claude-haiku-4-5", max_tokens=100, messages=[{"role": "user", "content": "Hi"}])
+EDITS = ctxlab.Policy(clear=ctxlab.ClearToolResults()).parameters()
+URL = os.environ["ANTHROPIC_BASE_URL"]
+plain, for_tasks = anthropic.Anthropic(), anthropic.AsyncAnthropic()
+with_betas = plain.with_options(default_headers={"Anthropic-Beta": ",".join(EDITS.pop("betas"))})
+keyless = anthropic.Anthropic()
+keyless.api_key = None
+cloud = anthropic.AnthropicVertex(region="global", project_id="p", access_token="dummy", base_url=URL)
+budgeted = ctxlab.connect("live", budget_usd=1, base_url=URL, api_key="dummy")
+
+def test_they_are_measured(ctxlab_meter):
+    meter = ctxlab_meter(replies=["Rehearsed."])
+    replies = [client.messages.create(**REQUEST) for client in (plain, keyless, cloud, budgeted)]
+    replies.append(asyncio.run(for_tasks.messages.create(**REQUEST)))
+    replies.append(with_betas.messages.create(**REQUEST, extra_body=EDITS))
+    with plain.messages.stream(**REQUEST) as stream:
+        replies.append(stream.get_final_message())
+    assert [reply.content[0].text for reply in replies] == ["Rehearsed."] * 7
+    assert ctxlab.connect("simulated", replies=["Own."]).messages.create(**REQUEST).content[0].text == "Own."
+    assert len(meter.answered) == 7
+
+def test_too_soon(ctxlab_meter):
+    plain.messages.create(**REQUEST)
+
+def test_live(ctxlab_meter):
+    meter = ctxlab_meter("live")
+    with pytest.raises(anthropic.AnthropicError, match="budget"):
+        for _ in range(3):
+            plain.messages.create(**REQUEST)
+    assert len(meter.answered) == 2
+"""
+
+
+def test_a_client_made_on_import_cannot_go_round_the_meter(project, server):
+    (project / "test_it.py").write_text(EARLY_CLIENTS)
+    said = run_pytest(project, "--ctxlab-live", "--ctxlab-budget-usd=0.0015").stdout
+    assert "1 failed, 2 passed" in said and "Failed: Not sent: call ctxlab_meter() before" in said, said
+    assert len(server.requests) == 2
+
+
 @pytest.mark.system
 def test_workers_share_the_budget(project, server):
     options = ["-p", "xdist.plugin", "-n2", "--dist=each", "-k", "test_live"]
