@@ -92,6 +92,31 @@ def test_each_conversation_gets_the_replies_whatever_the_prompt_says(changes):
     assert gist(converse(client, 5, **changes)) == gist(converse(client, 5, **changes)) == EXPECTED
 
 
+@pytest.mark.parametrize("kept", [3, 5])
+@pytest.mark.parametrize("script", ["aaaaaab", "abacadaa", "aabaabaac"])
+def test_replies_with_the_same_words_keep_their_order_under_a_sliding_window(script, kept):
+    client = ctxlab.connect("simulated", replies=list(script))
+    for _ in range(2):
+        assert gist(converse(client, len(script), edit=lambda messages: messages[-kept:])) == list(script)
+    with pytest.raises(OutOfReplies):
+        converse(client, len(script) + 1, edit=lambda messages: messages[-kept:])
+
+
+def test_windowed_conversations_at_different_places_are_kept_apart_and_a_retry_does_not_move_on():
+    client = ctxlab.connect("simulated", replies=list("aaaab"))
+    histories, said = {name: [] for name in "XY"}, dict.fromkeys("XY", "")
+    for name in "XXXYXYYXYY":
+        histories[name].append(user(f"{name} {len(said[name])}"))
+        reply = client.messages.create(**request(histories[name][-3:]))
+        histories[name].append({"role": "assistant", "content": reply.content})
+        said[name] += reply.content[0].text
+    assert said == {"X": "aaaab", "Y": "aaaab"}
+
+    client = ctxlab.connect("simulated", replies=list("aab"))
+    second = request([user("Begin."), *following(converse(client, 1)[0])])
+    assert gist([client.messages.create(**second) for _ in range(3)]) == ["a"] * 3
+
+
 def test_an_agent_that_rewrites_the_replies_still_moves_on_and_runs_out():
     def rewritten(messages):
         return [m if m["role"] == "user" else m | {"content": "(noted)"} for m in messages]
@@ -199,6 +224,35 @@ def test_recorded_conversations_are_told_apart_under_a_new_prompt(server, tmp_pa
         replies = converse(client, 3, opening)
         assert gist(replies) == [{}, "Ready.", ending]
         assert replies[0].usage.output_tokens == 77 and "simulated" in replies[0].id
+
+
+def test_a_reply_keeps_its_billed_output_when_the_server_named_the_model_with_a_date(server, tmp_path):
+    server.script = [message("Brief.", model="claude-haiku-4-5-20251001", output_tokens=400)]
+    converse(server.connect(recordings=tmp_path), 1, model="claude-haiku-4-5")
+    client = ctxlab.connect("simulated", replies=tmp_path)
+    same, other = (converse(client, 1, model=name)[0].usage for name in ("claude-haiku-4-5", MODEL))
+    assert same.output_tokens == 400 and other.output_tokens < 10
+
+
+def test_a_rehearsed_web_search_costs_its_fee():
+    searches = [{"type": "server_tool_use", "id": f"s{n}", "name": "web_search", "input": {}} for n in (1, 2)]
+    (reply,) = converse(ctxlab.connect("simulated", replies=[[*searches, "Found."]]), 1)
+    tokens = (2 * reply.usage.input_tokens + 10 * reply.usage.output_tokens) / 1e6
+    assert ctxlab.cost(reply) == pytest.approx(tokens + 2 * 0.01)
+
+
+def test_tasks_started_together_all_write_what_follows_a_warm_prefix():
+    def marked(text):
+        return [{"type": "text", "text": text, "cache_control": {"type": "ephemeral"}}]
+
+    async def fan_out():
+        create = ctxlab.connect_async("simulated").messages.create
+        await create(**request([user("Warm up.")], system=marked(LONG)))
+        shared = request([user(marked("A long report. " * 200))], system=marked(LONG))
+        return [reply.usage for reply in await asyncio.gather(*(create(**shared) for _ in range(5)))]
+
+    first, *others = asyncio.run(fan_out())
+    assert first.cache_read_input_tokens and first.cache_creation_input_tokens and others == [first] * 4
 
 
 def test_openings_like_none_that_was_recorded_take_the_conversations_in_order(server, tmp_path):

@@ -1,12 +1,13 @@
 """Replies that were given or recorded, handed out in order to each conversation, whatever its prompt says.
 
-Nothing is kept about a conversation. Its place is read from the replies that it sends back, so any number can
-run at once, and any other part of a request may change.
+A conversation's place is read from the replies that it sends back, so any number can run at once, and any
+other part of a request may change. Only replies with the same words (twins) need a note of who had which.
 """
 
 import re
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
@@ -24,6 +25,7 @@ from ctxlab.sources.recordings import Recordings
 type Replies = Sequence[str | Sequence[Any]] | Path | str
 
 _MARK = re.compile(r"simulated.*turn(\d+)")  # In a tool call's id or a summary: which turn it came with.
+_MOST_NOTES = 4_096  # A conversation that ends on such a reply never comes back for its note.
 
 
 class OutOfReplies(anthropic.AnthropicError):
@@ -94,6 +96,8 @@ class Rehearsal:
         # Replies that are none of ours are either examples in the prompt or ours, rewritten by the agent.
         self._depth_by_strangers: dict[int, int] = {}
         self._agent_repeats_replies = False
+        # Replies with a twin, handed out and not yet followed, each with the exchange that it ended.
+        self._notes: deque[tuple[int, Turn]] = deque(maxlen=_MOST_NOTES)
         if isinstance(replies, Path | str):
             self._read(Recordings(replies))
         else:
@@ -119,7 +123,7 @@ class Rehearsal:
             depths = self._depth_by_strangers
             for _ in range(depths.setdefault(strangers, depths.get(strangers - 1, -1) + 1)):
                 place = _after(place) or place
-        return place
+        return self._among_twins(place, request["messages"], len(history))
 
     def next_turn(self, place: Sequence[Turn], request: Mapping[str, Any]) -> Turn:
         if not (options := _after(place)):
@@ -129,7 +133,28 @@ class Rehearsal:
             )
         turn = min(_most_alike(options, request), key=lambda turn: turn.uses)
         turn.uses += 1
+        messages, said = request["messages"], Said.of(turn.content)
+        if self._notes:
+            before = next(each for each in place if turn in each.following)
+            with suppress(ValueError):  # It has no twin, or this is a retry.
+                self._notes.remove((_last_exchange(messages), before))
+        if not said.ids and len(self._by_gist.get(said.gist, ())) > 1:
+            reply = {"role": "assistant", "content": turn.content}
+            self._notes.append((_last_exchange([messages[-1], reply]), turn))
         return turn
+
+    def _among_twins(self, place: list[Turn], messages: Sequence[Json], replies_shown: int) -> list[Turn]:
+        """Under a sliding window, a history of twins looks like the start of the conversation."""
+        if not self._notes:
+            return place
+        exchange = _last_exchange(messages)
+        given = {turn for noted, turn in self._notes if noted == exchange}
+        beyond_window = {turn for turn in given if turn.depth > replies_shown}
+        if not beyond_window or given.intersection(place) - beyond_window:
+            return place
+        nearest = min(turn.depth for turn in beyond_window)
+        earliest = [turn for turn in self._turns if turn in beyond_window and turn.depth == nearest]
+        return [turn for turn in place if turn in beyond_window] or earliest
 
     def _recognised(self, said: Said, place: Sequence[Turn]) -> list[Turn]:
         mark = _MARK.search(said.ids[0] if said.ids else "" if said.gist else said.summary)
@@ -171,7 +196,7 @@ class Rehearsal:
     def _recorded_before(self, request: Json, by_clue: Mapping[object, list[Turn]]) -> Turn:
         messages = request["messages"]
         if history := said_in(messages):
-            last = max(index for index, message in enumerate(messages) if message["role"] == "assistant")
+            last = _last_reply(messages)
             for clue in (history[-1].ids, history[-1].gist, _ending(messages[:last])):
                 if clue and clue in by_clue:
                     alike = _most_alike(by_clue[clue], request | {"messages": messages[:last]})
@@ -186,6 +211,16 @@ def _whole_request(recordings: Recordings, call: Call) -> Json:
 
 def _after(place: Iterable[Turn]) -> list[Turn]:
     return [later for turn in place for later in turn.following]
+
+
+def _last_reply(messages: Sequence[Json]) -> int:
+    return max((index for index, message in enumerate(messages) if message["role"] == "assistant"), default=0)
+
+
+def _last_exchange(messages: Sequence[Json]) -> int:
+    """Equal for histories whose last reply is the same, and answered the same words."""
+    last = _last_reply(messages)
+    return hash((_ending(messages[:last])[1], *said_in(messages[last : last + 1])))
 
 
 def _ending(messages: Sequence[Json]) -> tuple[int, int]:

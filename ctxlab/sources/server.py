@@ -30,7 +30,6 @@ _PASSED_BACK = re.compile(
     "content-type|request-id|retry-after.*|x-should-retry|anthropic-ratelimit-.*|ctxlab-.*"
 )
 _STATUSES = {BudgetExceeded: 402, NotRecorded: 404}
-_ERROR_TYPES = {402: "billing_error", 403: "permission_error"}
 # Credentials, addresses and the switches to a cloud's endpoint. The choice of a model is harmless.
 _LEADS_ELSEWHERE = re.compile(
     r"ANTHROPIC_(?!LOG$|(.*_)?MODEL$).*|CLAUDE.*(_USE_|KEY|TOKEN(?!S)|URL|HELPER).*", re.IGNORECASE
@@ -189,6 +188,5 @@ async def _without(keys: list[str], answer: httpx2.Response) -> AsyncIterator[by
 
 
 def _error(status: int, message: str) -> Response:
-    body = wire.error_body(status, message)
-    body["error"]["type"] = _ERROR_TYPES.get(status, body["error"]["type"])
-    return JSONResponse(body, status, {"x-should-retry": "true" if status >= 500 else "false"})
+    headers = {"x-should-retry": "true" if status >= 500 else "false"}
+    return JSONResponse(wire.error_body(status, message), status, headers)

@@ -100,8 +100,9 @@ class Simulated:
             draft = self._cache.draft()
             message = self._message(request, shape, draft, now)
         usage = Usage.from_api(message["usage"])
-        if usage.prompt > usage.input and not usage.cache_read:
-            yield COLD_START_SECONDS
+        if usage.prompt > usage.input:
+            # A warm request waits for nothing, but lets the tasks that were started with it go first.
+            yield 0.0 if usage.cache_read else COLD_START_SECONDS
         with self._lock:
             self._cache.publish(draft)
         return message
@@ -123,6 +124,9 @@ class Simulated:
         usage |= {key: request.setting(key) for key in ("speed", "inference_geo") if request.setting(key)}
         if reply.thinking_tokens:
             usage["output_tokens_details"] = {"thinking_tokens": reply.thinking_tokens}
+        searches = sum(b["type"] == "server_tool_use" and b["name"] == "web_search" for b in reply.content)
+        if searches:
+            usage["server_tool_use"] = {"web_search_requests": searches, "web_fetch_requests": 0}
         if Policy.from_request(request.body).compact:
             usage["iterations"] = [
                 {"type": "compaction" if index < compactions else "message", **counts.to_api()}

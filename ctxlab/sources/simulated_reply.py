@@ -2,10 +2,11 @@
 
 import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ctxlab.accounting import rules
+from ctxlab.accounting import models, rules
 from ctxlab.accounting.content import Json
 from ctxlab.accounting.measure import content_tokens
 from ctxlab.accounting.parts import Request, content_parts
@@ -97,12 +98,19 @@ def _rehearsed(turn: Turn, request: Request, serial: int) -> Generated:
             outputs.append(0)
         elif not block["type"].endswith("tool_result"):  # The server writes those, and they are not output.
             outputs[-1] += _tokens(block, request)
-    if turn.recorded.get("model") == request.model.id and len(outputs) == 1:
-        # The bill for thinking is for more than the summary of it that a reply shows.
-        outputs = [turn.recorded["usage"].get("output_tokens") or outputs[0]]
+    if billed := _billed_output(turn, request):
+        outputs[-1] = max(billed - sum(outputs[:-1]), 0)
     calls = any(block["type"] == "tool_use" for block in content)
     stop = turn.recorded.get("stop_reason") or ("tool_use" if calls else "end_turn")
     return Generated(content, outputs, stop)
+
+
+def _billed_output(turn: Turn, request: Request) -> int:
+    """What this model charged for a recorded reply, or 0. Thinking is billed for more than a reply shows."""
+    with suppress(models.UnknownModel):
+        if turn.recorded and models.model(str(turn.recorded.get("model"))).id == request.model.id:
+            return int(turn.recorded["usage"].get("output_tokens") or 0)
+    return 0
 
 
 def _unloaded_tool(turn: Turn, request: Request) -> str:
