@@ -299,7 +299,8 @@ def test_an_entry_is_readable_once_the_response_has_begun(send, clock):
 
 def test_requests_in_flight_cannot_read_each_other(send, monkeypatch):
     all_cold = Barrier(3)
-    monkeypatch.setattr(simulated.time, "sleep", lambda _: all_cold.wait(30))
+    monkeypatch.setattr(simulated, "COLD_START_SECONDS", 1)
+    monkeypatch.setattr(simulated.time, "sleep", lambda seconds: seconds and all_cold.wait(30))
     with ThreadPoolExecutor(3) as pool:
         assert [usage.cache_read for usage in pool.map(send, [BASE] * 3)] == [0, 0, 0]
     assert send(BASE).cache_read > 0
