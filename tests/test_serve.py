@@ -19,6 +19,7 @@ import pytest
 from loopback import ask, message
 
 import ctxlab
+from ctxlab.audit.report import audit
 from ctxlab.cli import main
 from ctxlab.commands import serve
 from ctxlab.sources import simulated
@@ -115,6 +116,27 @@ def test_a_body_over_32_mb_is_refused_unread_or_as_it_arrives(simulator):
 def test_a_bad_body_is_a_400(simulator, body):
     response = simulator.http.post("/v1/messages", content=body)
     assert (response.status_code, response.json()["error"]["type"]) == (400, "invalid_request_error")
+
+
+def test_a_live_server_refuses_what_it_could_not_read_back(server):
+    with live(server) as served:
+        for body in (
+            json.dumps(ask()).encode("utf-16"),
+            json.dumps(ask(thread={"previous_message_id": [1]})),
+        ):
+            assert (
+                served.http.post("/v1/messages", content=body, headers={"x-api-key": served.key}).status_code
+                == 400
+            )
+    assert server.requests == []
+
+
+def test_a_body_saved_on_windows_is_in_the_report(tmp_path):
+    body = json.dumps(ask(), indent=1).replace("\n", "\r\n").encode("utf-8-sig")
+    with (tmp_path / "log.jsonl").open("wb") as file, serving(listener=serve.Log(file).add) as served:
+        for _ in range(2):
+            served.http.post("/v1/messages", content=body)
+    assert audit(tmp_path / "log.jsonl")["total"]["requests"] == 2
 
 
 def test_64_streams_at_once_all_arrive_whole():

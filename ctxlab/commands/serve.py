@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from codecs import BOM_UTF8
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -37,7 +38,7 @@ class Log:
         request, response = b"null", {name: each.response.get(name) for name in ("id", "model", "usage")}
         if self._file.tell() < MOST_LOGGED_BYTES:
             # In JSON a line break can only be white space.
-            request, response = each.request.replace(b"\n", b" "), each.response
+            request, response = each.request.removeprefix(BOM_UTF8).replace(b"\n", b" "), each.response
             self.in_full += 1
         rest = json.dumps({"timestamp": each.at, "source": each.source, "response": response})
         self._file.writelines([b'{"request":', request, b",", rest[1:].encode(), b"\n"])

@@ -32,12 +32,16 @@ class Unsendable(AnthropicError, ValueError):
     """Carries a problem with a price or a recording past the SDK, which would call it a connection error."""
 
 
+class _Thread(msgspec.Struct):
+    previous_message_id: str | None = None
+
+
 class _ReadHere(msgspec.Struct):
     """The fields that every source reads. The others are for the simulator or the server to judge."""
 
     mcp_servers: list[dict[str, Any]] | None = None
     metadata: dict[str, Any] | None = None
-    thread: dict[str, Any] | None = None
+    thread: _Thread | None = None
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,7 @@ class Ask:
 
     @cached_property
     def body(self) -> wire.Json:
-        body: wire.Json = json.loads(self.http.read())
+        body: wire.Json = json.loads(self.http.read().decode("utf-8-sig"))
         msgspec.convert(body, _ReadHere)
         return body
 
