@@ -10,9 +10,9 @@ usage: ctxlab COMMAND [options]
 
   lab [DIR]                          copy the lessons to DIR and open them in JupyterLab
   run [LESSON...] [-p NAME VALUE]    run lessons with papermill, and write notebooks and HTML
-  audit PATH... [--json]             explain the bill of Claude Code logs or recordings
+  audit PATH... [--json]             explain the bill in an agent's logs, and say what to change
   serve [-- COMMAND]                 answer any agent's requests on loopback, and report what they cost
-  verify PATH...                     check the offline counts and cache rules against your recordings
+  verify PATH... | --live            check the simulator against your recordings, or probe its rules
   hook                               Claude Code hook that shortens test output
 
 `ctxlab COMMAND --help` says more."""
