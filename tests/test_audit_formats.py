@@ -5,7 +5,7 @@ import json
 
 import anthropic
 import pytest
-from claude_code_logs import MODEL, main
+from claude_code_logs import MODEL, agent, main
 from loopback import message
 
 import ctxlab
@@ -211,3 +211,72 @@ def test_a_recorded_run_of_the_sdk_s_tool_runner_is_one_conversation(tmp_path, s
     question = [{"role": "user", "content": "Look twice."}]
     client.beta.messages.tool_runner(model=MODEL, max_tokens=50, messages=question, tools=[look]).until_done()
     assert sizes(audit(tmp_path)) == [3]
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_an_array_of_responses_or_events_is_a_log(audited, indent):
+    responses = [response(Usage(input=1_000 * n), f"m{n}") for n in (1, 2)]
+    assert audited([responses], indent=indent)["total"]["usd"] == 0.015
+    assert sizes(audited([streamed(None)], indent=indent)) == [2, 2]
+
+
+LINE = json.dumps(response(Usage(input=2_000), "other"))
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "usd", "reported"),
+    [
+        ("calls.jsonl.1", LINE.encode(), 0.015, False),
+        ("calls.log.2026-05-01", f"[INFO] started\n{LINE}".encode(), 0.015, True),
+        ("calls.jsonl.zst", b"\x28\xb5\x2f\xfd", 0.005, True),
+        ("cut.json", f"[{LINE}, {LINE[:30]}".encode(), 0.005, True),
+        ("wrapped.json", f'{{"calls": [{LINE}]}}'.encode(), 0.005, True),
+        ("powershell.json", LINE.encode("utf-16"), 0.005, True),
+        ("printed.log", b"Message(usage=Usage(input_tokens=2000))", 0.005, True),
+        ("tool-result.json", json.dumps([{"type": "text", "text": LINE}]).encode(), 0.005, False),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_file_with_token_counts_is_counted_or_reported(tmp_path, name, data, usd, reported):
+    (tmp_path / "calls.jsonl").write_text(json.dumps(response(Usage(input=1_000))))
+    (tmp_path / name).write_bytes(data)
+    total = audit(tmp_path)["total"]
+    assert (total["usd"], total["usd_is_lower_bound"]) == (usd, reported)
+
+
+@pytest.mark.parametrize("running_total", [True, False])
+def test_a_resumed_stream_does_not_pay_for_earlier_runs_again(tmp_path, running_total):
+    for run in (1, 2, 3):
+        reply = response(Usage(input=1_000, output=1), f"m{run}") | {"stop_reason": None}
+        runs = run if running_total else 1
+        result = {"type": "result", "usage": Usage(input=1_000, output=500).to_api()}
+        result["modelUsage"] = {MODEL: {"inputTokens": 1_000 * runs, "outputTokens": 500 * runs}}
+        with (tmp_path / f"{min(run, 2)}.jsonl").open("a") as file:
+            for event in ({"type": "assistant", "message": reply}, result):
+                print(json.dumps(event | {"session_id": "s"}), file=file)
+    assert audit(tmp_path)["total"]["output"] == 1_500
+
+
+def api_request(second, source, written, read, **more):
+    fields = {"event.name": "api_request", "session.id": "s1", "model": MODEL, "query_source": source}
+    fields |= {"input_tokens": 0, "output_tokens": 100, "cache_creation_tokens": written}
+    fields |= {"cache_read_tokens": read, **more}
+    event = {"timeUnixNano": str(NANO + second * 10**9), "attributes": attributes(fields)}
+    return {"resourceLogs": [{"scopeLogs": [{"logRecords": [event]}]}]}
+
+
+def test_a_parent_that_waits_for_its_subagent_misses_its_own_cache(audited):
+    steps = [api_request(200 * n, "agent:builtin:Explore", 8_000, 8_000 * (n - 1)) for n in (1, 2)]
+    first, last = (
+        api_request(0, "repl_main_thread", 60_000, 0),
+        api_request(500, "repl_main_thread", 61_000, 0),
+    )
+    report = audited([first, *steps, last])
+    [miss] = report["misses"]["dearest"]
+    assert (sizes(report), miss["cause"], miss["tokens"]) == ([2, 2], "expiry", 60_000)
+
+
+def test_telemetry_beside_the_session_s_own_log_counts_once(audited, tmp_path):
+    agent(1, requestId="req_1").save(tmp_path)
+    events = [api_request(n, "sdk", 20_000, 0, request_id=f"req_{n}") for n in (1, 2)]
+    assert audited(events)["total"]["usd"] == 2 * 0.1275

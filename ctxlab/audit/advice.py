@@ -118,6 +118,8 @@ def option(replay: Replay, change: Change) -> Json:
         by_hand.insert(
             0, f"send {' and '.join(kept)} unchanged, with whatever varies after the last cache marker"
         )
+    if change.ttl and not replay.claude_code:  # The API refuses a one-hour marker after a five-minute one.
+        by_hand.append(f'put "ttl": "{change.ttl}" in every cache_control that you already send')
     if change.cap:
         by_hand.append("apply the cap in your tools")
     if change.compact and not replay.claude_code:

@@ -111,11 +111,15 @@ def _added_up(usages: Iterable[Usage]) -> Usage:
 
 def counted_once(sightings: Sequence[Exchange]) -> list[Exchange]:
     """Each response once. A forked or resumed session's file repeats those of the session it came from."""
+    # Telemetry knows a response by its request's id. If the session's own log is here too, it has more.
+    ids = set(map(attrgetter("id"), sightings))
+    if logged := ids.intersection(e.request_id for e in sightings if e.request_id != e.id):
+        sightings = [each for each in sightings if each.id not in logged]
+    elif len(ids) == len(sightings):
+        return list(sightings)
     responses: list[list[Exchange]] = []
     for group in grouped(sightings, attrgetter("id")).values():
         responses += _told_apart(group) if len(group) > 1 else [group]
-    if len(responses) == len(sightings):
-        return list(sightings)
     # An original went on before its copy did, or else did not go on at all.
     went_on: dict[str, float] = {}
     for first in (same[0] for same in responses if len(same) == 1):

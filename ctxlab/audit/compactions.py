@@ -43,9 +43,7 @@ SUMMARY_ALONE = Restart(3_000, 0, 1.0, 3_000)  # What `Compact` assumes by defau
 class Calibration:
     source: str
     compactions: int
-    cases: tuple[
-        Restart, Restart, Restart
-    ]  # The kind quartile of each measure, its median, and the harsh one.
+    cases: tuple[Restart, Restart, Restart]  # Each measure's kind quartile, median and harsh quartile.
     headroom: int  # How far below its window Claude Code compacts.
 
 
@@ -88,10 +86,8 @@ def _calibration(own: Sequence[_Measured]) -> Calibration:
     kind, middle, harsh = cases([each.restart for each in own], rereads or [others.cases[1].reread])
     source = "Source: these logs."
     if len(rereads) < ENOUGH:
-        kind, harsh = (
-            _furthest(kind, others.cases[0], harsh=False),
-            _furthest(harsh, others.cases[2], harsh=True),
-        )
+        kind = _furthest(kind, others.cases[0], harsh=False)
+        harsh = _furthest(harsh, others.cases[2], harsh=True)
         source = f"Source: these logs. The range also covers published ones. {others.source}"
     return Calibration(source, len(own), (kind, middle, harsh), others.headroom)
 
@@ -115,11 +111,8 @@ def _measured(thread: Thread) -> Iterator[_Measured]:
         if not 0 < prefix < usage.prompt or requests[at].usd is None:
             continue
         followed = at - start >= 2 * FOLLOWED and end - at >= FOLLOWED
-        reread = 0
-        if followed:
-            reread = _tokens_read_again(requests, start, at) - _tokens_read_again(
-                requests, start, at - FOLLOWED
-            )
+        after, before = (_tokens_read_again(requests, start, each) for each in (at, max(at - FOLLOWED, 0)))
+        reread = after - before if followed else 0
         written = [each.usage.output for each in requests[at].other_passes if each.kind == "compaction"]
         # Claude Code does not log the call that writes its summary.
         summary = min(max(written, default=published().cases[1].summary), usage.prompt - prefix)

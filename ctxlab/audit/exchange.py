@@ -5,14 +5,17 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import reduce
+from math import sumprod
+from operator import attrgetter
 from typing import Annotated, Any, Literal, NamedTuple
 from zlib import crc32
 
 import msgspec
 
+from ctxlab.accounting import models
 from ctxlab.accounting.content import Json, to_block
 from ctxlab.accounting.models import UnknownModel, api_id
-from ctxlab.accounting.usage import Usage, cost, passes, price
+from ctxlab.accounting.usage import Usage, cost, passes
 
 # How much to read: what the bill needs, also the blocks of each prompt, or also the start of their text.
 type Depth = Literal["totals", "blocks", "text"]
@@ -23,6 +26,8 @@ FRAME_TOKENS = 15
 OPAQUE_TOKENS = 1_500  # A guess for an image, a document or a loaded tool definition.
 EXCERPT = 80  # Characters.
 LAST_TIME = 253_402_214_400  # Seconds from 1970 to the last day that has a date.
+
+_rates_of = attrgetter(*Usage._fields)  # A model has a price under the name of each class of token.
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=10**12)] | None
 
@@ -131,12 +136,15 @@ def billed_plainly(model: str, logged: LoggedUsage) -> Billed | None:
         return None
     hour, minutes = (writes.ephemeral_1h_input_tokens, writes.ephemeral_5m_input_tokens) if writes else (0, 0)
     minutes = max((counts.cache_creation_input_tokens or 0) - (hour or 0), minutes or 0)
-    read = counts.cache_read_input_tokens or 0
-    usage = Usage(counts.input_tokens or 0, minutes, hour or 0, read, counts.output_tokens)
+    uncached, read = counts.input_tokens or 0, counts.cache_read_input_tokens or 0
+    usage = Usage(uncached, minutes, hour or 0, read, counts.output_tokens)
     try:
-        return api_id(model), usage, price(usage, model)
+        facts = models.model(model)
     except UnknownModel:
         return None
+    if facts.long_prompt and usage.prompt > facts.long_prompt.above:
+        return None
+    return api_id(model), usage, sumprod(usage, _rates_of(facts)) / 1e6
 
 
 def seconds(when: Any) -> float | None:

@@ -63,9 +63,9 @@ def causes(report: Json) -> Iterator[str]:
         sign, (before, after) = -1 if change["usd"] < 0 else 1, (change["before"], change["after"])
         cause, usd = max(change["usd_by_cause"].items(), key=lambda each: sign * each[1])
         yield (
-            f"The bill went from {dollars(before['usd'])} before {change['split']} to "
-            f"{dollars(after['usd'])} from then on. "
-            f"The largest part of that is {CHANGES[cause][usd < 0]}: {dollars(usd)}."
+            f"The bill went from {dollars(before['usd'])} in the {counted(before['days'], 'day')} before "
+            f"{change['split']} to {dollars(after['usd'])} in the {counted(after['days'], 'day')} from then "
+            f"on. The largest part of that is {CHANGES[cause][usd < 0]}: {dollars(usd)}."
         )
 
 
@@ -96,9 +96,11 @@ def saving(option: Json, replay: Json) -> str:
     """What an option saves, and what it takes."""
     (low, high), usd = option["saved_usd_range"], option["saved_usd"]
     span = f" (the saving ranges from {dollars(low)} to {dollars(high)})" if high - low >= 0.005 else ""
+    bill = dollars(replay["logged_usd"])
+    bill = f"the {bill} of the bill that was replayed" if replay["threads_left_out"] else f"a bill of {bill}"
     words = [
-        f"In a simulated replay this {'loses' if usd < 0 else 'saves'} {dollars(abs(usd))} on a bill of "
-        f"{dollars(replay['logged_usd'])}{span}, and the context peaks at {option['peak_context']:,} tokens."
+        f"In a simulated replay this {'loses' if usd < 0 else 'saves'} {dollars(abs(usd))} on {bill}{span}, "
+        f"and the context peaks at {option['peak_context']:,} tokens."
     ]
     if not option["fits_window"]:
         words.append("That is more than the model's window.")

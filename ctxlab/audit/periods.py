@@ -52,8 +52,8 @@ def change(
     tokens = sum(a.parts.values()), sum(b.parts.values())
     return {
         "split": str(split),
-        "before": a.facts,
-        "after": b.facts,
+        "before": a.facts | {"days": (split - date.fromisoformat(days[0])).days},
+        "after": b.facts | {"days": (date.fromisoformat(days[-1]) - split).days + 1},
         "usd": b.facts["usd"] - a.facts["usd"],
         "usd_by_cause": {
             "more_requests": (b.requests - a.requests) * _mean_product(prices, tokens),

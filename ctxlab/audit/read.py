@@ -15,7 +15,7 @@ import msgspec
 from ctxlab.audit.bill import Bill, counted_once, grouped
 from ctxlab.audit.exchange import Depth, Exchange, Piece
 from ctxlab.audit.readers import claude_code, messages, recordings, telemetry
-from ctxlab.audit.readers.lines import Lines, NotALog, Skipped
+from ctxlab.audit.readers.lines import MAX_LINE, Lines, NotALog, Skipped
 
 if TYPE_CHECKING:
     from ctxlab.audit.threads import Thread
@@ -24,8 +24,9 @@ SHARE = 16 * 2**20  # Bytes of a Claude Code log that one worker reads at a time
 LONG_READ = 32 * 2**20  # Bytes. Below this, starting workers takes longer than it saves.
 MAX_LEADING_JUNK = 1_000  # Lines. A file that has shown no record by then is not a log.
 PROGRESS_AFTER = 1  # Seconds.
-LOGS = (".jsonl", ".ndjson", ".gz")
-MAYBE_LOGS = (".json", ".log")  # Read if they are logs, and passed over in silence if not.
+LOGS = {".jsonl", ".ndjson", ".gz"}
+MAYBE_LOGS = {".json", ".log"}
+COUNTS = (b'input_tokens"', b"input_tokens'", b"input_tokens=", b'inputTokens"', b'prompt_tokens"')
 
 type Reader = Callable[[Lines, Depth], Iterator[Exchange]]
 
@@ -51,8 +52,7 @@ def read_bill(*paths: Path | str, workers: int = 1) -> Bill:
         if all(file in refused for file in within):
             raise NotALog(refused.get(path) or f"{path} holds no Claude Code log, API log or recording.")
     for file, why in refused.items():
-        # Claude Code leaves empty files and workflows' journals behind, and they hide no cost.
-        if sizes[file] and file.suffix not in MAYBE_LOGS and not file.name.startswith("journal.jsonl"):
+        if sizes[file] and _may_hide_cost(file):
             bill.skipped.append(Skipped(str(file), 0, why.removeprefix(f"{file} ")))
     folders = {folder for file in sizes for folder in file.parents}
     for beside in (file.parent / Lines(file).name / "subagents" for file in files if file in sizes):
@@ -64,13 +64,30 @@ def read_bill(*paths: Path | str, workers: int = 1) -> Bill:
     return bill
 
 
+def _may_hide_cost(file: Path) -> bool:
+    """Of a file that could not be read as a log. Claude Code leaves journals and other JSON among its own."""
+    if _suffixes(file) & LOGS:
+        return not file.name.startswith("journal.jsonl")
+    try:
+        with file.open("rb") as opened:
+            start = opened.read(MAX_LINE).replace(b"\0", b"")  # PowerShell saves output as UTF-16.
+    except OSError:
+        return True
+    return any(word in start for word in COUNTS)
+
+
+def _suffixes(file: Path) -> set[str]:
+    """All of them, since a log that was rotated or packed has its own in the middle: calls.jsonl.1."""
+    return {suffix.lower() for suffix in file.suffixes}
+
+
 def _name_projects(exchanges: Sequence[Exchange]) -> None:
     """Claude Code changes folder as it works, so its project is where the session started."""
     for group in grouped(exchanges, lambda each: each.session if each.claude_code else each.file).values():
         first = min(group, key=lambda each: each.at or 0)
-        folder = Path(first.file).absolute().parent.name
+        project = (first.claude_code and first.project) or Path(first.file).absolute().parent.name
         for exchange in group:
-            exchange.project = (first if first.claude_code else exchange).project or folder
+            exchange.project = project if first.claude_code else exchange.project or project
 
 
 def read_threads(bill: Bill, text: bool = False) -> list["Thread"]:
@@ -126,7 +143,7 @@ def _files(path: Path, skipped: list[Skipped]) -> list[Path]:
     for link in filter(os.path.isdir, found):  # The walk lists a link to a folder among the files.
         if not link.resolve().is_relative_to(path.resolve()):
             skipped.append(Skipped(str(link), 0, "a link to a folder elsewhere; name it too"))
-    return [file for file in found if file.suffix.lower() in LOGS + MAYBE_LOGS and file.is_file()]
+    return [file for file in found if _suffixes(file) & (LOGS | MAYBE_LOGS) and file.is_file()]
 
 
 def _reader(path: Path) -> Reader:
@@ -137,12 +154,10 @@ def _reader(path: Path) -> Reader:
             if module.recognises(record):
                 reader: Reader = module.exchanges
                 return reader
-    why = (
-        "it holds no record of a known format in UTF-8 JSON"
-        if lines.count or lines.skipped
-        else "it is empty"
-    )
-    raise NotALog(f"{path} is not a log or a recording: {why}.")
+    if not lines.count and not lines.skipped:
+        raise NotALog(f"{path} is not a log or a recording: it is empty.")
+    limit = f"Lines and arrays can be {MAX_LINE >> 20} MB long"
+    raise NotALog(f"{path} is not a log or a recording: it holds no known record in UTF-8 JSON. {limit}.")
 
 
 def _shares(file: Path, size: int) -> list[Lines]:

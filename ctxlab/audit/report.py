@@ -49,26 +49,19 @@ def bill_report(bill: Bill) -> Json:
         rows = {name: totals(group) for name, group in grouped(parts, attrgetter(attribute)).items()}
         return dict(sorted(rows.items(), key=lambda row: (-(row[1]["usd"] or 0), row[0])))
 
-    total, by_model, sessions, days = (
-        totals(parts),
-        by("model"),
-        by("session"),
-        dict(sorted(by("day").items())),
-    )
+    total, by_model, sessions = totals(parts), by("model"), by("session")
+    days = dict(sorted(by("day").items()))
     for part in sorted(parts, key=attrgetter("day"), reverse=True):
         sessions[part.session] |= {"project": part.project, "day": part.day}
     dated = [day for day in days if day != UNDATED]
     subagents = totals([part for part in parts if part.subagent])
     unpriced = [name for name, row in by_model.items() if row["unpriced_requests"]]
-    unlogged = len(bill.compactions) - sum(
-        name.startswith(SUMMARISER) for name in {e.thread for e in exchanges}
-    )
+    summarisers = [name for name in set(map(attrgetter("thread"), exchanges)) if name.startswith(SUMMARISER)]
+    unlogged, ttl_unknown = len(bill.compactions) - len(summarisers), not all(e.ttl_known for e in exchanges)
     shortfalls = {
         "The log may hold only part of some output counts.": total["output_is_lower_bound"],
         f"Compactions whose own call is not in the logs: {unlogged:,}.": unlogged > 0,
-        "Cache writes of unknown lifetime are priced for five minutes.": not all(
-            e.ttl_known for e in exchanges
-        ),
+        "Cache writes of unknown lifetime are priced for five minutes.": ttl_unknown,
         f"Unpriced, so counted in tokens only: {', '.join(unpriced)}. Add prices to models.toml.": unpriced,
         f"Lines or files skipped: {len(bill.skipped):,}.": bill.skipped,
     }

@@ -1,8 +1,9 @@
 """Claude Code's session logs, and the `stream-json` that it and the Agent SDK print."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from hashlib import sha256
@@ -13,7 +14,7 @@ import msgspec
 
 from ctxlab.accounting.content import Json
 from ctxlab.accounting.models import api_id
-from ctxlab.accounting.usage import price
+from ctxlab.accounting.usage import Usage, price
 from ctxlab.audit.exchange import (
     Depth,
     Detail,
@@ -71,6 +72,7 @@ class _Line(msgspec.Struct, rename="camel", gc=False):
     # Only in stream-json.
     stream_session: str | None = msgspec.field(name="session_id", default=None)
     stream_agent: str | None = msgspec.field(name="parent_tool_use_id", default=None)
+    usage: msgspec.Raw = _NULL
     model_usage: dict[str, _ModelUsage] | None = None
     number: int = msgspec.field(name="line number", default=0)  # Ours: lines are not taken in their order.
 
@@ -100,8 +102,8 @@ def exchanges(lines: Lines, depth: Depth) -> Iterator[Exchange]:
                 lines.skip(f"a response with no usable counts: {error}")
         elif line.subtype == "compact_boundary":
             lines.compactions[line.uuid or f"{session} {lines.count}"] = session, seconds(line.timestamp)
-        elif line.type == "result" and line.model_usage:
-            responses.settle(session, line.model_usage, lines)
+        elif line.type == "result":
+            responses.settle(session, line, lines)
         if threads:
             threads.note(line, session, new)
     yield from responses.found
@@ -116,6 +118,7 @@ class _Responses:
         self._latest: dict[str, tuple[Exchange, int]] = {}  # By id, with the user turns up to then.
         self._fallbacks: dict[str, Any] = {}
         self._previous: object = None
+        self._before_run = 0  # How many responses came before the latest result.
 
     def note(self, line: _Line, session: str, project: str, keep: bool) -> Exchange | None:
         """Returns the exchange if this line is the first of its response."""
@@ -125,8 +128,8 @@ class _Responses:
         key = message.id or line.request_id or line.uuid
         key = key or sha256(msgspec.json.encode([session, message])).hexdigest()
         sighting = (key, message.usage, message.stop_reason, message.diagnostics, session)
-        # A fallback block says whether a declined attempt was free.
-        if _FALLBACK.search(message.content):
+        # A fallback block says whether a declined attempt was free. Such an attempt wrote nothing before it.
+        if _FALLBACK.search(message.content, endpos=300):
             self._fallbacks[key] = _decoded(message.content)
         elif sighting == self._previous:
             return None
@@ -160,10 +163,8 @@ class _Responses:
         )
         exchange = (key in self._latest and self._continued_by(seen)) or seen
         self._latest[key] = exchange, self.user_turns
-        if detail := exchange.detail:
-            detail.response["diagnostics"] = _decoded(message.diagnostics) or detail.response.get(
-                "diagnostics"
-            )
+        if (detail := exchange.detail) and (diagnostics := _decoded(message.diagnostics)):
+            detail.response["diagnostics"] = diagnostics
         if exchange is seen:
             self.found.append(seen)
             return seen
@@ -179,30 +180,40 @@ class _Responses:
         same_request = seen.request_id and seen.request_id == earlier.request_id
         return earlier if same_request or turns == self.user_turns else None
 
-    def settle(self, session: str, reported: dict[str, _ModelUsage], lines: Lines) -> None:
-        """A stream shows each response as it begins. The output comes at the end, as a sum for each model."""
-        prompts, outputs = Counter[str](), Counter[str]()
-        for name, sums in reported.items():
-            model = api_id(name)
-            prompts[model] += (
-                sums.input_tokens + sums.cache_read_input_tokens + sums.cache_creation_input_tokens
-            )
-            outputs[model] += sums.output_tokens
-        for model, output in outputs.items():
-            shown = [each for each in self.found if each.session == session and each.model == model]
-            unseen = prompts[model] - sum(each.usage.prompt for each in shown)
-            if unseen > 0:
-                lines.skip(f"the result counts {unseen:,} input tokens on {model} that no event shows")
-            missing = output - sum(each.usage.output for each in shown)
-            if unseen < 0 or missing < 0:  # The sums are of some other set of responses.
-                continue
-            unsettled = [each for each in shown if not each.final]
-            for number, each in enumerate(unsettled):
-                more = (missing + number) // len(unsettled)
-                usage = each.usage._replace(output=each.usage.output + more)
-                if each.usd:
-                    each.usd += price(usage, model) - price(each.usage, model)
-                each.usage, each.final = usage, True
+    def settle(self, session: str, result: _Line, lines: Lines) -> None:
+        """A stream shows each response as it begins. The output comes at the end, in two kinds of sum.
+
+        `usage` is of the main thread since the last result. `modelUsage` is of every thread, and may go back
+        to earlier runs of the session. So a sum is used only if its input is that of the responses shown.
+        """
+        own = [each for each in self.found if each.session == session]
+        run = [each for each in self.found[self._before_run :] if each.session == session]
+        self._before_run = len(self.found)
+        with suppress(ValueError):
+            main = Usage.from_api(msgspec.to_builtins(_decode_usage(result.usage)))
+            _share_output([each for each in run if not each.subagent], main)
+        by_model: dict[str, Usage] = defaultdict(Usage)
+        for name, sums in (result.model_usage or {}).items():
+            written, read = sums.cache_creation_input_tokens, sums.cache_read_input_tokens
+            usage = Usage(sums.input_tokens, written, 0, read, sums.output_tokens)
+            by_model[api_id(name)] = by_model[api_id(name)].plus(usage)
+        for model, usage in by_model.items():
+            shown = [each for each in own if each.model == model]
+            _share_output(shown, usage)
+            if (unseen := usage.prompt - sum(each.usage.prompt for each in shown)) > 0:
+                lines.skip(f"the result counts {unseen:,} input tokens on {model} that no event here shows")
+
+
+def _share_output(shown: list[Exchange], reported: Usage) -> None:
+    missing = reported.output - sum(each.usage.output for each in shown)
+    if missing < 0 or reported.prompt != sum(each.usage.prompt for each in shown):
+        return
+    unsettled = [each for each in shown if not each.final]
+    for number, each in enumerate(unsettled):
+        usage = each.usage.plus(Usage(output=(missing + number) // len(unsettled)))
+        if each.usd:
+            each.usd += price(usage, each.model) - price(each.usage, each.model)
+        each.usage, each.final = usage, True
 
 
 @dataclass

@@ -28,7 +28,7 @@ class Conversations:
         self._pieces, self._count = Pieces(depth), 0
         self._ends: dict[object, dict[str, _End]] = defaultdict(dict)  # By session and clue, then by thread.
         self._by_id: dict[str, _End] = {}
-        self._recent: list[Exchange] = []
+        self._recent: dict[tuple[str, str, str], list[Exchange]] = defaultdict(list)
         # Every request repeats its history, which is held only once.
         self._parts: dict[bytes, tuple[Any, int]] = {}
 
@@ -71,18 +71,16 @@ class Conversations:
         self._by_id[str(detail.response.get("id"))] = end
 
     def place_by_counts(self, exchange: Exchange) -> None:
-        """It continues the conversation whose cache it read, or else the latest with a shorter prompt."""
-        usage = exchange.usage
-        shorter = [
-            each
-            for each in reversed(self._recent)
-            if (each.session, each.model) == (exchange.session, exchange.model)
-            and each.usage.prompt <= usage.prompt
-        ]
+        """It continues the conversation whose cache it read, or else the latest with a shorter prompt.
+
+        Any `thread` that it comes with is the kind of caller, and keeps a subagent apart from its parent.
+        """
+        usage, recent = exchange.usage, self._recent[exchange.session, exchange.model, exchange.thread]
+        shorter = [each for each in reversed(recent) if each.usage.prompt <= usage.prompt]
         read = [each for each in shorter if 0 < each.usage.prompt - each.usage.input == usage.cache_read]
         before = next(iter(read or shorter), None)
         exchange.thread = before.thread if before else self._new_thread()
-        self._recent = [each for each in self._recent[-RECENT:] if each is not before] + [exchange]
+        recent[:] = [each for each in recent[-RECENT:] if each is not before] + [exchange]
 
     def _whole(self, request: Json) -> Json:
         """On a server-side thread, as the SDK's tool runner uses, a request carries only what is new."""

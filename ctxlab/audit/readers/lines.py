@@ -1,11 +1,12 @@
 """A log file as JSON records, decoded only as far as the caller needs, with its damage noted."""
 
 import gzip
-import math
 import re
+import sys
 import zlib
 from codecs import BOM_UTF8
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -13,6 +14,7 @@ from typing import BinaryIO, NamedTuple
 import msgspec
 
 MAX_LINE = 64 * 2**20  # Twice the largest request that the API accepts.
+_ARRAY = re.compile(rb"\s*\[\s*\{")
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F][0-9a-fA-F]{2}")
 
 type _File = BinaryIO | gzip.GzipFile
@@ -38,7 +40,7 @@ class Lines:
 
     path: Path
     start: int = 0
-    end: float = math.inf
+    end: int = sys.maxsize
     count: int = 0
     skipped: list[Skipped] = field(default_factory=list)
     # The session and time of each compaction by its id, since the call that made it may not be logged.
@@ -62,14 +64,20 @@ class Lines:
                     yield record
 
     def __iter__(self) -> Iterator[bytes]:
-        """Each line or, in a file of indented JSON, each object."""
+        """Each line or, in a file of indented JSON or of one array, each object."""
         zipped = self.path.suffix.lower() == ".gz"
         with gzip.open(self.path) if zipped else self.path.open("rb", buffering=2**18) as file:
-            position, indented = self.start and file.seek(self.start - 1) + _rest_of_line(file), False
             try:
-                while position < self.end and (line := file.readline(MAX_LINE)):
-                    if not position:
-                        indented = line.removeprefix(BOM_UTF8).rstrip() == b"{"
+                head = b"" if self.start else file.read(256).removeprefix(BOM_UTF8)
+                file.seek(0)
+                if _ARRAY.match(head) and (items := _array(file)):
+                    for self.count, item in enumerate(items, start=1):
+                        yield bytes(item)
+                    return
+                indented = head.partition(b"\n")[0].strip() == b"{"
+                position = self.start and file.seek(self.start - 1) + _rest_of_line(file)
+                end, readline = self.end, file.readline
+                while position < end and (line := readline(MAX_LINE)):
                     position += len(line)
                     self.count += 1
                     if indented and line.strip():
@@ -109,6 +117,14 @@ class Lines:
             if kind in (None, "user", "assistant"):
                 self.skip(str(error))
             return None
+
+
+def _array(file: _File) -> list[msgspec.Raw]:
+    """The items of a file that is one JSON array. If it is not, none, and the file is back at its start."""
+    with suppress(ValueError, RecursionError):
+        return msgspec.json.decode(file.read(MAX_LINE).removeprefix(BOM_UTF8), type=list[msgspec.Raw])
+    file.seek(0)
+    return []
 
 
 def _rest_of_line(file: _File) -> int:

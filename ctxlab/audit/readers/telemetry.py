@@ -129,7 +129,8 @@ def _event(event: Json, fields: Json, lines: Lines) -> Exchange | None:
     exchange = (matching or both)[0]
     exchange.id = str(fields.get("request_id") or exchange.id)
     exchange.claude_code, exchange.ttl_known = True, bool(matching) or not written
-    exchange.subagent = "agent" in str(fields.get("query_source"))
+    exchange.thread = str(fields.get("query_source"))
+    exchange.subagent = "agent" in exchange.thread
     if at and exchange.detail:  # The event is written when the response ends.
         exchange.detail.sent_at = at - float(fields.get("duration_ms") or 0) / 1e3
     return exchange
@@ -140,8 +141,6 @@ def _exchange(model: Any, usage: Json, at: float | None, fields: Json, lines: Li
     session = str(fields.get("gen_ai.conversation.id") or fields.get("session.id") or lines.name)
     key = f"{session} {at or lines.count} {usage}"
     exchange = Exchange(key, key, str(lines.path), session, at, *billed(response))
-    exchange.project, exchange.detail = (
-        str(fields.get("service.name") or ""),
-        Detail(response, at, lines.count),
-    )
+    exchange.project = str(fields.get("service.name") or "")
+    exchange.detail = Detail(response, at, lines.count)
     return exchange
