@@ -17,12 +17,14 @@ from ctxlab.accounting.usage import Usage, price
 TOKENS, TARGET_MS, RUNS = 100_000, 10, 11
 
 
-def body(turns: int, tokens_a_turn: int) -> bytes:
+def body(turns: int, tokens_a_turn: int, new_text: bool = False) -> bytes:
+    """Without `new_text` every result is the same, so the tokenizer sees it only once."""
     schema = {"type": "object", "properties": {"path": {"type": "string"}}}
     messages: list[dict[str, Any]] = [{"role": "user", "content": "Fix the build."}]
     for turn in range(turns):
         call = {"type": "tool_use", "id": f"t{turn}", "name": "tool_0", "input": {"path": f"{turn}.py"}}
-        result = {"type": "tool_result", "tool_use_id": f"t{turn}", "content": " text" * tokens_a_turn}
+        text = str(turn) * new_text + " text" * tokens_a_turn
+        result = {"type": "tool_result", "tool_use_id": f"t{turn}", "content": text}
         messages.append({"role": "assistant", "content": [{"type": "text", "text": "Reading."}, call]})
         messages.append({"role": "user", "content": [result]})
     tools = [{"name": f"tool_{n}", "description": "Read a file.", "input_schema": schema} for n in range(20)]

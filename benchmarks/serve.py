@@ -2,6 +2,8 @@
 
 Targets: under 10 ms added to a warm 100,000-token request, and 64 concurrent streams with none lost.
 The bare server is the same library, and only reads the body and sends a fixed reply.
+The target is checked on text that has been counted before. The tokenizer's time for new text comes on top,
+and the third line shows it.
 """
 
 import asyncio
@@ -71,13 +73,13 @@ def ctxlab_server(source: str, **options: Any) -> Iterator[Server]:
         yield server
 
 
-def added_ms(bare_url: str, own_url: str, turns: int) -> float:
+def added_ms(bare_url: str, own_url: str, turns: int, new_text: bool = False) -> float:
     """Each request adds a turn to the one before, and goes to both servers."""
     connections = [HTTPConnection(url.removeprefix("http://")) for url in (bare_url, own_url)]
     elapsed: list[list[float]] = [[], []]
     processor: list[list[float]] = [[], []]
     for added in range(RUNS):
-        sent = body(turns - RUNS // 2 + added, TOKENS // turns)
+        sent = body(turns - RUNS // 2 + added, TOKENS // turns, new_text)
         for index, connection in enumerate(connections):
             start, processor_start = time.perf_counter(), time.process_time()
             connection.request("POST", wire.MESSAGES, sent)
@@ -87,7 +89,8 @@ def added_ms(bare_url: str, own_url: str, turns: int) -> float:
     bare_ms, own_ms = map(statistics.median, elapsed)
     bare_cpu, own_cpu = map(statistics.median, processor)
     print(
-        f"About {turns} turns: bare {bare_ms:.1f} ms, ctxlab {own_ms:.1f} ms, "
+        f"About {turns} turns, {TOKENS // turns * new_text:,} tokens of new text: "
+        f"bare {bare_ms:.1f} ms, ctxlab {own_ms:.1f} ms, "
         f"so {own_ms - bare_ms:.1f} ms added ({own_cpu - bare_cpu:.1f} of processor time); "
         f"the last read {usage['cache_read_input_tokens']:,} tokens"
     )
@@ -116,6 +119,7 @@ def main() -> int:
     with bare_server() as bare_url, TemporaryDirectory() as folder:
         with ctxlab_server("simulated") as server:
             slowest = max(added_ms(bare_url, server.url, turns) for turns in (50, 100))
+            added_ms(bare_url, server.url, 100, new_text=True)
         lost = asyncio.run(streams_lost("Bare", bare_url, "dummy"))
         with ctxlab_server("simulated", replies=[TEXT]) as server:
             lost += asyncio.run(streams_lost("Simulated", server.url, server.key))
