@@ -252,6 +252,34 @@ def test_memory_stays_level_as_conversations_come_and_go(tmp_path, monkeypatch):
     assert len(adapter_of(served.inner).source._cache._entries) < 10
 
 
+def test_a_live_server_forgets_its_old_calls_but_keeps_them_on_disk(server, tmp_path, monkeypatch):
+    server.connect(recordings=tmp_path).messages.create(**ask("From an earlier run"))
+    monkeypatch.setattr(serve, "CALLS_REMEMBERED", 3)
+    options = ["--source=live", "--budget-usd=5", "--base-url", server.url, "--recordings", str(tmp_path)]
+    client = serve._connect(serve._parser().parse_args(options))
+
+    async def held_after(*batches):
+        held = []
+        for numbers in batches:
+            for number in numbers:
+                await client.messages.create(**ask(f"{number} " + "words " * 5_000))
+            server.requests.clear()
+            gc.collect()
+            held.append(tracemalloc.get_traced_memory()[0])
+        replayed = await client.messages.create(**ask("From an earlier run"))
+        assert replayed.content[0].text == "reply 1" and server.requests == []
+        return held
+
+    tracemalloc.start()
+    try:
+        early, late = asyncio.run(held_after(range(6), range(6, 24)))
+    finally:
+        tracemalloc.stop()
+    assert late - early < 18 * 30_000 / 4  # Each request is 30,000 bytes.
+    stored = [call.request["messages"][0]["content"].split()[0] for call in Recordings(tmp_path).calls()]
+    assert stored == ["From", *map(str, range(24))]
+
+
 def test_a_command_is_run_and_the_report_follows(capfd):
     requests = [ask(system=f"It is 09:0{n}. " + "Be brief. " * 600, **CACHED) for n in range(3)]
     assert main(["serve", *send(*requests)]) == 0

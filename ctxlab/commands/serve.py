@@ -17,11 +17,13 @@ from typing import Any, BinaryIO
 import anthropic
 
 from ctxlab.sources.client import SOURCES, adapter_of, connect_async, spent
+from ctxlab.sources.live import Live
 from ctxlab.sources.server import Server
 from ctxlab.sources.traffic import Answered, Watched
 from ctxlab.views.text import dollars
 
 MOST_LOGGED_BYTES = 200_000_000
+CALLS_REMEMBERED = 1_000  # By a live server, which needs them to follow a server-side thread.
 _STOPS = [
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT") if hasattr(signal, name)
 ]
@@ -92,6 +94,8 @@ def _connect(options: argparse.Namespace) -> anthropic.AsyncAnthropic:
         raise ValueError(
             "--source live needs ANTHROPIC_API_KEY, or --base-url for a server that takes no key."
         )
+    if isinstance(source := adapter_of(client).source, Live):
+        source.recordings.own_calls_kept = CALLS_REMEMBERED
     return client
 
 

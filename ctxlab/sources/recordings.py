@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import threading
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -85,6 +86,10 @@ class Recordings:
         self._by_key: dict[tuple[str, int], list[Call]] = {}
         self._by_id: dict[str, list[Call]] = {}
         self._writer = Writer(self.folder)
+        self._written: Counter[Path] = Counter()  # Calls in each file that this object wrote.
+        self._forgotten: set[Path] = set()
+        # For a server, which runs for days: of its own calls, remember only the latest, at least this many.
+        self.own_calls_kept: int | None = None
 
     def calls(self) -> list[Call]:
         """Every call, oldest first."""
@@ -141,6 +146,17 @@ class Recordings:
             except OSError:  # The reply is paid for, and a new file may take it where this one would not.
                 path = self._writer.append(request, call)
             self._read(path)
+            self._written[path] += 1
+            if self._written[path] == self.own_calls_kept:
+                self._forget_all_but(path)
+
+    def _forget_all_but(self, latest: Path) -> None:
+        """Start a new file, and read none of this object's earlier ones again. They stay on the disk."""
+        self._writer = Writer(self.folder)
+        self._forgotten |= self._written.keys() - {latest}
+        self._files = {path: file for path, file in self._files.items() if path not in self._forgotten}
+        self._by_key = _not_from(self._forgotten, self._by_key)
+        self._by_id = _not_from(self._forgotten, self._by_id)
 
     def require_room(self, request_bytes: int) -> None:
         """Raise `OSError` if the disk could not take a call, so that this shows before paying."""
@@ -189,6 +205,8 @@ class Recordings:
                     self._read(Path(folder, name))
 
     def _read(self, path: Path) -> None:
+        if path in self._forgotten:
+            return
         if path not in self._files:
             self._files[path] = RecordingFile(path, self._on_damage)
         try:
@@ -202,6 +220,11 @@ class Recordings:
             # A file that was damaged, or half read at an interrupt, must next be read from its start.
             self._files, self._by_key, self._by_id = {}, {}, {}
             raise
+
+
+def _not_from[Key](files: set[Path], index: dict[Key, list[Call]]) -> dict[Key, list[Call]]:
+    left = {key: [call for call in calls if call.file not in files] for key, calls in index.items()}
+    return {key: calls for key, calls in left.items() if calls}
 
 
 def _digest(text: str) -> str:
