@@ -28,6 +28,14 @@ def pytest_configure(config):
     cleanup.enter_context(own_kernel())
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One worker takes a whole file, so that what its tests share is loaded once. Lessons go one by one."""
+    for item in items:
+        if item.path.parent.name != "claims" and item.path.name != "test_live_lessons.py":
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+
+
 @pytest.fixture(autouse=True)
 def own_data_folder(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("CTXLAB_HOME", str(tmp_path_factory.mktemp("data")))
