@@ -314,3 +314,31 @@ def test_a_changed_setting_is_named():
     choices = [{"tool_choice": {"type": kind}} for kind in ("auto", "any", "auto")]
     log = sent(request | choice for request, choice in zip(chat(3, tools=tools), choices, strict=True))
     assert list(audit(log)["misses"]["by_cause"]) == ["tool_choice changed"]
+
+
+def test_the_longer_ttl_goes_on_every_marker_and_then_saves_what_was_said():
+    def requests(marker):
+        system = [{"type": "text", "text": RULES, "cache_control": marker}]
+        return [each | {"system": system, "cache_control": marker} for each in chat(8)]
+
+    logged = audit(each | {"request": None} for each in sent(requests(MARKER["cache_control"]), gap=600))
+    pick = logged["replay"]["recommended"]
+    assert pick["levers"] == ["1h cache"] and "every cache_control" in pick["by_hand"][0]
+    followed = audit(sent(requests(pick["parameters"]["cache_control"]), gap=600))
+    assert logged["total"]["usd"] - followed["total"]["usd"] == pytest.approx(pick["saved_usd"], rel=0.01)
+
+
+def test_the_first_screen_owns_up_to_unequal_periods_and_to_a_sample(tmp_path, monkeypatch):
+    for day in range(3):
+        agent(40, session=f"s{day}", timestamp=f"2026-05-0{day + 1}T10:00:00Z").save(tmp_path)
+    monkeypatch.setattr(advice, "MOST_REPLAYED", 40)
+    report = audit(tmp_path)
+    words, each = " ".join(as_text(report).split()), report["total"]["usd"] / 3
+    assert f"${each:.2f} in the 1 day before 2026-05-02 to ${2 * each:.2f} in the 2 days" in words
+    assert f"on the ${each:.2f} of the bill that was replayed" in words
+
+
+def test_tool_results_are_ranked_by_dollars_whatever_the_model(tmp_path):
+    agent(3, growth=6_000, session="cheap", model="claude-haiku-4-5").save(tmp_path)
+    agent(3, growth=5_000, session="dear").save(tmp_path)
+    assert [row["session"] for row in audit(tmp_path)["dearest_results"]] == ["dear"] * 2 + ["cheap"] * 2

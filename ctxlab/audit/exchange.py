@@ -128,9 +128,10 @@ def billed(response: Json) -> Billed:
 
 def billed_plainly(model: str, logged: LoggedUsage) -> Billed | None:
     """The same in a third of the time, for the usual response: one pass, with no option, fee or refusal."""
-    counts, *more = logged.iterations or (logged,)
+    every = logged.iterations or (logged,)
+    counts = every[0]
     tools, writes = logged.server_tool_use, counts.cache_creation
-    if more or counts.model or not counts.output_tokens or (tools and tools.web_search_requests):
+    if len(every) > 1 or counts.model or not counts.output_tokens or (tools and tools.web_search_requests):
         return None
     if logged.service_tier == "batch" or logged.speed == "fast" or logged.inference_geo == "us":
         return None

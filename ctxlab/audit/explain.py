@@ -62,6 +62,7 @@ def pooled(threads: Sequence[Thread]) -> Json:
     requests = [request for thread in threads for request in thread.requests]
     advised = [[p for p in request.other_passes if p.kind.startswith(ADVISOR)] for request in requests]
     causes = {cause: _tally(rows) for cause, rows in grouped(misses, itemgetter("cause")).items()}
+    pauses = [m for m in misses if m["cause"] == "expiry" and m["pause_seconds"] >= SECONDS["1h"]]
     return {
         "usd_by_class": _added_up(map(usd_by_class, requests)),
         "input_usd_by_part": _added_up(parts),
@@ -72,12 +73,10 @@ def pooled(threads: Sequence[Thread]) -> Json:
             "models": sorted({each.model for calls in advised for each in calls}),
             "usd": sum(each.usd for calls in advised for each in calls),
         },
-        "misses": _tally(misses)
-        | {
+        "misses": {
+            **_tally(misses),
             "by_cause": dict(sorted(causes.items(), key=lambda cause: -cause[1]["usd"])),
-            "long_pauses": _tally(
-                [m for m in misses if m["cause"] == "expiry" and m["pause_seconds"] >= SECONDS["1h"]]
-            ),
+            "long_pauses": _tally(pauses),
             "first": min(misses, key=lambda miss: (miss["time"] or 0, miss["line"]), default=None),
             "dearest": nlargest(LISTED, misses, key=itemgetter("usd", "tokens")),
         },
@@ -97,8 +96,8 @@ def _added_up(rows: Iterable[Mapping[str, float]]) -> dict[str, float]:
 
 
 def _dearest(results: Sequence[Json]) -> list[Json]:
-    """Tool results by size times the requests that carried them."""
-    return nlargest(LISTED, results, key=lambda row: row["tokens"] * row["requests"])
+    """With no price, by size times the requests that carried them."""
+    return nlargest(LISTED, results, key=lambda row: (row["usd"], row["tokens"] * row["requests"]))
 
 
 def part_of(piece: Piece) -> str:

@@ -54,9 +54,8 @@ def read_bill(*paths: Path | str, workers: int = 1) -> Bill:
     for file, why in refused.items():
         if sizes[file] and _may_hide_cost(file):
             bill.skipped.append(Skipped(str(file), 0, why.removeprefix(f"{file} ")))
-    folders = {folder for file in sizes for folder in file.parents}
     for beside in (file.parent / Lines(file).name / "subagents" for file in files if file in sizes):
-        if beside not in folders and beside.is_dir():
+        if beside.is_dir() and not any(file.is_relative_to(beside) for file in sizes):
             bill.skipped.append(Skipped(str(beside), 0, "this session's subagents; name the folder too"))
     bill.skipped.sort()
     bill.exchanges = counted_once(sightings)
@@ -119,9 +118,7 @@ def _conversations(lines: Lines, billed: Sequence[Exchange], depth: Depth) -> It
         kept, compacted = [], False
         for exchange in thread:
             assert exchange.detail
-            history = (
-                exchange.detail.arrived if exchange.detail.compacted else history + exchange.detail.arrived
-            )
+            history = ([] if exchange.detail.compacted else history) + exchange.detail.arrived
             compacted = compacted or exchange.detail.compacted
             # A failed call is logged with counts of zero, which say nothing about the context.
             if (charge := paid.pop((exchange.id, exchange.mark), None)) and any(charge.usage):
@@ -156,8 +153,8 @@ def _reader(path: Path) -> Reader:
                 return reader
     if not lines.count and not lines.skipped:
         raise NotALog(f"{path} is not a log or a recording: it is empty.")
-    limit = f"Lines and arrays can be {MAX_LINE >> 20} MB long"
-    raise NotALog(f"{path} is not a log or a recording: it holds no known record in UTF-8 JSON. {limit}.")
+    why = f"it holds no record of a known format in UTF-8 JSON, or is one array of over {MAX_LINE >> 20} MB"
+    raise NotALog(f"{path} is not a log or a recording: {why}.")
 
 
 def _shares(file: Path, size: int) -> list[Lines]:

@@ -12,7 +12,6 @@ from ctxlab.accounting.content import Json
 from ctxlab.audit.bill import UNDATED, Bill, grouped, subtotals, totals
 from ctxlab.audit.read import read_bill, read_threads
 from ctxlab.audit.readers.claude_code import SUMMARISER
-from ctxlab.audit.readers.lines import Lines
 
 if TYPE_CHECKING:
     from ctxlab.audit.levers import Change
@@ -33,7 +32,7 @@ def audit(source: Path | str | Iterable[Mapping[str, Any]], *, text: bool = Fals
         path.parent.mkdir()
         with path.open("w", encoding="utf-8") as file:
             file.writelines(json.dumps(entry, default=_plain) + "\n" for entry in source)
-        answered = any(b'"usage"' in line for line in Lines(path))
+        answered = b'"usage"' in path.read_bytes()
         return full_report(read_bill(path) if answered else Bill(), text=text)
 
 

@@ -55,19 +55,20 @@ class _ModelUsage(msgspec.Struct, rename="camel"):
 
 
 class _Line(msgspec.Struct, rename="camel", gc=False):
-    type: str = ""
-    subtype: str | None = None
-    session_id: str | None = None
-    agent_id: str | None = None
-    request_id: str | None = None
-    uuid: str | None = None
+    # In the order in which Claude Code writes them, which is the quickest to decode.
     parent_uuid: str | None = None
     is_sidechain: Any = False
-    forked_from: Any = None
-    version: str | None = None
+    message: _Message | None = None
+    request_id: str | None = None
+    type: str = ""
+    uuid: str | None = None
     timestamp: Any = None
     cwd: str | None = None
-    message: _Message | None = None
+    session_id: str | None = None
+    version: str | None = None
+    subtype: str | None = None
+    agent_id: str | None = None
+    forked_from: Any = None
     attachment: msgspec.Raw = _NULL
     # Only in stream-json.
     stream_session: str | None = msgspec.field(name="session_id", default=None)
@@ -86,7 +87,7 @@ def recognises(record: Json) -> bool:
 
 
 def exchanges(lines: Lines, depth: Depth) -> Iterator[Exchange]:
-    responses = _Responses(str(lines.path))
+    responses = _Responses(str(lines.path), keep=depth != "totals")
     threads = None if depth == "totals" else _Threads(depth)
     name, project = lines.name, ""
     for line in _calls_before_results(lines) if threads else lines.records(_Line):
@@ -97,7 +98,7 @@ def exchanges(lines: Lines, depth: Depth) -> Iterator[Exchange]:
             responses.user_turns += 1
         elif line.type == "assistant":
             try:
-                new = responses.note(line, session, project, keep=threads is not None)
+                new = responses.note(line, session, project)
             except ValueError as error:
                 lines.skip(f"a response with no usable counts: {error}")
         elif line.subtype == "compact_boundary":
@@ -112,15 +113,15 @@ def exchanges(lines: Lines, depth: Depth) -> Iterator[Exchange]:
 class _Responses:
     """A response takes a line for each content block, and most of those lines repeat the same counts."""
 
-    def __init__(self, file: str) -> None:
-        self.file, self.user_turns = file, 0
+    def __init__(self, file: str, keep: bool) -> None:
+        self.file, self.keep, self.user_turns = file, keep, 0
         self.found: list[Exchange] = []
         self._latest: dict[str, tuple[Exchange, int]] = {}  # By id, with the user turns up to then.
         self._fallbacks: dict[str, Any] = {}
         self._previous: object = None
         self._before_run = 0  # How many responses came before the latest result.
 
-    def note(self, line: _Line, session: str, project: str, keep: bool) -> Exchange | None:
+    def note(self, line: _Line, session: str, project: str) -> Exchange | None:
         """Returns the exchange if this line is the first of its response."""
         message = line.message or _Message()
         if message.model == "<synthetic>":
@@ -129,13 +130,13 @@ class _Responses:
         key = key or sha256(msgspec.json.encode([session, message])).hexdigest()
         sighting = (key, message.usage, message.stop_reason, message.diagnostics, session)
         # A fallback block says whether a declined attempt was free. Such an attempt wrote nothing before it.
-        if _FALLBACK.search(message.content, endpos=300):
+        if _FALLBACK.search(message.content, 0, 300):
             self._fallbacks[key] = _decoded(message.content)
         elif sighting == self._previous:
             return None
         self._previous = sighting
         model, usage, response = message.model or "unnamed model", _decode_usage(message.usage), {}
-        if not (plain := billed_plainly(model, usage)) or keep:
+        if not (plain := billed_plainly(model, usage)) or self.keep:
             response = {
                 "model": model,
                 "usage": msgspec.to_builtins(usage),
@@ -143,24 +144,17 @@ class _Responses:
                 "stop_details": message.stop_details,
                 "content": self._fallbacks.get(key),
             }
-        agent = line.agent_id or line.stream_agent
-        thread = f"agent-{agent}" if agent else "main"
-        seen = Exchange(
-            key,
-            line.uuid or f"{session} {line.timestamp} {len(self.found)}",
-            self.file,
-            session,
-            seconds(line.timestamp),
-            *(plain or billed(response)),
-            thread=thread,
-            project=project,
-            request_id=line.request_id,
-            final=message.stop_reason is not None and _logs_final_output(line.version),
-            claude_code=True,
-            subagent=bool(agent or line.is_sidechain) and not thread.startswith(SUMMARISER),
-            copied=bool(line.forked_from),
-            detail=Detail(response, None, line.number) if keep else None,
-        )
+        model, counts, usd = plain or billed(response)
+        mark = line.uuid or f"{session} {line.timestamp} {len(self.found)}"
+        seen = Exchange(key, mark, self.file, session, seconds(line.timestamp), model, counts, usd)
+        seen.project, seen.request_id, seen.claude_code = project, line.request_id, True
+        seen.final = message.stop_reason is not None and _logs_final_output(line.version)
+        seen.copied = bool(line.forked_from)
+        if (agent := line.agent_id or line.stream_agent) or line.is_sidechain:
+            seen.thread = f"agent-{agent}" if agent else "main"
+            seen.subagent = not seen.thread.startswith(SUMMARISER)
+        if self.keep:
+            seen.detail = Detail(response, None, line.number)
         exchange = (key in self._latest and self._continued_by(seen)) or seen
         self._latest[key] = exchange, self.user_turns
         if (detail := exchange.detail) and (diagnostics := _decoded(message.diagnostics)):
