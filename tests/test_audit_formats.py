@@ -186,7 +186,7 @@ def test_traffic_with_no_response_costs_nothing_and_undated_logs_fall_in_no_peri
     assert audit([])["total"]["usd"] == 0 and audit([{"response": None}])["misses"]["first"] is None
     (tmp_path / "log.jsonl").write_text(json.dumps(response(Usage(input=5))))
     main([str(tmp_path), "--since", "2026-01-01"])
-    assert "no time" in capsys.readouterr().out
+    assert "no time" in " ".join(capsys.readouterr().out.split())
 
 
 def test_logs_of_one_name_keep_the_projects_of_their_folders(tmp_path):
