@@ -11,7 +11,7 @@ import pytest
 
 from ctxlab.testing import Meter
 
-pytestmark = [pytest.mark.system, pytest.mark.xdist_group("real clients")]
+pytestmark = pytest.mark.system
 CLIENTS = Path(__file__).parent / "clients"
 TYPESCRIPT_SDK = "@anthropic-ai/sdk@1.25.0"
 SYSTEM = "Report the weather plainly, and never guess. " * 100

@@ -21,10 +21,7 @@ from ctxlab.study.questions import bank
 from website.build import build
 from website.check import problems_in
 
-pytestmark = [
-    pytest.mark.xdist_group("site"),  # One worker builds it, once.
-    pytest.mark.filterwarnings("ignore:::myst_parser"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore:::myst_parser")
 ROOT = Path(__file__).parents[1]
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
 
