@@ -148,7 +148,7 @@ def test_where_a_file_is_cut_into_shares_changes_nothing(torn_log, share):
 @pytest.mark.filterwarnings("ignore:.*use of fork")
 def test_workers_agree_with_one_process_and_only_a_terminal_shows_progress(torn_log, monkeypatch, capsys):
     alone = report(torn_log)
-    for name, value in {"SHARE": 1_000, "LONG_READ": 0, "PROGRESS_AFTER": 0}.items():
+    for name, value in {"SHARE": 1_000, "BATCH": 2_000, "LONG_READ": 0, "PROGRESS_AFTER": 0}.items():
         monkeypatch.setattr(read, name, value)
     assert report(torn_log, workers=2) == alone
     assert capsys.readouterr().err == ""

@@ -15,6 +15,7 @@ from ctxlab.audit.exchange import Exchange
 from ctxlab.audit.readers.lines import Skipped
 
 UNDATED = "undated"
+DAY = 86_400.0  # Seconds.
 
 
 class Subtotal(NamedTuple):
@@ -67,7 +68,7 @@ class Bill:
 
 def day_of(at: float | None) -> str:
     """The date in UTC, so that a team's report is the same wherever it is made."""
-    return UNDATED if at is None else _date(at // 86_400)
+    return UNDATED if at is None else _date(at // DAY)
 
 
 @cache
@@ -98,8 +99,9 @@ def totals(parts: Sequence[Subtotal]) -> dict[str, Any]:
 
 def subtotals(exchanges: Sequence[Exchange]) -> Iterator[Subtotal]:
     """One pass over the exchanges, from which every table of totals is made."""
-    groups = grouped(exchanges, lambda e: (e.session, e.project, e.model, day_of(e.at), e.subagent))
-    for key, group in groups.items():
+    groups = grouped(exchanges, lambda e: (e.session, e.project, e.model, e.subagent, e.at and e.at // DAY))
+    for (session, project, model, subagent, _), group in groups.items():
+        key = session, project, model, day_of(group[0].at), subagent
         prices = [each.usd for each in group if each.usd is not None]
         usage, final = _added_up([each.usage for each in group]), all(each.final for each in group)
         yield Subtotal(*key, len(group), len(group) - len(prices), usage, fsum(prices), final)

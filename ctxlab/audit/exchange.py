@@ -1,12 +1,11 @@
 """One request and its response: what every reader yields, whatever the format of the log."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import reduce
-from math import sumprod
-from operator import attrgetter
+from math import inf, sumprod
 from typing import Annotated, Any, Literal, NamedTuple
 from zlib import crc32
 
@@ -15,19 +14,18 @@ import msgspec
 from ctxlab.accounting import models
 from ctxlab.accounting.content import Json, to_block
 from ctxlab.accounting.models import UnknownModel, api_id
-from ctxlab.accounting.usage import Usage, cost, passes
+from ctxlab.accounting.usage import Rates, Usage, cost, passes, rates
 
 # How much to read: what the bill needs, also the blocks of each prompt, or also the start of their text.
 type Depth = Literal["totals", "blocks", "text"]
 type Billed = tuple[str, Usage, float | None]  # A response's model, counts and dollars.
+type ListPrices = tuple[str, Rates, float]
 
 CHARS_PER_TOKEN = 2.8  # Between the two tokenizer generations, on code and tool output.
 FRAME_TOKENS = 15
 OPAQUE_TOKENS = 1_500  # A guess for an image, a document or a loaded tool definition.
 EXCERPT = 80  # Characters.
 LAST_TIME = 253_402_214_400  # Seconds from 1970 to the last day that has a date.
-
-_rates_of = attrgetter(*Usage._fields)  # A model has a price under the name of each class of token.
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=10**12)] | None
 
@@ -126,7 +124,18 @@ def billed(response: Json) -> Billed:
         return api_id(response["model"]), usage, None
 
 
-def billed_plainly(model: str, logged: LoggedUsage) -> Billed | None:
+def list_prices(model: str) -> ListPrices | None:
+    """A known model's id, its rates, and the longest prompt to which they apply."""
+    try:
+        facts = models.model(model)
+    except UnknownModel:
+        return None
+    return api_id(model), rates(facts), facts.long_prompt.above if facts.long_prompt else inf
+
+
+def billed_plainly(
+    model: str, logged: LoggedUsage, prices_of: Callable[[str], ListPrices | None] = list_prices
+) -> Billed | None:
     """The same in a third of the time, for the usual response: one pass, with no option, fee or refusal."""
     every = logged.iterations or (logged,)
     counts = every[0]
@@ -135,17 +144,20 @@ def billed_plainly(model: str, logged: LoggedUsage) -> Billed | None:
         return None
     if logged.service_tier == "batch" or logged.speed == "fast" or logged.inference_geo == "us":
         return None
-    hour, minutes = (writes.ephemeral_1h_input_tokens, writes.ephemeral_5m_input_tokens) if writes else (0, 0)
-    minutes = max((counts.cache_creation_input_tokens or 0) - (hour or 0), minutes or 0)
+    if not (prices := prices_of(model)):
+        return None
+    name, per_million, longest = prices
     uncached, read = counts.input_tokens or 0, counts.cache_read_input_tokens or 0
-    usage = Usage(uncached, minutes, hour or 0, read, counts.output_tokens)
-    try:
-        facts = models.model(model)
-    except UnknownModel:
+    minutes, hour = counts.cache_creation_input_tokens or 0, 0
+    if writes:
+        hour = writes.ephemeral_1h_input_tokens or 0
+        minutes -= hour
+        if minutes < (stated := writes.ephemeral_5m_input_tokens or 0):
+            minutes = stated
+    if uncached + minutes + hour + read > longest:
         return None
-    if facts.long_prompt and usage.prompt > facts.long_prompt.above:
-        return None
-    return api_id(model), usage, sumprod(usage, _rates_of(facts)) / 1e6
+    tokens = uncached, minutes, hour, read, counts.output_tokens
+    return name, tuple.__new__(Usage, tokens), sumprod(tokens, per_million) / 1e6  # Quicker than Usage().
 
 
 def seconds(when: Any) -> float | None:

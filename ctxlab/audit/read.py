@@ -5,7 +5,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain, islice
+from itertools import islice
 from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 SHARE = 16 * 2**20  # Bytes of a Claude Code log that one worker reads at a time.
 LONG_READ = 32 * 2**20  # Bytes. Below this, starting workers takes longer than it saves.
+BATCH = 4 * 2**20  # Bytes of small files that a worker is given at once.
 MAX_LEADING_JUNK = 1_000  # Lines. A file that has shown no record by then is not a log.
 PROGRESS_AFTER = 1  # Seconds.
 LOGS = {".jsonl", ".ndjson", ".gz"}
@@ -29,6 +30,15 @@ MAYBE_LOGS = {".json", ".log"}
 COUNTS = (b'input_tokens"', b"input_tokens'", b"input_tokens=", b'inputTokens"', b'prompt_tokens"')
 
 type Reader = Callable[[Lines, Depth], Iterator[Exchange]]
+
+
+class _Found(msgspec.Struct, array_like=True):
+    """What a share holds, in a form that is quick to send from a worker."""
+
+    exchanges: list[Exchange] | str  # Or the reason why its file is refused.
+    count: int
+    skipped: list[Skipped]
+    compactions: dict[str, tuple[str, float | None]]
 
 
 def read_bill(*paths: Path | str, workers: int = 1) -> Bill:
@@ -39,15 +49,15 @@ def read_bill(*paths: Path | str, workers: int = 1) -> Bill:
     shares = [share for file in sorted(sizes, key=sizes.__getitem__) for share in _shares(file, sizes[file])]
     lines_before: Counter[Path] = Counter()
     refused: dict[Path, str] = {}
-    results = _read_all(shares, sizes, workers)
-    for share, found in with_progress("Reading logs", results, len(shares)):
-        if isinstance(found, str):
-            refused[share.path] = found
+    results = with_progress("Reading logs", _read_all(shares, sizes, workers), len(shares))
+    for share, found in zip(shares, results, strict=True):
+        if isinstance(found.exchanges, str):
+            refused[share.path] = found.exchanges
         elif share.path not in refused:
-            bill.skipped += [s._replace(line=s.line + lines_before[share.path]) for s in share.skipped]
-            lines_before[share.path] += share.count
-            bill.compactions |= share.compactions
-            sightings += found
+            bill.skipped += [s._replace(line=s.line + lines_before[share.path]) for s in found.skipped]
+            lines_before[share.path] += found.count
+            bill.compactions |= found.compactions
+            sightings += found.exchanges
     for path, within in files.items():
         if all(file in refused for file in within):
             raise NotALog(refused.get(path) or f"{path} holds no Claude Code log, API log or recording.")
@@ -136,7 +146,7 @@ def _files(path: Path, skipped: list[Skipped]) -> list[Path]:
     if not path.is_dir():
         raise NotALog(f"{path} {'is not a regular file or a folder' if path.exists() else 'does not exist'}.")
     walk = path.walk(on_error=lambda error: skipped.append(Skipped(error.filename, 0, str(error.strerror))))
-    found = sorted(folder / name for folder, _, names in walk for name in names)
+    found = sorted((folder / name for folder, _, names in walk for name in names), key=attrgetter("parts"))
     for link in filter(os.path.isdir, found):  # The walk lists a link to a folder among the files.
         if not link.resolve().is_relative_to(path.resolve()):
             skipped.append(Skipped(str(link), 0, "a link to a folder elsewhere; name it too"))
@@ -165,36 +175,51 @@ def _shares(file: Path, size: int) -> list[Lines]:
     return [Lines(file)]
 
 
-def _read(share: Lines) -> tuple[Lines, list[Exchange] | str]:
-    """The share with its notes, and its exchanges or the reason why its file is refused."""
+def _read(share: Lines) -> _Found:
+    exchanges: list[Exchange] | str
     try:
-        return share, list(_reader(share.path)(share, "totals"))
+        exchanges = list(_reader(share.path)(share, "totals"))
     except NotALog as error:
-        return share, str(error)
+        exchanges = str(error)
     except OSError as error:
-        return share, f"{share.path} cannot be read: {error.strerror}."
+        exchanges = f"{share.path} cannot be read: {error.strerror}."
+    return _Found(exchanges, share.count, share.skipped, share.compactions)
 
 
-def _read_all(
-    shares: Sequence[Lines], sizes: dict[Path, int], workers: int
-) -> Iterator[tuple[Lines, list[Exchange] | str]]:
+def _read_all(shares: Sequence[Lines], sizes: dict[Path, int], workers: int) -> Iterator[_Found]:
     if sum(sizes.values()) < LONG_READ or workers == 1:
         yield from map(_read, shares)
         return
     from concurrent.futures import ProcessPoolExecutor
 
     with ProcessPoolExecutor(workers) as pool:
-        # Small files go in batches. The large ones come last, and go singly so that workers end together.
-        small = sum(sizes[share.path] < 2**20 for share in shares)
-        batches = pool.map(_packed, shares[:small], chunksize=32), pool.map(_packed, shares[small:])
-        for share, found in chain(*batches):
-            yield share, msgspec.msgpack.decode(found, type=list[Exchange] | str)
+        for packed in pool.map(_packed, _batches(shares, sizes)):
+            yield from map(_sharing_names, msgspec.msgpack.decode(packed, type=list[_Found]))
 
 
-def _packed(share: Lines) -> tuple[Lines, bytes]:
+def _batches(shares: Sequence[Lines], sizes: dict[Path, int]) -> Iterator[list[Lines]]:
+    """Handing a worker a task takes as long as reading a small file."""
+    batch, size = [], 0
+    for share in shares:
+        batch.append(share)
+        size += min(share.end, sizes[share.path]) - share.start
+        if size >= BATCH or share is shares[-1]:
+            yield batch
+            batch, size = [], 0
+
+
+def _packed(batch: list[Lines]) -> bytes:
     """Pickling the exchanges would add a tenth to the time."""
-    share, found = _read(share)
-    return share, msgspec.msgpack.encode(found)
+    return msgspec.msgpack.encode([_read(share) for share in batch])
+
+
+def _sharing_names(found: _Found) -> _Found:
+    """Unpacking gives each exchange its own copy of every name. One copy is smaller, and quicker to group."""
+    one = sys.intern
+    for each in () if isinstance(found.exchanges, str) else found.exchanges:
+        each.file, each.session, each.project = one(each.file), one(each.session), one(each.project)
+        each.model, each.thread = one(each.model), one(each.thread)
+    return found
 
 
 def with_progress[T](doing: str, items: Iterable[T], total: int) -> Iterator[T]:

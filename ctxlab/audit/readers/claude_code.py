@@ -24,6 +24,7 @@ from ctxlab.audit.exchange import (
     Pieces,
     billed,
     billed_plainly,
+    list_prices,
     seconds,
 )
 from ctxlab.audit.readers.lines import Lines
@@ -32,7 +33,7 @@ from ctxlab.audit.readers.lines import Lines
 FINAL_OUTPUT_SINCE = (2, 1, 97)
 SUMMARISER = "agent-acompact"  # How the thread of a logged compaction call begins.
 _NULL = msgspec.Raw(b"null")
-_FALLBACK = re.compile(rb'"fallback"')
+_FALLBACK = re.compile(rb'fallback"(?<="fallback")')  # A search that began with the quote would stop often.
 _decode_usage = msgspec.json.Decoder(LoggedUsage, strict=False).decode
 
 
@@ -91,19 +92,19 @@ def exchanges(lines: Lines, depth: Depth) -> Iterator[Exchange]:
     threads = None if depth == "totals" else _Threads(depth)
     name, project = lines.name, ""
     for line in _calls_before_results(lines) if threads else lines.records(_Line):
-        session, new = line.session_id or line.stream_session or name, None
+        kind, session, new = line.type, line.session_id or line.stream_session or name, None
         if not project and line.cwd:
             project = PureWindowsPath(line.cwd).name  # It takes either kind of slash.
-        if line.type == "user":
+        if kind == "user":
             responses.user_turns += 1
-        elif line.type == "assistant":
+        elif kind == "assistant":
             try:
                 new = responses.note(line, session, project)
             except ValueError as error:
                 lines.skip(f"a response with no usable counts: {error}")
         elif line.subtype == "compact_boundary":
             lines.compactions[line.uuid or f"{session} {lines.count}"] = session, seconds(line.timestamp)
-        elif line.type == "result":
+        elif kind == "result":
             responses.settle(session, line, lines)
         if threads:
             threads.note(line, session, new)
@@ -119,6 +120,7 @@ class _Responses:
         self._latest: dict[str, tuple[Exchange, int]] = {}  # By id, with the user turns up to then.
         self._fallbacks: dict[str, Any] = {}
         self._previous: object = None
+        self._prices_of = cache(list_prices)  # For this file only: `add_model` may change them later.
         self._before_run = 0  # How many responses came before the latest result.
 
     def note(self, line: _Line, session: str, project: str) -> Exchange | None:
@@ -136,7 +138,7 @@ class _Responses:
             return None
         self._previous = sighting
         model, usage, response = message.model or "unnamed model", _decode_usage(message.usage), {}
-        if not (plain := billed_plainly(model, usage)) or self.keep:
+        if not (plain := billed_plainly(model, usage, self._prices_of)) or self.keep:
             response = {
                 "model": model,
                 "usage": msgspec.to_builtins(usage),

@@ -1,6 +1,7 @@
 """A log file as JSON records, decoded only as far as the caller needs, with its damage noted."""
 
 import gzip
+import os
 import re
 import sys
 import zlib
@@ -75,6 +76,10 @@ class Lines:
                         yield bytes(item)
                     return
                 indented = head.partition(b"\n")[0].strip() == b"{"
+                if not (zipped or indented or self.start) and _size(file) < min(self.end, MAX_LINE):
+                    for self.count, line in enumerate(file, start=1):  # No line needs measuring.
+                        yield line
+                    return
                 position = self.start and file.seek(self.start - 1) + _rest_of_line(file)
                 end, readline = self.end, file.readline
                 while position < end and (line := readline(MAX_LINE)):
@@ -125,6 +130,10 @@ def _array(file: _File) -> list[msgspec.Raw]:
         return msgspec.json.decode(file.read(MAX_LINE).removeprefix(BOM_UTF8), type=list[msgspec.Raw])
     file.seek(0)
     return []
+
+
+def _size(file: _File) -> int:
+    return os.fstat(file.fileno()).st_size
 
 
 def _rest_of_line(file: _File) -> int:
