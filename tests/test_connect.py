@@ -15,6 +15,7 @@ from ctxlab.paths import data_folder
 from ctxlab.sources import wire
 from ctxlab.sources.client import spent
 from ctxlab.sources.recorded import NotRecorded
+from ctxlab.sources.source import Ask
 
 BLOCKS = [
     {"type": "thinking", "thinking": "hm", "signature": "sig"},
@@ -343,3 +344,21 @@ def test_a_field_of_the_wrong_type_is_named_and_not_sent(server, field):
     with pytest.raises((anthropic.BadRequestError, ValueError), match=field):
         text(server.connect(), extra_body={field: "wrong"})
     assert not server.requests
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        r'"half of an emoji: \ud83d"',
+        r'"\ud83d\ude00 é \u0000"',
+        '{"b": 1, "a": 2, "b": 3}',
+        "[-0, -0.0, 1.0, 1E5, 0.1, 5e-324, 1e999, NaN, 123456789012345678901234567890]",
+        "[" * 300 + "]" * 300,
+    ],
+    ids=["surrogate", "escapes", "keys", "numbers", "deep"],
+)
+def test_a_body_is_read_as_the_standard_library_reads_it(value):
+    """The key of a recording is made from what was read."""
+    sent = f'{{"system": {value}}}'
+    ask = Ask(httpx2.Request("POST", "http://127.0.0.1/v1/messages", content=sent), caller=0)
+    assert json.dumps(ask.body) == json.dumps(json.loads(sent))

@@ -37,7 +37,13 @@ def as_json(value: Any) -> bytes:
 
 
 def to_block(data: Mapping[str, Any], identity: Hashable, tokens: int, calls: dict[str, str]) -> Block:
-    """One content block, at whatever size the caller measured.
+    """One content block, at whatever size the caller measured. `calls` is as for `kind_and_tool`."""
+    kind, tool = kind_and_tool(data, calls)
+    return Block(kind, identity, tokens, tool=tool)
+
+
+def kind_and_tool(data: Mapping[str, Any], calls: dict[str, str]) -> tuple[str, str]:
+    """What a content block is, and the tool that it calls or comes from.
 
     Give the blocks of a conversation in order, with the same `calls`. It remembers each call's tool, to name
     the result that follows. A result whose call was never seen has no tool.
@@ -49,4 +55,4 @@ def to_block(data: Mapping[str, Any], identity: Hashable, tokens: int, calls: di
         tool = calls[str(data.get("id"))] = str(data.get("name"))
     elif kind.endswith("tool_result"):
         tool = calls.get(str(data.get("tool_use_id")), "")
-    return Block(kind, identity, tokens, tool=tool)
+    return kind, tool

@@ -1,8 +1,7 @@
 """A Messages request taken apart: its shape checked, and its many spellings reduced to one."""
 
 import json
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
@@ -10,13 +9,15 @@ from typing import Any
 from ctxlab.accounting import models
 from ctxlab.accounting.content import THINKING, Json, as_dict, as_json
 from ctxlab.accounting.models import Model
+from ctxlab.accounting.policies import Policy
 from ctxlab.accounting.prompt import TTL
 
 # Tokens to assume for what cannot be counted offline: one number for each such thing, or a number by name.
 type Sizes = int | Mapping[str, int] | None
+type _TakeApart = Callable[[Any, int], list[Part]]
 
 ANY_OTHER = "*"
-_KEPT_MESSAGES, _KEPT_MESSAGE_BYTES = 2_048, 16_384  # At most 32 MB of JSON.
+_KEPT_TOOLS, _KEPT_MESSAGES, _KEPT_ITEM_BYTES = 256, 1_792, 16_384  # At most 32 MB of JSON.
 _REQUIRED: dict[str, dict[str, type]] = {
     "text": {"text": str},
     "image": {"source": dict},
@@ -92,6 +93,11 @@ class Request:
         """A nested field such as ("thinking", "type"), or None."""
         return _nested(self.body, *path)
 
+    @cached_property
+    def policy(self) -> Policy:
+        """The edits that it asks of the server."""
+        return Policy.from_request(self.body)
+
     @property
     def output_format(self) -> Any:
         return self.setting("output_config", "format") or self.setting("output_format")
@@ -107,6 +113,10 @@ class Request:
             block for part in self.messages if part.type == "tool_result" for block in part.data["content"]
         ]
         return [part.data for part in self.messages] + inner
+
+    @cached_property
+    def images(self) -> int:
+        return [block["type"] for block in self.content].count("image")
 
 
 def references(block: Json) -> list[str]:
@@ -135,36 +145,43 @@ def parse(request: Mapping[str, Any], sizes: Sizes = None) -> Request:
         for name, kind in _OPTIONAL_IN_EDIT.items():
             _field(edit.get(name), kind | None, f"context_management.edits.{index}.{name}")
     tools = _field(body.get("tools") or [], list | tuple, "tools")
-    messages = []
-    for index, message in enumerate(_field(body.get("messages"), list | tuple, "messages")):
-        messages += _message_parts(message, index)
+    messages = _field(body.get("messages"), list | tuple, "messages")
+    message_parts = _parts_of_each(messages, _message_parts, _KEPT_MESSAGES)
     return Request(
         models.model(_field(body.get("model"), str, "model")),
-        [_tool(tool, f"tools.{index}") for index, tool in enumerate(tools)],
+        _parts_of_each(tools, _tool_parts, _KEPT_TOOLS),
         content_parts(body.get("system") or [], "system"),
-        messages,
+        message_parts,
         _marker(body.get("cache_control"), "cache_control"),
         body,
         _by_name(sizes),
     )
 
 
+def _parts_of_each(items: Iterable[Any], take_apart: _TakeApart, keep: int) -> list[Part]:
+    """A conversation sends every tool and message again with each turn, so the work on one is kept.
+
+    Only the first `keep` are, or a long request would push out its own beginning.
+    """
+    parts = []
+    for index, item in enumerate(items):
+        try:
+            encoded = as_json(item) if index < keep else None
+        except ValueError:  # It holds the SDK's objects.
+            encoded = None
+        if encoded is None or len(encoded) > _KEPT_ITEM_BYTES:
+            parts += take_apart(item, index)
+        else:
+            parts += _kept_parts(encoded, index, take_apart)
+    return parts
+
+
+@lru_cache(maxsize=_KEPT_TOOLS + _KEPT_MESSAGES)
+def _kept_parts(encoded: bytes, index: int, take_apart: _TakeApart) -> list[Part]:
+    return take_apart(json.loads(encoded), index)
+
+
 def _message_parts(message: Any, index: int) -> list[Part]:
-    """A conversation sends every message again with each turn, so the work on one is kept."""
-    encoded = None
-    with suppress(ValueError):  # It holds the SDK's objects.
-        encoded = as_json(message)
-    if encoded is None or len(encoded) > _KEPT_MESSAGE_BYTES:
-        return _take_apart(message, index)
-    return _kept_message_parts(encoded, index)
-
-
-@lru_cache(maxsize=_KEPT_MESSAGES)
-def _kept_message_parts(encoded: bytes, index: int) -> list[Part]:
-    return _take_apart(json.loads(encoded), index)
-
-
-def _take_apart(message: Any, index: int) -> list[Part]:
     role = _field(message, Mapping, f"messages.{index}").get("role")
     if role not in ("user", "assistant", "system"):
         raise ValueError(f"messages.{index}.role: expected user, assistant or system, not {role!r}.")
@@ -205,14 +222,15 @@ def content_parts(content: Any, where: str, role: str = "", message: int = -1) -
     return parts
 
 
-def _tool(tool: Any, where: str) -> Part:
+def _tool_parts(tool: Any, index: int) -> list[Part]:
+    where = f"tools.{index}"
     data, marker = _unmarked(tool, where)
     part = Part(where, str(data.get("type") or "custom"), data, marker)
     if "toolset" not in part.type:
         _field(part.data.get("name"), str, f"{where}.name")
     if part.type == "custom":
         _field(part.data.get("input_schema"), Mapping, f"{where}.input_schema")
-    return part
+    return [part]
 
 
 def _unmarked(block: Any, where: str) -> tuple[Json, TTL | None]:
@@ -246,7 +264,9 @@ def _marker(control: Any, where: str) -> TTL | None:
 
 def _nested(value: Any, *path: str) -> Any:
     for key in path:
-        value = value.get(key) if isinstance(value, Mapping) else None
+        if value is None or not isinstance(value, Mapping):  # Most are unset, and the second test is slow.
+            return None
+        value = value.get(key)
     return value
 
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ctxlab.accounting.content import THINKING, Json, as_json, to_block
+from ctxlab.accounting.content import THINKING, Json, as_json, kind_and_tool
 from ctxlab.accounting.measure import content_tokens, definition_tokens, definitions, measured, stated
 from ctxlab.accounting.parts import Part, Request, Sizes, parse
 from ctxlab.accounting.prompt import Block, Prompt
@@ -80,7 +80,8 @@ def blocks_of(request: Request) -> list[Block]:
     if request.setting("thread", "type") == "continue":
         raise Uncountable("The server holds this thread's history, so it cannot be counted offline.")
     parts = visible(request)
-    request = replace(request, messages=parts)
+    if len(parts) < len(request.messages):
+        request = replace(request, messages=parts)
     blocks = [*_head(request), *message_blocks(request, parts)]
     if request.automatic:
         markable = {part.where for part in (*request.tools, *request.system, *parts) if part.markable}
@@ -134,9 +135,8 @@ def _head(request: Request) -> Iterator[Block]:
             tokens = stated(request, what, [name], [])
             yield Block("tools", hash(as_json(setting)), tokens, None, name, f"tools.{name}", what)
 
-    cited = any(
-        b["citations"].get("enabled") for b in request.content if isinstance(b.get("citations"), dict)
-    )
+    citations = [block["citations"] for block in request.content if "citations" in block]
+    cited = any(isinstance(setting, dict) and setting.get("enabled") for setting in citations)
     budgeted = request.setting("thinking", "type") == "enabled"
     settings = {
         "web search or web fetch": [tool.data for tool in web],
@@ -163,7 +163,7 @@ def _head(request: Request) -> Iterator[Block]:
             request.setting("tool_choice", "name"),
         ],
         "disable_parallel_tool_use": bool(request.setting("tool_choice", "disable_parallel_tool_use")),
-        "images": any(block["type"] == "image" for block in request.content),
+        "images": request.images > 0,
         "thinking": [thinking_type(request), request.setting("thinking", "budget_tokens")],
         "effort": request.setting("output_config", "effort") or model.default_effort,
         "output format": request.output_format,
@@ -205,16 +205,17 @@ def message_blocks(request: Request, parts: list[Part]) -> Iterator[Block]:
     for part in parts:
         tokens, uncounted = measured(part, request, content_tokens)
         speaker = "user" if part.type in _SHOWN_AS_USER else part.role
-        identity = (speaker, part.key, *[tool.key for tool in definitions(part.references, request)])
-        block = to_block(part.data, identity, tokens, calls)
+        identity: tuple[str | int, ...] = (speaker, part.key)
+        if part.references:
+            identity += tuple(loaded.key for loaded in definitions(part.references, request))
+        kind, tool = kind_and_tool(part.data, calls)
         if speaker != previous_speaker:
             tokens += FRAMING[request.model.tokenizer].turn
             if speaker == "assistant":
                 calls_in_reply = 0
         calls_in_reply += part.type == "tool_use"
         if part.type == "tool_result" and calls_in_reply > 1:  # Each result is labelled.
-            tokens += text_tokens(block.tool, request.model) + _PARALLEL_EACH
+            tokens += text_tokens(tool, request.model) + _PARALLEL_EACH
             tokens += _PARALLEL_FIRST * (previous_type != "tool_result")
-        kind = _KINDS.get(block.kind, block.kind)
-        yield Block(kind, identity, tokens, part.marker, block.tool, part.where, uncounted)
+        yield Block(_KINDS.get(kind, kind), identity, tokens, part.marker, tool, part.where, uncounted)
         previous_speaker, previous_type = speaker, part.type

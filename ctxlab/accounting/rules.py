@@ -150,11 +150,12 @@ def drops_stale_thinking(request: Request) -> bool:
 
 def stale_thinking(request: Request) -> list[Part]:
     """Thinking blocks whose prefix has changed. Only the simulator's own signatures can be checked."""
-    signed = [p for p in request.messages if p.data.get("signature", "").startswith(SIGNED_HERE)]
+    thoughts = [part for part in request.messages if part.type in THINKING]
+    signed = [part for part in thoughts if part.data.get("signature", "").startswith(SIGNED_HERE)]
     if not signed or not request.model.checks_prefix:
         return []
     expected = signatures(request)
-    return [p for p in signed if p.type in THINKING and not p.data["signature"].startswith(expected[p.where])]
+    return [part for part in signed if not part.data["signature"].startswith(expected[part.where])]
 
 
 def signatures(request: Request) -> dict[str, str]:
@@ -216,7 +217,7 @@ def _messages(request: Request, betas: Collection[str]) -> Iterator[str]:
         if last.data["text"][-1:].isspace():
             yield f"{last.where}: a prefill cannot end with white space."
     most_images = 100 if model.window <= 200_000 else 600
-    if sum(block["type"] == "image" for block in request.content) > most_images:
+    if request.images > most_images:
         yield f"messages: {model.id} takes at most {most_images} images."
 
 
@@ -237,7 +238,7 @@ def _markers(request: Request) -> Iterator[str]:
 
 
 def _context_management(request: Request, betas: Collection[str]) -> Iterator[str]:
-    policy = policies.Policy.from_request(request.body)
+    policy = request.policy
     edits = [edit["type"] for edit in request.setting("context_management", "edits") or []]
     summaries = [part for part in request.messages if part.type == "compaction"]
     signed = [part for part in summaries if "signature" in part.data]

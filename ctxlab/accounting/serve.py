@@ -8,7 +8,7 @@ from ctxlab.accounting.cache import Cache
 from ctxlab.accounting.content import Json
 from ctxlab.accounting.history import edited
 from ctxlab.accounting.parts import Request, content_parts
-from ctxlab.accounting.policies import CLEAR_THINKING, CLEAR_TOOL_USES, Policy
+from ctxlab.accounting.policies import CLEAR_THINKING, CLEAR_TOOL_USES
 from ctxlab.accounting.prompt import Prompt
 from ctxlab.accounting.request import blocks_of, message_blocks, split_at_summary
 from ctxlab.accounting.tokens import text_tokens
@@ -19,7 +19,7 @@ SUMMARY_PROMPT_TOKENS = 168  # The default instructions, as seen in the one reco
 
 def after_edits(request: Request) -> tuple[Prompt, list[Json]]:
     """The prompt once `context_management` has cleared what it will, and the `applied_edits` that say so."""
-    policy, blocks = Policy.from_request(request.body), blocks_of(request)
+    policy, blocks = request.policy, blocks_of(request)
     if not policy.clear and not policy.clear_thinking:
         return Prompt(blocks), []
     # The server clears first and drops summarised history afterwards, so that history still counts here.
@@ -84,7 +84,7 @@ def bill_input(
 
 
 def _summary_prompt_tokens(request: Request) -> int:
-    compact = Policy.from_request(request.body).compact
+    compact = request.policy.compact
     if compact and compact.instructions:
         return text_tokens(compact.instructions, request.model)
     return SUMMARY_PROMPT_TOKENS

@@ -53,10 +53,12 @@ def optional_parameters(schema: Any) -> int:
 def _fields(request: Request) -> Iterator[str]:
     messages = request.body["messages"]
     for index, message in enumerate(messages):
-        if stray := message.keys() - _MESSAGE_FIELDS:
+        if not _MESSAGE_FIELDS.issuperset(message):
+            stray = message.keys() - _MESSAGE_FIELDS
             yield f"messages.{index}.{min(stray)}: a message has no such field."
     for part in (*request.system, *request.messages):
-        if part.type in _FIELDS and (stray := part.data.keys() - _FIELDS[part.type]):
+        if part.type in _FIELDS and not _FIELDS[part.type].issuperset(part.data):
+            stray = part.data.keys() - _FIELDS[part.type]
             yield f"{part.where}.{min(stray)}: a {part.type} block has no such field."
         if part.type == "compaction" and "signature" in part.data and part.message >= 0:
             written = messages[part.message]["content"][int(part.where.rpartition(".")[2])]
@@ -73,7 +75,7 @@ def _places(request: Request) -> Iterator[str]:
             yield f"{part.where}: a {part.type} block belongs to the {_SPEAKER[part.type]}."
         if part.type == "text" and not part.data["text"].strip(None if part.role == "user" else ""):
             yield f"{part.where}: a text block cannot be blank."
-        if (part.type, part.role) == ("text", "user") and part.data.get("citations"):
+        if part.type == "text" and part.role == "user" and part.data.get("citations"):
             yield f"{part.where}: user text cannot carry citations."
         if part.type == "tool_result" and part.data.get("is_error") and not part.data["content"]:
             yield f"{part.where}: a result that is an error needs content."

@@ -60,6 +60,7 @@ _PATCH_PIXELS = 28
 _IMAGE_FRAME = 3
 _MAX_IMAGE_EDGE = 8_000
 _CHUNK = 20_000
+_DATE = re.compile(r"_\d{8}$")
 _BETWEEN_WORDS = re.compile(r"(?<=[a-z]) (?=[a-z])")
 
 
@@ -106,7 +107,8 @@ def sealed_tokens(signature: str) -> int:
 
 def tool_family(definition: Mapping[str, Any]) -> str:
     """A tool's `type` without its date: "custom" for your own, else such as "web_search"."""
-    return re.sub(r"_\d{8}$", "", str(definition.get("type") or "custom"))
+    kind = definition.get("type")
+    return _DATE.sub("", str(kind)) if kind else "custom"
 
 
 def tool_tokens(definition: Mapping[str, Any], model: Model | str) -> int:

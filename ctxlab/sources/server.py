@@ -160,15 +160,16 @@ def listen(port: int) -> socket.socket:
 
 
 async def _body(request: Request) -> bytes:
-    body, declared = bytearray(), int(request.headers.get("content-length", 0))
+    chunks, received, declared = [], 0, int(request.headers.get("content-length", 0))
     if declared <= MAX_BODY_BYTES:
         async for chunk in request.stream():
-            body += chunk
-            if len(body) > MAX_BODY_BYTES:
+            chunks.append(chunk)
+            received += len(chunk)
+            if received > MAX_BODY_BYTES:
                 break
-    if max(declared, len(body)) > MAX_BODY_BYTES:
+    if max(declared, received) > MAX_BODY_BYTES:
         raise Refusal("The request is larger than 32 MB.", 413)
-    return bytes(body)
+    return b"".join(chunks)
 
 
 def _secrets(settings: Iterable[tuple[str, str]]) -> list[str]:

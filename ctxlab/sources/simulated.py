@@ -16,7 +16,6 @@ from ctxlab.accounting.cache import Cache
 from ctxlab.accounting.content import Json
 from ctxlab.accounting.diagnose import Served, first_difference
 from ctxlab.accounting.parts import Request, Sizes
-from ctxlab.accounting.policies import Policy
 from ctxlab.accounting.request import blocks_of, require_no_server_passes
 from ctxlab.accounting.serve import after_edits, bill_input
 from ctxlab.accounting.tokens import Uncountable
@@ -127,7 +126,7 @@ class Simulated:
         searches = sum(b["type"] == "server_tool_use" and b["name"] == "web_search" for b in reply.content)
         if searches:
             usage["server_tool_use"] = {"web_search_requests": searches, "web_fetch_requests": 0}
-        if Policy.from_request(request.body).compact:
+        if request.policy.compact:
             usage["iterations"] = [
                 {"type": "compaction" if index < compactions else "message", **counts.to_api()}
                 for index, counts in enumerate(passes)

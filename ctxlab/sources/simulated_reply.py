@@ -10,7 +10,7 @@ from ctxlab.accounting import models, rules
 from ctxlab.accounting.content import Json
 from ctxlab.accounting.measure import content_tokens
 from ctxlab.accounting.parts import Request, content_parts
-from ctxlab.accounting.policies import Policy, at_least
+from ctxlab.accounting.policies import at_least
 from ctxlab.accounting.request import SEARCH_TOOLS, thinking_type
 from ctxlab.accounting.serve import after_edits, continued
 from ctxlab.accounting.tokens import SEAL_CHARACTERS, SEALED_TOKEN_CHARACTERS, text_tokens, tool_family
@@ -49,7 +49,7 @@ def reply_to(
     content: list[Json] = []
     outputs = []
     place = rehearsal.place(request.body) if rehearsal else []
-    if (compact := Policy.from_request(request.body).compact) and prompt_tokens > compact.trigger:
+    if (compact := request.policy.compact) and prompt_tokens > compact.trigger:
         outputs.append(min(shape.summary_tokens or compact.summary_tokens, allowance))
         # The summary may be all that the next request keeps, so it says how far the rehearsal has come.
         name = f"summary after {place[0].mark}" if place else "summary"

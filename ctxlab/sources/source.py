@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import anyio
 import httpx2
+import jiter
 import msgspec
 from anthropic import AnthropicError
 
@@ -67,7 +68,11 @@ class Ask:
 
     @cached_property
     def body(self) -> wire.Json:
-        body: wire.Json = json.loads(self.http.read().decode("utf-8-sig"))
+        sent = self.http.read()
+        try:
+            body: wire.Json = jiter.from_json(sent, cache_mode="keys")
+        except ValueError:  # jiter is three times as fast, but takes no byte order mark or half of an emoji.
+            body = json.loads(sent.decode("utf-8-sig"))
         msgspec.convert(body, _ReadHere)
         return body
 
