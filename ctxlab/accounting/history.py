@@ -59,17 +59,18 @@ class History:
         """Add what is new since the last request: the model's reply, and what came back to it."""
         self.first_edit = None
         self.lost.clear()
-        first = len(self.originals)
+        first, added = len(self.originals), list(blocks)
         self._turn_starts.append(first)
-        self.originals.extend(blocks)
-        added, thinking, cap = self.originals[first:], [], self.policy.cap
+        self.originals += added
+        thinking, cap, clear = [], self.policy.cap, self.policy.clear
         for index, block in enumerate(added):
             if block.kind == "tool_result":
                 if cap and block.tokens > cap.tokens and (not cap.tools or block.tool in cap.tools):
                     self.lost[block.identity] += block.tokens - cap.tokens
                     added[index] = block._replace(identity=("capped", block.identity), tokens=cap.tokens)
-                self._track_result(first + index, added[index])
-            elif block.kind == "tool_use":
+                if clear:
+                    self._track_result(first + index, added[index], clear)
+            elif block.kind == "tool_use" and clear:
                 self._unanswered[block.tool].append(first + index)
             elif block.kind == "thinking":
                 thinking.append(first + index)
@@ -88,28 +89,24 @@ class History:
         self._own.add(number)
         self.numbers.append(number)
         self.prompt.extend([block])
-        if kind == "tool_result":
-            self._track_result(number, block)
+        if kind == "tool_result" and self.policy.clear:
+            self._track_result(number, block, self.policy.clear)
         return number
 
-    def _track_result(self, number: int, block: Block) -> None:
+    def _track_result(self, number: int, block: Block, rule: ClearToolResults) -> None:
         waiting = self._unanswered[block.tool]
         call = waiting.popleft() if waiting else None
-        if not (rule := self.policy.clear):
-            return
-        parts = {number: block}
+        parts, tokens = {number: block}, block.tokens
         if call is not None and rule.clears_input_of(block.tool):
             parts[call] = self.originals[call]
-        if block.tool in rule.exclude_tools or sum(part.tokens for part in parts.values()) <= TINY_TOKENS:
+            tokens += parts[call].tokens
+        if block.tool in rule.exclude_tools or tokens <= TINY_TOKENS:
             self._spared.add(number)
             return
-        placeholders = {
-            key: part._replace(
-                identity=("cleared", part.identity), tokens=min(part.tokens, PLACEHOLDER_TOKENS)
-            )
-            for key, part in parts.items()
-        }
-        frees = sum(parts[key].tokens - placeholders[key].tokens for key in parts)
+        placeholders, frees = {}, tokens
+        for key, (kind, identity, size, *rest) in parts.items():
+            placeholders[key] = Block(kind, ("cleared", identity), min(size, PLACEHOLDER_TOKENS), *rest)
+            frees -= placeholders[key].tokens
         self._recent.append(_ToolUse(number, placeholders, frees))
         if len(self._recent) > rule.keep:
             self._old.append(self._recent.popleft())
@@ -181,11 +178,9 @@ class History:
             start += 1
         if start == len(self.numbers):
             return 0
-        before, tail = (
-            self.prompt.tokens,
-            list(zip(self.numbers[start:], self.prompt.blocks[start:], strict=True)),
-        )
-        self.fixed -= sum(number in changes for number in self.numbers[start : self.fixed])
+        before, tail = self.prompt.tokens, zip(self.numbers[start:], self.prompt.blocks[start:], strict=True)
+        if start < self.fixed:
+            self.fixed -= sum(number in changes for number in self.numbers[start : self.fixed])
         self.prompt.truncate(start)
         del self.numbers[start:]
         if self.first_edit is None or self.prompt.tokens < self.first_edit:

@@ -1,7 +1,7 @@
 """The bill of a whole session, described in a few numbers or read from a log, under any policy."""
 
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
@@ -97,16 +97,18 @@ def described(
     outputs, thoughts = _each_step("output", output, steps), _each_step("thinking", thinking, steps)
     results, gaps = _each_step("result", result, steps), _each_step("gap", gap, steps)
     turns, at = [], 0.0
-    blocks = [Block("system", "base", base), Block("text", "task", task)]
-    for index in range(steps):
-        blocks = [block for block in blocks if block.tokens]
-        turns.append(Turn(at, model, blocks, outputs[index] + thoughts[index], warm=warm and index == 0))
-        at += gaps[index]
-        blocks = [
-            Block("thinking", ("thinking", index + 1), thoughts[index] * resend_output),
-            Block("tool_use", ("call", index + 1), outputs[index] * resend_output, tool="tool"),
-            Block("tool_result", ("result", index + 1), results[index], tool="tool"),
-        ]
+    blocks = [block for block in (Block("system", "base", base), Block("text", "task", task)) if block.tokens]
+    each_step = zip(thoughts, outputs, results, gaps, strict=True)
+    for step, (thought, said, returned, wait) in enumerate(each_step, 1):
+        turns.append(Turn(at, model, blocks, said + thought, None, warm and step == 1))
+        at += wait
+        blocks = []
+        if thought and resend_output:
+            blocks.append(Block("thinking", ("thinking", step), thought))
+        if said and resend_output:
+            blocks.append(Block("tool_use", ("call", step), said, None, "tool"))
+        if returned:
+            blocks.append(Block("tool_result", ("result", step), returned, None, "tool"))
     return turns
 
 
@@ -163,12 +165,17 @@ def run_session(
     or "logged" for what each request of a log used. `reread` is the share of the tool output that the policy
     takes away which the agent fetches again, once, in the same turn.
     """
+    return list(each_row(turns, policy, ttl, reread))
+
+
+def each_row(turns: Iterable[Turn], policy: Policy, ttl: Caching, reread: float) -> Iterator[Row]:
+    """The rows of `run_session` as they are priced, for a caller that may not need them all."""
     if ttl not in (*SECONDS, "logged", None):
         raise ValueError(f'`ttl` is "5m", "1h", "logged" or None, not {ttl!r}.')
     if not 0 <= reread <= 1:
         raise ValueError(f"`reread` is a share from 0 to 1, not {reread!r}.")
     session = _Session(policy, ttl, reread)
-    return [session.request(number, turn) for number, turn in enumerate(turns, 1)]
+    return (session.request(number, turn) for number, turn in enumerate(turns, 1))
 
 
 def total_usd(rows: Iterable[Row]) -> float:
@@ -206,6 +213,7 @@ class _Session:
     def __init__(self, policy: Policy, ttl: Caching, reread: float) -> None:
         self.policy, self.reread = policy, reread
         self.ttl: Caching = ttl
+        self.keeps_everything = policy == KEEP_EVERYTHING
         self.history, self.cache = History(policy), Cache()
         self.models: dict[str, Model] = {}
         self.notes: list[int] = []
@@ -229,7 +237,7 @@ class _Session:
             self.fetched_again.clear()
         history.add_turn(turn.blocks)
         self.passes = []
-        edit = self._apply_policy(turn)
+        edit = "" if self.keeps_everything else self._apply_policy(turn)
         self._bill(turn, turn.output)
 
         usage = self.passes[0]
@@ -265,7 +273,7 @@ class _Session:
             history.remove(self.notes)
             self._bill(turn, MEMORY_VIEW_TOKENS)
             self.notes = [history.add_own("text", memory.note_tokens)]
-        if again := round(sum(history.lost.values()) * self.reread):
+        if self.reread and (again := round(sum(history.lost.values()) * self.reread)):
             self.fetched_again[history.add_own("tool_result", again)] = set(history.lost)
         return "+".join(edits)
 
@@ -283,8 +291,9 @@ class _Session:
         """Add one pass of the model over the prompt as it now stands."""
         prompt, fixed = self.history.prompt, self.history.fixed
         ttl = (turn.observed or self.last_seen).ttl if self.ttl == "logged" else self.ttl
+        tokens = prompt.tokens
         if ttl is None or not prompt.blocks:
-            self.passes.append(Usage(prompt.tokens, output=output))
+            self.passes.append(Usage(tokens, output=output))
             return
         model, last = self.models[turn.model], len(prompt.blocks) - 1
         if turn.warm and fixed:
@@ -292,11 +301,11 @@ class _Session:
         markers = [(fixed - 1, ttl), (last, ttl)] if 0 < fixed <= last else [(last, ttl)]
         uncached, _, _, read, _ = self.cache.serve(model, prompt, turn.at, markers)
         if turn.observed and not self.passes:
-            uncached = min(max(uncached, turn.observed.uncached), prompt.tokens)
-            read = min(self._observed_read(read, turn.observed), prompt.tokens - uncached)
+            uncached = min(max(uncached, turn.observed.uncached), tokens)
+            read = min(self._observed_read(read, turn.observed), tokens - uncached)
         if self.read_limit is not None:
             read, self.read_limit = min(read, self.read_limit), None
-        written = prompt.tokens - uncached - read
+        written = tokens - uncached - read
         five_minutes, one_hour = (0, written) if ttl == "1h" else (written, 0)
         self.passes.append(Usage(uncached, five_minutes, one_hour, read, output))
 

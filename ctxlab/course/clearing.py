@@ -1,7 +1,8 @@
 """Lesson 07: what clearing and compaction cost. What they forget is in forgetting.py."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import pandas as pd
@@ -10,7 +11,7 @@ from matplotlib.figure import Figure
 from ctxlab.accounting import models
 from ctxlab.accounting.policies import MIN_COMPACTION_TRIGGER, ClearToolResults, Compact, Policy, Truncate
 from ctxlab.accounting.prompt import TTL
-from ctxlab.accounting.session import Row, Turn, described, run_session, starts_to_pay, total_usd
+from ctxlab.accounting.session import Row, Turn, described, each_row, run_session, starts_to_pay, total_usd
 from ctxlab.accounting.usage import rates
 from ctxlab.course.evidence import key_in as key_in
 from ctxlab.course.exercise import CLAUDE, Exercise, usd
@@ -151,17 +152,30 @@ def choices(
     if "compact" in kinds and not models.model(turns[0].model).compaction:
         kinds.remove("compact")
 
-    def priced(name: str, policy: Policy) -> Choice:
-        rows = run_session(turns, policy, ttl, read_again)
-        edits, largest = sum(bool(row.edit) for row in rows), max(row.context for row in rows)
-        return Choice(name, policy, total_usd(rows), edits, largest, all(row.fits for row in rows))
-
-    best = []
-    for kind in kinds:
-        tried = [priced(kind, policy) for policy in _candidates(kind, _prefix(turns), summary_tokens)]
+    def best_of(kind: str) -> Choice:
+        tried: list[Choice] = []
+        # A late trigger tends to win a long session, so trying it first cuts the others short.
+        for policy in reversed([*_candidates(kind, _prefix(turns), summary_tokens)]):
+            to_beat = min((each.usd for each in tried if each.fits and each.edits), default=math.inf)
+            if rows := _within(to_beat, each_row(turns, policy, ttl, read_again)):
+                edits, largest = sum(bool(row.edit) for row in rows), max(row.context for row in rows)
+                fits = all(row.fits for row in rows)
+                tried.insert(0, Choice(kind, policy, total_usd(rows), edits, largest, fits))
         # A trigger that is never reached only repeats the bill for keeping everything.
-        best.append(min(tried, key=lambda choice: (not choice.fits, not choice.edits, choice.usd)))
-    return sorted(best, key=lambda choice: (not choice.fits, choice.usd))
+        return min(tried, key=lambda choice: (not choice.fits, not choice.edits, choice.usd))
+
+    return sorted(map(best_of, kinds), key=lambda choice: (not choice.fits, choice.usd))
+
+
+def _within(limit: float, rows: Iterable[Row]) -> list[Row]:
+    """All the rows, or none once their bill passes `limit`: a session that has lost need not be finished."""
+    kept, spent = [], 0.0
+    for row in rows:
+        spent += row.usd
+        if spent > limit:
+            return []
+        kept.append(row)
+    return kept
 
 
 def _prefix(turns: Sequence[Turn]) -> int:
@@ -205,13 +219,14 @@ def advice(
         verdict += " So small a saving is hardly worth what it loses."
     if not facts.compaction:
         verdict += " This model has no compaction on the server."
-    others = {
-        name: total_usd(run_session(turns, best.policy, other, read_again))
+    cheaper = {
+        name: total_usd(rows)
         for other, name in _CACHES.items()
         if other != ttl
+        and (rows := _within(0.95 * best.usd, each_row(turns, best.policy, other, read_again)))
     }
-    cache = min(others, key=others.__getitem__)
-    if others[cache] < 0.95 * best.usd:
+    cache = min(cheaper, key=cheaper.__getitem__, default="")
+    if cache:
         verdict += " But change the cache first: **with {cache} it costs {other:$}**."
     sentence = say(
         f"Cheapest: {verdict}",
@@ -219,10 +234,10 @@ def advice(
         usd=best.usd,
         kept=keeping.usd,
         cache=cache,
-        other=others[cache],
+        other=cheaper.get(cache),
         saved=1 - best.usd / keeping.usd,
     )
-    rows = pd.DataFrame(
+    compared = pd.DataFrame(
         {
             "policy": _setting(choice),
             "edits": choice.edits,
@@ -231,7 +246,7 @@ def advice(
         }
         for choice in ranked
     )
-    return sentence, table(rows), code(_paste(best.policy, _prefix(turns), ttl))
+    return sentence, table(compared), code(_paste(best.policy, _prefix(turns), ttl))
 
 
 def _setting(choice: Choice) -> str:
