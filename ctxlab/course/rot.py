@@ -25,6 +25,7 @@ from ctxlab.course.rot_costs import (
 )
 from ctxlab.course.rot_figures import as_written, curves_figure, depth_figure, published_figure
 from ctxlab.experiments import needles, rot
+from ctxlab.experiments.counts import check_counts
 from ctxlab.experiments.intervals import accuracy, paired
 from ctxlab.experiments.needles import Item
 from ctxlab.experiments.plan import Trial
@@ -52,8 +53,8 @@ def design(
         lengths = lengths or rot.lengths_for(model, preset)[1:]
     if lengths is not None:
         lengths = listed("lengths", lengths, least=2)
-    if documents is not None and (not isinstance(documents, int) or documents < 1):
-        raise ValueError(f"documents must be a whole number, at least 1, not {documents!r}.")
+    if documents is not None:
+        check_counts(documents=documents)
     if model != SMALLEST_MODEL:
         return rot.ladder(model, lengths, documents or 8)
     return [
@@ -262,6 +263,7 @@ def own_curve(
     documents: int,
 ) -> Any:
     """The reader's facts in the reader's text: a curve if `client` can answer, and otherwise the plan."""
+    lengths = listed("lengths", lengths, least=1)
     if not path:
         return say("Set `my_text` in the first code cell to see your curve here.")
     try:

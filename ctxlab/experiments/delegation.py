@@ -3,13 +3,16 @@
 import random
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import pandas as pd
 
+from ctxlab.accounting.cache import SECONDS
 from ctxlab.accounting.policies import at_least
 from ctxlab.accounting.session import Row, described, run_session, total_usd
 from ctxlab.agent.subagents import Agent
+from ctxlab.experiments.counts import check_counts
 from ctxlab.experiments.scoring import Outcome, score_value, text_of
 from ctxlab.experiments.settings import settings
 from ctxlab.experiments.sweep import Trial
@@ -43,15 +46,19 @@ def bills(counts: Iterable[int], model: str, job: Job, *, cached: bool = True) -
         turns = described(len(outputs), model, output=outputs, result=dict(enumerate(results, 1)), **more)
         return run_session(turns, ttl="5m" if cached else None)
 
+    @cache
+    def waiting_parent(cache_expires: bool) -> list[Row]:
+        """The files change the parent's bill only if its cache expires while it waits for the report."""
+        gaps = [SECONDS["5m"] if cache_expires else 0, *[pace] * (1 + job.later_turns)]
+        return session([job.prompt, job.call, *later], [job.report], base=job.parent, gap=gaps, warm=True)
+
     rows = []
     for files in counts:
         at_least(1, files=files)
         reading, contents = [*[job.call] * files, job.report], [job.file] * files
         inline = session([*reading, *later], contents, base=job.parent, gap=pace, warm=True)
         child = session(reading, contents, base=job.subagent, task=job.prompt, gap=pace)
-        # The parent's cache ages while it waits for the report.
-        gaps = [(len(child) + 1) * pace, *[pace] * (1 + job.later_turns)]
-        parent = session([job.prompt, job.call, *later], [job.report], base=job.parent, gap=gaps, warm=True)
+        parent = waiting_parent((len(child) + 1) * pace >= SECONDS["5m"])
         for way, own, every in (("inline", inline, inline), ("delegated", parent, parent + child)):
             fits = all(request.fits for request in every)
             rows.append(
@@ -98,6 +105,7 @@ class Case:
 
 def cases(count: int, seed: int = 0) -> list[Case]:
     """The customer's city takes each place in the table in turn, so that no fixed guess beats chance."""
+    check_counts(case_count=count)
     draw, made = random.Random(seed), []
     for number in range(count):
         cities, depots = draw.sample(CITIES, len(CITIES)), draw.sample(range(100, 1000), len(CITIES))

@@ -21,6 +21,7 @@ from ctxlab.accounting.policies import CapOutput, ClearToolResults, Compact, Mem
 from ctxlab.agent.edits import after_summary, edit, edits_due, summary_request, turns_of, with_user_text
 from ctxlab.agent.loop import Tool, answer
 from ctxlab.agent.memory import memory_tool
+from ctxlab.experiments.counts import check_counts
 from ctxlab.experiments.recall_history import SYSTEM, TOOLS, as_log, story
 from ctxlab.experiments.rounds import Steps, in_rounds
 from ctxlab.experiments.scoring import mentions
@@ -91,8 +92,9 @@ def recall(
 
     `scale` sets the size of the tool results and of what the model may write. The default suits the model.
     """
-    if not (policies and lengths and histories >= 1):
-        raise ValueError("The experiment needs at least one policy, one length and one history.")
+    check_counts(histories=histories)
+    if not (policies and lengths):
+        raise ValueError("The experiment needs at least one policy and one length.")
     story(0, min(lengths))  # Refuses too short a length before anything is paid for.
     scale = scale or scale_for(model)
     with tempfile.TemporaryDirectory() as root:

@@ -9,6 +9,7 @@ from typing import Any
 from ctxlab.accounting import models
 from ctxlab.accounting.tokens import text_tokens
 from ctxlab.experiments import haystack
+from ctxlab.experiments.counts import check_counts
 from ctxlab.experiments.needles import DIAL_TASKS, SHARED_TASKS, TASKS, Item, items, related
 from ctxlab.experiments.plan import Trial
 from ctxlab.experiments.scoring import Outcome, Value, score_value, text_of
@@ -61,8 +62,7 @@ def trials(
             f'filler must be "unrelated" or "related", not {filler!r}. For a text, use own_trials.'
         )
     density = _DENSITY[filler].get(model) or _DENSITY[filler][min(models.model(model).tokenizer, "4.7")]
-    if documents < 1:
-        raise ValueError("documents must be at least 1.")
+    check_counts(documents=documents)
     tasks, made = list(tasks), []
     for length in lengths or lengths_for(model):
         for document in range(seed, seed + documents):
@@ -83,6 +83,7 @@ def ladder(
     The first task is the control. Claude may well get a small model's tasks right at any length, so its
     other two come from the hard end of the dial.
     """
+    check_counts(documents=documents)
     if models.model(model).is_claude:
         tasks, dial, usual = ("one hop", *DIAL_TASKS), HARD_END, lengths_for(model)[1:]
     else:
@@ -114,6 +115,7 @@ def own_trials(
     model: str, text: str, asked: Sequence[Item], lengths: Iterable[int], *, documents: int = 4
 ) -> list[Trial]:
     """Your own questions, planted in your own text. Each document starts at a different place in it."""
+    check_counts(documents=documents)
     lines = haystack.sentences_of(text)
     if not lines or not asked:
         raise ValueError("Give some text, and at least one Item to ask about.")

@@ -14,6 +14,7 @@ from ctxlab.accounting import models
 from ctxlab.agent.catalogue import EXAMPLE, all_tools, load_catalogue
 from ctxlab.agent.loop import Json
 from ctxlab.agent.tool_search import METHODS, ToolIndex, deferred, server_search
+from ctxlab.experiments.counts import check_counts
 from ctxlab.experiments.plan import Trial
 from ctxlab.experiments.scoring import Outcome
 from ctxlab.experiments.settings import settings
@@ -59,11 +60,12 @@ def cases(sizes: Sequence[int], groups: int, kinds: Sequence[str] = DISTRACTORS,
 
     Its catalogues are nested: a larger one adds distractors to the smaller, in one shuffled order.
     """
+    check_counts(groups=groups)
     catalogue, requests, dice = load_catalogue(), labelled_requests(), random.Random(seed)
     tools, asked_for = all_tools(catalogue), {request["tool"] for request in requests}
     targets = [[tool for tool in server if tool["name"] in asked_for] for server in catalogue.values()]
     draws = list(zip(*(dice.sample(server, len(server)) for server in targets), strict=True))
-    if not 1 <= groups <= len(draws):
+    if groups > len(draws):
         raise ValueError(f"groups must be from 1 to {len(draws)}, not {groups}.")
     if not set(kinds) <= set(DISTRACTORS):
         raise ValueError(f"kinds must be a list of {' or '.join(DISTRACTORS)}, not {kinds!r}.")

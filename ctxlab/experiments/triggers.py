@@ -9,6 +9,7 @@ from typing import Any
 import pandas as pd
 
 from ctxlab.agent.skills import EXAMPLES, listing, read_skills
+from ctxlab.experiments.counts import check_counts
 from ctxlab.experiments.intervals import accuracy
 from ctxlab.experiments.scoring import Outcome, text_of
 from ctxlab.experiments.settings import settings
@@ -73,8 +74,7 @@ def _score(names: Collection[str], needs: str, message: Any) -> Outcome:
 
 
 def trigger_trials(model: str, styles: Mapping[str, Mapping[str, str]], repeats: int = 1) -> list[Trial]:
-    if repeats < 1:
-        raise ValueError(f"repeats must be at least 1, not {repeats}.")
+    check_counts(repeats=repeats)
     return [
         Trial(
             trigger_request(model, descriptions, request["text"]),

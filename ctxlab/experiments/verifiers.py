@@ -15,6 +15,7 @@ import anthropic
 import pandas as pd
 from jsonschema import Draft202012Validator
 
+from ctxlab.experiments.counts import check_counts
 from ctxlab.experiments.rounds import Steps, in_rounds
 from ctxlab.experiments.scoring import SCORED, Outcome, text_of
 from ctxlab.experiments.settings import settings
@@ -66,6 +67,7 @@ class Order:
 
 def orders(count: int, seed: int = 0) -> list[Order]:
     """Seeded orders. A longer list begins with the shorter one."""
+    check_counts(order_count=count)
     draw, made = random.Random(seed), []
     for _ in range(count):
         city, item = draw.choice(CITIES), draw.choice(_ITEMS)

@@ -1,0 +1,52 @@
+"""A count of the wrong type in a parameters cell is told in one sentence, in every lesson."""
+
+import ast
+
+import pytest
+
+import ctxlab
+from ctxlab.commands.notebooks import shipped
+from ctxlab.commands.run import defaults_of
+from ctxlab.course import rot, tool_search
+from ctxlab.experiments import delegation, recall, triggers, verifiers
+from ctxlab.views.errors import is_about_input
+
+MODEL = "smollm2-360m"
+# Each parameter, and the call that its lesson hands it to.
+COUNTS = {
+    "documents": lambda count: rot.design(MODEL, documents=count),
+    "groups": lambda count: tool_search.run(ctxlab.connect(), MODEL, [5, 10], [5], count),
+    "repeats": lambda count: triggers.trigger_trials(MODEL, {}, count),
+    "histories": lambda count: recall.recall(ctxlab.connect(), MODEL, {"": ctxlab.Policy()}, histories=count),
+    "case_count": delegation.cases,
+    "order_count": verifiers.orders,
+}
+LISTS = {
+    "lengths": lambda sizes: rot.design(MODEL, lengths=sizes),
+    "similar_sizes": lambda sizes: tool_search.run(ctxlab.connect(), MODEL, sizes, [5], 1),
+    "random_sizes": lambda sizes: tool_search.run(ctxlab.connect(), MODEL, [5, 10], sizes, 1),
+}
+MISTAKES = [
+    *((name, wrong) for name in COUNTS for wrong in (1.5, "2", [2], True, 0)),
+    *((name, wrong) for name in LISTS for wrong in (500, "500", [5, 10.5], ["5", "10"])),
+]
+
+
+@pytest.mark.parametrize(("name", "wrong"), MISTAKES, ids=repr)
+def test_a_wrong_count_is_one_sentence_that_names_it(name, wrong):
+    with pytest.raises(ValueError, match=f"^{name} must be .*whole number") as refusal:
+        (COUNTS | LISTS)[name](wrong)
+    assert is_about_input(refusal.value) and str(refusal.value).endswith(f"not {wrong!r}.")
+
+
+@pytest.mark.parametrize(("lengths", "documents"), [(500, 4), ([500], "4")])
+def test_so_is_one_for_the_readers_own_text(tmp_path, lengths, documents):
+    (text := tmp_path / "notes.txt").write_text("The gate is red.", encoding="utf-8")
+    with pytest.raises(ValueError, match="whole number"):
+        rot.own_curve(ctxlab.connect(), MODEL, str(text), [], lengths, documents)
+
+
+def test_no_lesson_has_a_count_that_is_not_tried_here():
+    defaults = [named for lesson in shipped() for named in defaults_of(lesson).items()]
+    whole = {name for name, default in defaults if type(ast.literal_eval(default)) in (int, list)}
+    assert whole - {*COUNTS, *LISTS} == {"seed"}  # Any number or text is a seed.
