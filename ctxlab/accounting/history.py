@@ -104,9 +104,11 @@ class History:
             self._spared.add(number)
             return
         placeholders, frees = {}, tokens
-        for key, (kind, identity, size, *rest) in parts.items():
-            placeholders[key] = Block(kind, ("cleared", identity), min(size, PLACEHOLDER_TOKENS), *rest)
-            frees -= placeholders[key].tokens
+        for key, part in parts.items():
+            left = min(part.tokens, PLACEHOLDER_TOKENS)
+            # `_replace` is too slow for a step that every result takes.
+            placeholders[key] = Block(part.kind, ("cleared", part.identity), left, *part[3:])
+            frees -= left
         self._recent.append(_ToolUse(number, placeholders, frees))
         if len(self._recent) > rule.keep:
             self._old.append(self._recent.popleft())
