@@ -2,7 +2,6 @@
 
 from collections import ChainMap
 from collections.abc import MutableMapping, Sequence
-from typing import NamedTuple
 
 from ctxlab.accounting.models import Model
 from ctxlab.accounting.prompt import TTL, Prompt
@@ -12,11 +11,8 @@ LOOKBACK = 20
 SECONDS: dict[TTL, int] = {"5m": 300, "1h": 3_600}
 _SMALL = 1_024  # Entries. A cache of this size is not worth sweeping.
 
-
-class _Entry(NamedTuple):
-    readable_from: float
-    expires: float
-    lifetime: int
+# Readable from, expires, lifetime. A named tuple is slow to make, and every request makes three.
+type _Entry = tuple[float, float, int]
 
 
 class Cache:
@@ -43,7 +39,7 @@ class Cache:
         """Drop expired entries each time the cache has doubled, which costs a request nothing on average."""
         # A draft's entries belong to the cache under it, which is swept when the draft is published.
         if isinstance(self._entries, dict) and len(self._entries) > self._sweep_above:
-            for key in [key for key, entry in self._entries.items() if entry.expires <= self._now]:
+            for key in [key for key, (_, expires, _) in self._entries.items() if expires <= self._now]:
                 del self._entries[key]
             self._sweep_above = max(2 * len(self._entries), _SMALL)
 
@@ -66,7 +62,8 @@ class Cache:
         for index, ttl in prompt.markers if markers is None else markers:
             if prompt.ends[index] >= model.min_cacheable:
                 live_markers.append((index, ttl))
-                hit = max(hit, self._read(model, prompt, index, now))
+                if (found := self._read(model, prompt, index, now)) > hit:
+                    hit = found
 
         read = one_hour_end = end = prompt.ends[hit] if hit >= 0 else 0
         for index, ttl in live_markers:
@@ -75,20 +72,20 @@ class Cache:
                 end = prompt.ends[index]
                 if ttl == "1h":
                     one_hour_end = end
-            entry = self._entries.get(key)
-            if entry is None or entry.expires <= now:
-                self._entries[key] = _Entry(now + first_token_after, now + SECONDS[ttl], SECONDS[ttl])
+            _, expires, _ = self._entries.get(key, (now, now, 0))
+            if expires <= now:
+                self._entries[key] = (now + first_token_after, now + SECONDS[ttl], SECONDS[ttl])
         return Usage(prompt.tokens - end, end - one_hour_end, one_hour_end - read, read)
 
     def _read(self, model: Model, prompt: Prompt, marker: int, now: float) -> int:
         """Renew the nearest entry within reach of a marker, and return its block index, or -1."""
-        out_of_reach = prompt.positions[marker] - LOOKBACK
-        for index in range(marker, -1, -1):
-            if prompt.positions[index] <= out_of_reach:
-                break
+        index, out_of_reach = marker, prompt.positions[marker] - LOOKBACK
+        while index >= 0 and prompt.positions[index] > out_of_reach:
             key = (model.id, prompt.keys[index])
-            entry = self._entries.get(key)
-            if entry and entry.readable_from <= now < entry.expires:
-                self._entries[key] = _Entry(entry.readable_from, now + entry.lifetime, entry.lifetime)
-                return index
+            if entry := self._entries.get(key):
+                readable_from, expires, lifetime = entry
+                if readable_from <= now < expires:
+                    self._entries[key] = (readable_from, now + lifetime, lifetime)
+                    return index
+            index -= 1
         return -1

@@ -9,8 +9,8 @@ import io
 import json
 import math
 import re
-from collections.abc import Hashable, Iterator, Mapping
-from functools import lru_cache
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from ctxlab.accounting import models
@@ -68,8 +68,13 @@ def text_tokens(text: str, model: Model | str) -> int:
     """Tokens in `text` alone. A model that is not Claude is approximated with Claude's old tokenizer."""
     tokenizer = models.model(model).tokenizer
     if 0 < len(text) <= _CHUNK:
-        return _count(text, tokenizer)
-    return sum(_count(chunk, tokenizer) for chunk in _chunks(text))
+        return _remembered(text, tokenizer, _count)
+    count_once = cache(_count)  # Long text repeats its words. They would flush the memo, so they stay here.
+
+    def word_by_word(chunk: str, tokenizer: str) -> int:
+        return sum(count_once(piece, tokenizer) for piece in _BETWEEN_WORDS.split(chunk))
+
+    return sum(_remembered(chunk, tokenizer, word_by_word) for chunk in _chunks(text))
 
 
 def _chunks(text: str) -> Iterator[str]:
@@ -84,14 +89,18 @@ def _chunks(text: str) -> Iterator[str]:
         yield text[start:]
 
 
-def _count(text: str, tokenizer: str) -> int:
+def _remembered(text: str, tokenizer: str, count: Callable[[str, str], int]) -> int:
     remembered = memo(hash(text), len(text), tokenizer)
     if not remembered:
-        import ctok  # Slow to load, and pricing a log does not need it.
-
-        framing = FRAMING[tokenizer]
-        remembered.append(int(ctok.token_count(text, tokenizer)) - framing.start - 2 * framing.turn)
+        remembered.append(count(text, tokenizer))
     return remembered[0]
+
+
+def _count(text: str, tokenizer: str) -> int:
+    import ctok  # Slow to load, and pricing a log does not need it.
+
+    framing = FRAMING[tokenizer]
+    return int(ctok.token_count(text, tokenizer)) - framing.start - 2 * framing.turn
 
 
 @lru_cache(maxsize=65_536)
