@@ -51,8 +51,9 @@ class Prompt:
         for block in blocks:
             end += block.tokens
             key = hash((key, block.identity))
-            position += block.kind != "hidden" and not (block.kind == kind and kind in _RUN_KINDS)
-            kind = block.kind
+            previous, kind = kind, block.kind
+            if kind != "hidden" and not (kind == previous and kind in _RUN_KINDS):
+                position += 1
             self.blocks.append(block)
             self.ends.append(end)
             self.keys.append(key)

@@ -11,6 +11,7 @@ import pandas as pd
 from ctxlab.accounting.cache import SECONDS
 from ctxlab.accounting.policies import at_least
 from ctxlab.accounting.session import Row, described, run_session, total_usd
+from ctxlab.accounting.usage import price
 from ctxlab.agent.subagents import Agent
 from ctxlab.experiments.counts import check_counts
 from ctxlab.experiments.scoring import Outcome, score_value, text_of
@@ -39,6 +40,9 @@ class Job:
 def bills(counts: Iterable[int], model: str, job: Job, *, cached: bool = True) -> pd.DataFrame:
     """For each number of files, inline and delegated: the parent's last context, and the whole bill."""
     at_least(0, **vars(job))
+    counts = list(counts)
+    for files in counts:
+        at_least(1, files=files)
 
     pace, later = job.seconds_a_turn, [job.call] * job.later_turns
 
@@ -52,12 +56,16 @@ def bills(counts: Iterable[int], model: str, job: Job, *, cached: bool = True) -
         gaps = [SECONDS["5m"] if cache_expires else 0, *[pace] * (1 + job.later_turns)]
         return session([job.prompt, job.call, *later], [job.report], base=job.parent, gap=gaps, warm=True)
 
+    # A subagent with fewer files makes the same requests, until the one that it answers with its report.
+    most = max(counts, default=0)
+    reader = session([job.call] * (most + 1), [job.file] * most, base=job.subagent, task=job.prompt, gap=pace)
+
     rows = []
     for files in counts:
-        at_least(1, files=files)
         reading, contents = [*[job.call] * files, job.report], [job.file] * files
         inline = session([*reading, *later], contents, base=job.parent, gap=pace, warm=True)
-        child = session(reading, contents, base=job.subagent, task=job.prompt, gap=pace)
+        reporting = reader[files]._replace(output=job.report)
+        child = [*reader[:files], reporting._replace(usd=price(reporting.usage, model))]
         parent = waiting_parent((len(child) + 1) * pace >= SECONDS["5m"])
         for way, own, every in (("inline", inline, inline), ("delegated", parent, parent + child)):
             fits = all(request.fits for request in every)
