@@ -60,7 +60,7 @@ def test_a_failed_revision_is_not_scored_or_tried_again(server, tmp_path, failur
     lens = {"schema": verifiers.schema_lens}
     rows = verifiers.generate_and_verify(server.connect(recordings=tmp_path), MODEL, [ORDER], lens, 3)
     assert rows["outcome"].tolist() == ["wrong", outcome, outcome] and len(server.requests) == 2
-    assert "schema 0 of 0" in rounds_figure(rows).get_label()
+    assert '0 of 0 under "schema"' in rounds_figure(rows).get_label()
 
 
 def test_the_delegated_trials_are_what_a_subagent_really_sends():
