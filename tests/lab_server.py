@@ -25,6 +25,12 @@ class Lab:
         with _DIRECT.open(self.url(path)) as response:
             return json.load(response)
 
+    def answers(self):
+        try:
+            return bool(self.get("api/status"))
+        except OSError:
+            return False
+
 
 @contextmanager
 def serving(ctxlab, folder):
@@ -38,6 +44,10 @@ def serving(ctxlab, folder):
             while not (found := re.search(r"(http://127\.0\.0\.1:\d+)/\S*token=(\w+)", log.read_text())):
                 assert process.poll() is None and time.monotonic() < deadline, log.read_text()
                 time.sleep(0.2)
-            yield Lab(*found.groups(), folder)
+            lab = Lab(*found.groups(), folder)
+            while not lab.answers():  # Jupyter prints its address a moment before it listens.
+                assert time.monotonic() < deadline, log.read_text()
+                time.sleep(0.2)
+            yield lab
         finally:
             process.terminate()
