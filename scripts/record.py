@@ -6,7 +6,7 @@ from collections.abc import Callable
 import anthropic
 
 import ctxlab
-from ctxlab.experiments import rot, triggers
+from ctxlab.experiments import rot, tool_choice, triggers
 from ctxlab.experiments.sweep import sweep
 from ctxlab.paths import SHIPPED_RECORDINGS
 
@@ -22,6 +22,9 @@ def remedy(client: anthropic.Anthropic) -> None:
 EXPERIMENTS: dict[str, Callable[[anthropic.Anthropic], object]] = {
     "rot": lambda client: sweep(client, rot.ladder(MODEL)),
     "remedy": remedy,
+    "tools": lambda client: sweep(
+        client, tool_choice.trials(tool_choice.cases([5, 10, 30, 60], 5, ["similar"]), MODEL)
+    ),
     "skills": lambda client: sweep(client, triggers.trigger_trials(MODEL, triggers.description_styles())),
 }
 

@@ -101,10 +101,14 @@ def answer(toolbox: Mapping[str, Tool], call: Json) -> Json:
 
 def check_input(given: object, schema: Json) -> None:
     """Raise a ToolError that lists each way in which a call's input misses its schema."""
+    if faults := schema_faults(given, schema):
+        raise ToolError(f"Invalid input. {'; '.join(faults)}")
+
+
+def schema_faults(given: object, schema: Json) -> list[str]:
     from jsonschema import Draft202012Validator  # Slow to load, and many runs call no tool.
 
-    if faults := [f"{e.json_path}: {e.message}" for e in Draft202012Validator(schema).iter_errors(given)]:
-        raise ToolError(f"Invalid input. {'; '.join(faults)}")
+    return [f"{e.json_path}: {e.message}" for e in Draft202012Validator(schema).iter_errors(given)]
 
 
 def by_name(tools: Sequence[Tool]) -> dict[str, Tool]:

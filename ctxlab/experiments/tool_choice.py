@@ -12,7 +12,7 @@ import pandas as pd
 
 from ctxlab.accounting import models
 from ctxlab.agent.catalogue import EXAMPLE, all_tools, load_catalogue
-from ctxlab.agent.loop import Json
+from ctxlab.agent.loop import Json, schema_faults
 from ctxlab.agent.tool_search import METHODS, ToolIndex, deferred, server_search
 from ctxlab.experiments.counts import check_counts
 from ctxlab.experiments.plan import Trial
@@ -21,16 +21,11 @@ from ctxlab.experiments.settings import settings
 
 DISTRACTORS = ("random", "similar")
 SYSTEM = "Handle the user's request by calling the one tool that fits it best."
-_ASK_CLAUDE = (
+ANSWER_TOKENS = 600
+_ASK = "Guess any missing argument, and reply only with a tool call for this request: "
+_MAY_SEARCH = (
     "There are tools for GitHub, Slack, Sentry, Grafana and Splunk; search for one if it is not loaded. "
-    "Guess any missing argument, and reply only with a tool call for this request: "
 )
-# Left to itself, the small model answers in prose, or repeats its call until it runs out of tokens.
-# Only the choice is scored, so it is stopped once it has named a tool.
-_ASK_OTHERS = "Reply only with a <tool_call> for this request: "
-_AFTER_THE_NAME = '"arguments"'
-# Reading a long catalogue is most of the cost, so from this size up, this many groups share one.
-_SHARED_SIZE, _SHARED_BY = 60, 4
 
 
 @dataclass(frozen=True)
@@ -58,7 +53,7 @@ def labelled_requests() -> list[dict[str, str]]:
 def cases(sizes: Sequence[int], groups: int, kinds: Sequence[str] = DISTRACTORS, seed: int = 0) -> list[Case]:
     """Each group has one target tool from each server, and so ten requests.
 
-    Its catalogues are nested: a larger one adds distractors to the smaller, in one shuffled order.
+    Its catalogues are nested: a larger one adds distractors to the smaller, in the group's own shuffled order.
     """
     check_counts(groups=groups)
     catalogue, requests, dice = load_catalogue(), labelled_requests(), random.Random(seed)
@@ -73,24 +68,15 @@ def cases(sizes: Sequence[int], groups: int, kinds: Sequence[str] = DISTRACTORS,
         raise ValueError(f"Each size must be from {len(catalogue)} to {len(tools)}, not {sizes}.")
 
     index, made = ToolIndex(tools), []
-    for first in range(0, groups, _SHARED_BY):
-        pool, order = draws[first : first + _SHARED_BY], dice.sample(tools, len(tools))
-        for distractors in DISTRACTORS:
-            common = _queue(list(chain(*pool)), distractors, index, dice)
-            for group, chosen in enumerate(pool, start=first):
-                own = [
-                    name for name in _queue(chosen, distractors, index, dice) if name in common[:_SHARED_SIZE]
-                ]
-                queue = [*own, *common[_SHARED_SIZE:]]
-                asked = [request for request in requests if request["tool"] in queue[: len(chosen)]]
-                for size in sorted(set(sizes)):
-                    offered = [tool for tool in order if tool["name"] in queue[:size]]
-                    made += [
-                        Case(**each, group=group, distractors=distractors, tools=offered) for each in asked
-                    ]
-    # Left out only now, so that the draws are the same whichever part is asked for.
-    wanted = [case for case in made if case.group < groups and case.distractors in kinds]
-    return sorted(wanted, key=lambda case: len(case.tools))
+    for (group, chosen), distractors in product(enumerate(draws[:groups]), kinds):
+        # Dice of its own, so that a group is the same whichever others are asked for.
+        dice = random.Random(f"{seed} {group} {distractors}")
+        queue, order = _queue(chosen, distractors, index, dice), dice.sample(tools, len(tools))
+        asked = [request for request in requests if request["tool"] in queue[: len(chosen)]]
+        for size in set(sizes):
+            offered = [tool for tool in order if tool["name"] in queue[:size]]
+            made += [Case(**each, group=group, distractors=distractors, tools=offered) for each in asked]
+    return sorted(made, key=lambda case: len(case.tools))
 
 
 def _queue(targets: Sequence[Json], distractors: str, index: ToolIndex, dice: random.Random) -> list[str]:
@@ -143,10 +129,8 @@ def trials(all_cases: Sequence[Case], model: str) -> list[Trial]:
 
 
 def _trial(case: Case, model: str, arm: str, tools: list[Json]) -> Trial:
-    if models.model(model).is_claude:
-        request, ask = settings(model, answer_tokens=600), _ASK_CLAUDE
-    else:
-        request, ask = settings(model, answer_tokens=96) | {"stop_sequences": [_AFTER_THE_NAME]}, _ASK_OTHERS
+    request = settings(model, ANSWER_TOKENS)
+    ask = _MAY_SEARCH + _ASK if models.model(model).is_claude else _ASK
     request["system"] = [{"type": "text", "text": SYSTEM, "cache_control": {"type": "ephemeral"}}]
     request["messages"] = [{"role": "user", "content": ask + case.text}]
     if tools:
@@ -160,7 +144,11 @@ def _trial(case: Case, model: str, arm: str, tools: list[Json]) -> Trial:
 
 def first_call(message: Any) -> str | None:
     """The name in a reply's first `tool_use` block. A server's search is a block of another type."""
-    return next((block.name for block in message.content if block.type == "tool_use"), None)
+    return getattr(_first_use(message), "name", None)
+
+
+def _first_use(message: Any) -> Any:
+    return next((block for block in _blocks(message) if block.type == "tool_use"), None)
 
 
 def score(tool: str, message: Any) -> Outcome:
@@ -170,6 +158,13 @@ def score(tool: str, message: Any) -> Outcome:
     # A search that the service could not run says nothing about the model.
     failures = {getattr(result, "error_code", None) for result in _search_results(message)}
     return "error" if failures & {"unavailable", "too_many_requests"} else "abstained"
+
+
+def well_formed(rows: pd.DataFrame) -> list[bool]:
+    """For each row of a sweep, whether its first call names a tool and fits that tool's schema."""
+    schemas = {tool["name"]: tool["input_schema"] for tool in all_tools(load_catalogue())}
+    calls = [_first_use(message) for message in rows["message"]]
+    return [bool(c) and c.name in schemas and not schema_faults(c.input, schemas[c.name]) for c in calls]
 
 
 def seen(rows: pd.DataFrame) -> list[bool]:
@@ -186,5 +181,8 @@ def _found_by_server(message: Any) -> list[str]:
 
 
 def _search_results(message: Any) -> list[Any]:
-    blocks = getattr(message, "content", ())  # A call that failed has no message.
-    return [block.content for block in blocks if block.type == "tool_search_tool_result"]
+    return [block.content for block in _blocks(message) if block.type == "tool_search_tool_result"]
+
+
+def _blocks(message: Any) -> Sequence[Any]:
+    return getattr(message, "content", ())  # A call that failed has no message.
