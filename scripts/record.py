@@ -6,7 +6,7 @@ from collections.abc import Callable
 import anthropic
 
 import ctxlab
-from ctxlab.experiments import rot, tool_choice, triggers
+from ctxlab.experiments import delegation, recall, rot, tool_choice, triggers, verifiers
 from ctxlab.experiments.sweep import sweep
 from ctxlab.paths import SHIPPED_RECORDINGS
 
@@ -24,6 +24,11 @@ EXPERIMENTS: dict[str, Callable[[anthropic.Anthropic], object]] = {
     "remedy": remedy,
     "tools": lambda client: sweep(
         client, tool_choice.trials(tool_choice.cases([5, 10, 30, 60], 5, ["similar"]), MODEL)
+    ),
+    "recall": lambda client: recall.recall(client, MODEL, recall.tested_policies(recall.SMALL.trigger)),
+    "delegation": lambda client: delegation.handoffs(client, MODEL, delegation.cases(40)),
+    "verifiers": lambda client: verifiers.generate_and_verify(
+        client, MODEL, verifiers.orders(60), verifiers.LENSES
     ),
     "skills": lambda client: sweep(client, triggers.trigger_trials(MODEL, triggers.description_styles())),
 }

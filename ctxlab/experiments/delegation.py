@@ -1,26 +1,39 @@
 """What delegating saves (a simulated bill) and what it loses (a fact that the prompt left out)."""
 
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+import anthropic
 import pandas as pd
 
 from ctxlab.accounting.cache import SECONDS
 from ctxlab.accounting.policies import at_least
 from ctxlab.accounting.session import Row, described, run_session, total_usd
 from ctxlab.accounting.usage import price
+from ctxlab.agent.loop import Json, text_tool
 from ctxlab.agent.subagents import Agent
 from ctxlab.experiments.counts import check_counts
-from ctxlab.experiments.scoring import Outcome, score_value, text_of
+from ctxlab.experiments.rounds import Steps, in_rounds
+from ctxlab.experiments.scoring import SCORED, Outcome, score_value, text_of
 from ctxlab.experiments.settings import settings
-from ctxlab.experiments.sweep import Trial
+from ctxlab.experiments.sweep import Trial, sweep
 from ctxlab.experiments.verifiers import CITIES
 
 QUESTION = "Which depot serves the customer's city?"
-ANSWER_TOKENS = 100
+ANSWER_TOKENS = 200
+PARENT_TURNS = 4
+OWN_PROMPT = "parent's own prompt"
+PARENT = "You run a parcel desk."
+USE_A_TOOL = "Find out with a tool call, then tell me."  # Unless the user says so, a small model calls none.
+ASK_DEPOTS = text_tool(
+    "ask_depots",
+    "Ask a subagent that knows which depot serves each city. It cannot see this conversation.",
+    str,
+    prompt="The question, with every fact that is needed to answer it.",
+).definition
 
 
 @dataclass(frozen=True)
@@ -87,6 +100,7 @@ class Case:
 
     depots: dict[str, str]
     city: str
+    parcel: int
 
     @property
     def agent(self) -> Agent:
@@ -97,7 +111,10 @@ class Case:
     @property
     def conversation(self) -> list[dict[str, str]]:
         return [
-            {"role": "user", "content": f"A customer in {self.city} is asking about a late parcel."},
+            {
+                "role": "user",
+                "content": f"A customer in {self.city} is asking about late parcel {self.parcel}.",
+            },
             {"role": "assistant", "content": "What do you need to know?"},
             {"role": "user", "content": QUESTION},
         ]
@@ -117,7 +134,8 @@ def cases(count: int, seed: int = 0) -> list[Case]:
     draw, made = random.Random(seed), []
     for number in range(count):
         cities, depots = draw.sample(CITIES, len(CITIES)), draw.sample(range(100, 1000), len(CITIES))
-        made.append(Case(dict(zip(cities, map(str, depots), strict=True)), cities[number % len(cities)]))
+        table = dict(zip(cities, map(str, depots), strict=True))
+        made.append(Case(table, cities[number % len(cities)], parcel=draw.randrange(10_000, 100_000)))
     return made
 
 
@@ -131,3 +149,39 @@ def trials(model: str, chosen: Iterable[Case]) -> list[Trial]:
             labels = {"case": number, "way": way}
             made.append(Trial(settings(model, ANSWER_TOKENS) | request, case.score, labels, group=number))
     return made
+
+
+def handoffs(client: anthropic.Anthropic, model: str, chosen: Sequence[Case]) -> pd.DataFrame:
+    """The rows of `trials`, and a fourth way: the model, as the parent, decides what to tell the subagent.
+
+    Those rows hold the parent's last reply, and in `asked` the prompts that it wrote.
+    """
+    fixed, rows = sweep(client, trials(model, chosen)), []
+
+    def run(number: int, case: Case) -> Steps[None]:
+        asked: list[str] = []
+        row = yield from _parent(settings(model, ANSWER_TOKENS), case, asked)
+        rows.append(row | {"case": number, "way": OWN_PROMPT, "asked": asked})
+
+    in_rounds(client, [run(number, case) for number, case in enumerate(chosen)])
+    return pd.concat([fixed, pd.DataFrame(rows).sort_values("case")], ignore_index=True)
+
+
+def _parent(limits: Json, case: Case, asked: list[str]) -> Steps[Json]:
+    """Returns the row of the parent's answer, or of the call that left it without one."""
+    messages = [*case.conversation[:-1], {"role": "user", "content": f"{QUESTION} {USE_A_TOOL}"}]
+    request = limits | {"system": PARENT, "tools": [ASK_DEPOTS], "messages": messages}
+    for _ in range(PARENT_TURNS):
+        row = yield Trial(request, case.score)
+        if row["message"] is None or row["message"].stop_reason != "tool_use":
+            return row
+        blocks, results = row["message"].to_dict(mode="json")["content"], []
+        for call in (block for block in blocks if block["type"] == "tool_use"):
+            asked.append(str(call["input"].get("prompt", "")).strip() or "(no prompt)")
+            report = yield Trial(limits | case.agent.request(asked[-1]), case.score)
+            if report["outcome"] not in SCORED:
+                return report
+            results.append({"type": "tool_result", "tool_use_id": call["id"], "content": report["reply"]})
+        turn = [{"role": "assistant", "content": blocks}, {"role": "user", "content": results}]
+        request = request | {"messages": [*request["messages"], *turn]}
+    return row | {"outcome": "abstained"}

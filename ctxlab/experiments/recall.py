@@ -22,21 +22,28 @@ from ctxlab.agent.edits import after_summary, edit, edits_due, summary_request, 
 from ctxlab.agent.loop import Tool, answer
 from ctxlab.agent.memory import memory_tool
 from ctxlab.experiments.counts import check_counts
-from ctxlab.experiments.recall_history import SYSTEM, TOOLS, as_log, story
+from ctxlab.experiments.recall_history import SYSTEM, TOOLS, story
 from ctxlab.experiments.rounds import Steps, in_rounds
 from ctxlab.experiments.scoring import mentions
 from ctxlab.experiments.settings import settings
 from ctxlab.experiments.sweep import Trial, sweep
 
-ANSWER_TOKENS = 60
+ANSWER_TOKENS = 150
 MEMORY_CALLS = 6
 WRITING_COLUMNS = "policy history turns wrote outcome reply tokens output usd error source model"
-NOTES_BY_TOOL = (
-    "Your context is about to shrink. Save to memory my instructions, your decisions, "
-    "the files you changed, and the exact values you found."
+_WORTH_NOTING = "my instructions, your decisions, the files you changed, and the exact values you found."
+_NO_FILLER = "Leave out what the workers did."
+NOTES_BY_TOOL = f"Your context is about to shrink. Save to memory {_WORTH_NOTING}"
+NOTES_AS_TEXT = (
+    f"Your context is about to shrink. Write short notes for yourself: {_WORTH_NOTING} {_NO_FILLER}"
 )
-NOTES_FROM_LOG = (
-    "Write notes on this work log: list its instructions, decisions, file paths and exact values."
+_SUMMARISE = "Summarise the conversation so far for someone who must continue the work without seeing it"
+# Stands in for the API's default prompt, which asks for the state of the work and names no kind of fact.
+GENERAL_PROMPT = f"{_SUMMARISE}: the task, the progress and what comes next. Write one paragraph."
+INSTRUCTIONS = (
+    f"{_SUMMARISE}. Write one paragraph, which must give exactly: the user's naming and signing rules, each "
+    "library chosen and what for, each file path edited and why, each checksum and row count, and the "
+    f"current port and ticket. {_NO_FILLER}"
 )
 
 
@@ -46,7 +53,7 @@ class Scale(NamedTuple):
     writing: int  # The most that a summary or a note may take.
 
 
-SMALL = Scale(1, 1_500, 120)
+SMALL = Scale(1, 1_500, 1_000)
 CLAUDE = Scale(80, 70_000, 16_000)
 
 
@@ -80,12 +87,20 @@ def standard_policies(trigger: int) -> dict[str, Policy]:
     }
 
 
+def tested_policies(trigger: int) -> dict[str, Policy]:
+    """The arms of lesson 07's experiment."""
+    standard = standard_policies(trigger)
+    names = ("keep everything", "truncate", "clear", "compact", "compact + memory")
+    instructed = Policy(compact=Compact(trigger, instructions=INSTRUCTIONS))
+    return {name: standard[name] for name in names} | {"compact + instructions": instructed}
+
+
 def recall(
     client: anthropic.Anthropic,
     model: str,
     policies: Mapping[str, Policy],
-    lengths: Sequence[int] = (8, 16, 32),
-    histories: int = 3,
+    lengths: Sequence[int] = (8, 20),
+    histories: int = 8,
     scale: Scale | None = None,
 ) -> Recall:
     """Live through each history under each policy, and ask its ten questions at each length.
@@ -119,7 +134,6 @@ class _Agent:
     policy: Policy
     seed: int
     folder: Path
-    noted: int = 0  # The last turn that the notes cover.
     probes: list[Trial] = field(default_factory=list)
     writings: list[Json] = field(default_factory=list)
     unasked: list[Json] = field(default_factory=list)
@@ -159,22 +173,20 @@ class _Agent:
         return {"policy": self.name, "history": self.seed, "turns": turn}
 
     def _write(self, request: Json, what: str, turn: int) -> Steps[Json]:
-        row = yield Trial(request, lambda _: "correct", self._labels(turn) | {"wrote": what})
+        row = yield Trial(request, lambda _: "correct", self._labels(turn) | {"wrote": what}, group=self.seed)
         reply: Json = row["message"].to_dict(mode="json") if row["message"] else {"stop_reason": None}
         summary = "".join(
             b.get("content") or "" for b in reply.get("content", ()) if b["type"] == "compaction"
         )
-        outcome = "cut off" if reply["stop_reason"] == "max_tokens" else "written"
-        self.writings.append(row | {"reply": summary or row["reply"], "outcome": outcome, "error": ""})
-        # A small model often repeats itself up to the length limit. What it wrote until then stands.
-        if reply["stop_reason"] == "max_tokens" and not self.on_server:
-            return reply | {"stop_reason": "end_turn"}
+        self.writings.append(row | {"reply": summary or row["reply"], "outcome": "written", "error": ""})
         if reply["stop_reason"] not in ("end_turn", "tool_use", "compaction"):
             raise _NotWritten(f"no {what} at turn {turn}: {row['error'] or row['outcome']}")
         return reply
 
     def _compact(self, rule: Compact, messages: list[Json], turn: int) -> Steps[list[Json]]:
         request = self._request(messages, self.scale.writing)
+        if not self.on_server:
+            rule = replace(rule, instructions=rule.instructions or GENERAL_PROMPT)
         reply = yield from self._write(
             summary_request(request, rule, on_server=self.on_server), "summary", turn
         )
@@ -186,11 +198,8 @@ class _Agent:
     def _take_notes(self, memory: Tool, messages: list[Json], turn: int) -> Steps[None]:
         limit = self.scale.writing
         if not self.on_server:
-            # Shown the turns as a conversation, a small model carries it on with a tool call.
-            fresh = messages[2 * (self.noted - turn) :] if self.noted else messages
-            ask = f"Work log:\n{as_log(fresh)}\n\n{NOTES_FROM_LOG}"
-            reply = yield from self._write(self._request(with_user_text([], ask), limit), "notes", turn)
-            self.noted = turn
+            request = self._request(with_user_text(messages, NOTES_AS_TEXT), limit)
+            reply = yield from self._write(request, "notes", turn)
             text = "".join(block["text"] for block in reply["content"] if block["type"] == "text")
             memory.call({"command": "create", "path": f"/memories/turn-{turn:03}.md", "file_text": text})
             return
@@ -230,8 +239,7 @@ class _Agent:
             sent = with_user_text(messages, f"{notes}{fact.question} Answer in a few words.")
             request = self._request(sent, ANSWER_TOKENS, server_edits)
             labels |= {"sent": sent, "rule": self.policy.clear}
-            group = (self.seed, turn, replace(self.policy, memory=None))
-            self.probes.append(Trial(request, partial(so_far.score, fact), labels, group))
+            self.probes.append(Trial(request, partial(so_far.score, fact), labels, group=self.seed))
 
 
 class _NotWritten(Exception):

@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass
 from typing import Any
 
-from ctxlab.accounting.content import Json, content_of
+from ctxlab.accounting.content import Json
 from ctxlab.agent.loop import text_tool
 from ctxlab.experiments.scoring import Outcome, score_value, text_of
 
@@ -97,17 +97,6 @@ def story(seed: int, turns: int, scale: int = 1) -> Story:
     for setting, values in settings.items():
         facts.append(Fact("replaced value", f"What is the {setting} now?", values[-1], tuple(values[:-1])))
     return Story(messages, facts)
-
-
-def as_log(messages: list[Json]) -> str:
-    """The messages as plain lines, with no roles."""
-    return "\n".join(
-        " ".join([block["name"], *block["input"].values()])
-        if block["type"] == "tool_use"
-        else block.get("text") or block["content"]
-        for message in messages
-        for block in content_of(message)
-    )
 
 
 def _log(rng: random.Random, service: str, length: int, planted: str | None) -> str:

@@ -53,7 +53,7 @@ def labelled_requests() -> list[dict[str, str]]:
 def cases(sizes: Sequence[int], groups: int, kinds: Sequence[str] = DISTRACTORS, seed: int = 0) -> list[Case]:
     """Each group has one target tool from each server, and so ten requests.
 
-    Its catalogues are nested: a larger one adds distractors to the smaller, in the group's own shuffled order.
+    Its catalogues are nested: a larger one adds distractors to the smaller, in the group's own order.
     """
     check_counts(groups=groups)
     catalogue, requests, dice = load_catalogue(), labelled_requests(), random.Random(seed)

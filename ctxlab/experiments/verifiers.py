@@ -8,7 +8,7 @@ import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date, timedelta
-from itertools import cycle
+from itertools import cycle, islice
 from typing import Any
 
 import anthropic
@@ -26,7 +26,8 @@ type Verifier = Callable[[Sequence[str]], str | None]
 
 SYSTEM = (
     'Turn the order into one line of JSON with exactly these keys: "city" (string), "quantity" (integer), '
-    '"date" (YYYY-MM-DD), "shipping" ("air", "sea" or "road"). Reply with the JSON only.'
+    '"date" (YYYY-MM-DD), "shipping" ("air", "sea" or "road"). Only if the order gives one, add "reference" '
+    '(capitals and digits only), "grams" (integer) or "phone" (digits only). Reply with the JSON only.'
 )
 REVIEW = (
     "Check that JSON against the instructions and the order. "
@@ -39,10 +40,15 @@ SCHEMA: dict[str, Any] = {
         "quantity": {"type": "integer", "minimum": 1},
         "date": {"type": "string", "format": "date"},
         "shipping": {"enum": ["air", "sea", "road"]},
+        "reference": {"type": "string", "pattern": "^[A-Z0-9]+$"},
+        "grams": {"type": "integer"},
+        "phone": {"type": "string", "pattern": "^[0-9]+$"},
     },
     "required": ["city", "quantity", "date", "shipping"],
     "additionalProperties": False,
 }
+KINDS = ("plain", "reference", "grams", "phone")  # Each but the first adds a value that needs converting.
+DRAFT_TOKENS = 400
 CITIES = ("Oslo", "Lima", "Perth", "Cairo", "Porto", "Osaka", "Dublin", "Boston")
 _ITEMS = ("lamps", "chairs", "desks", "kettles", "printers", "bicycles")
 _QUANTITIES = {"three": 3, "eight": 8, "fifteen": 15, "twenty": 20, "6": 6, "45": 45, "120": 120, "300": 300}
@@ -60,16 +66,17 @@ _COSTS = ("calls", "tokens", "usd")
 class Order:
     text: str
     answer: dict[str, Any]
+    kind: str
 
     def score(self, message: Any) -> Outcome:
         return "correct" if parse(text_of(message)) == self.answer else "wrong"
 
 
 def orders(count: int, seed: int = 0) -> list[Order]:
-    """Seeded orders. A longer list begins with the shorter one."""
+    """Seeded orders, of each kind in turn. A longer list begins with the shorter one."""
     check_counts(order_count=count)
     draw, made = random.Random(seed), []
-    for _ in range(count):
+    for kind in islice(cycle(KINDS), count):
         city, item = draw.choice(CITIES), draw.choice(_ITEMS)
         quantity, carrier = draw.choice(list(_QUANTITIES)), draw.choice(list(_CARRIERS))
         day = date(2027, 1, 1) + timedelta(draw.randrange(365))
@@ -77,8 +84,24 @@ def orders(count: int, seed: int = 0) -> list[Order]:
             quantity=quantity, item=item, city=city, carrier=carrier, day=draw.choice(_DATES).format(day)
         )
         values = (city, _QUANTITIES[quantity], day.isoformat(), _CARRIERS[carrier])
-        made.append(Order(text, dict(zip(SCHEMA["required"], values, strict=True))))
+        answer = dict(zip(SCHEMA["required"], values, strict=True))
+        if kind != "plain":
+            sentence, answer[kind] = _extra(kind, draw)
+            text += f" {sentence}"
+        made.append(Order(text, answer, kind))
     return made
+
+
+def _extra(kind: str, draw: random.Random) -> tuple[str, Any]:
+    """A value as people write it, and as the schema wants it."""
+    number = draw.randrange(11, 100)
+    if kind == "grams":
+        return f"The shipment weighs {number / 10} kg.", number * 100
+    if kind == "phone":
+        written = f"({draw.randrange(201, 990)}) 555-01{number}"
+        return f"Call {written} first.", "".join(filter(str.isdigit, written))
+    written = f"{draw.choice(('po', 'wk', 'ex'))}-{number}{draw.choice('abcd')}"
+    return f"Our reference is {written}.", written.replace("-", "").upper()
 
 
 def parse(draft: str) -> Any:
@@ -111,12 +134,15 @@ def schema_lens(drafts: Sequence[str]) -> str | None:
     return f"A schema check rejected that JSON: {faults}. Reply with the corrected JSON." if faults else None
 
 
+LENSES: dict[str, Verifier] = {"none": no_verifier, "same prompt": same_prompt, "schema": schema_lens}
+
+
 def request(model: str, conversation: Sequence[str]) -> dict[str, Any]:
     """`conversation` is the order, then each draft and its feedback in turn."""
     messages = [
         {"role": role, "content": text} for role, text in zip(cycle(["user", "assistant"]), conversation)
     ]
-    return settings(model, 150) | {"system": SYSTEM, "messages": messages}
+    return settings(model, DRAFT_TOKENS) | {"system": SYSTEM, "messages": messages}
 
 
 def generate_and_verify(
@@ -146,7 +172,9 @@ def generate_and_verify(
                 feedback = verifiers[name](said[1::2]) if latest["outcome"] in SCORED else None
                 said.append(feedback or "")
                 wanted = bool(feedback)
-            rows.append({"verifier": name, "round": number, "task": task} | latest | costs)
+            rows.append(
+                {"verifier": name, "round": number, "task": task, "kind": order.kind} | latest | costs
+            )
 
     in_rounds(client, (revise(name, task) for name in verifiers for task in range(len(tasks))))
     names = list(verifiers)
