@@ -439,3 +439,26 @@ OPTIONS = {
 def test_the_quick_way_to_a_price_agrees_with_cost(usage, model):
     if quick := billed_plainly(model, msgspec.convert(usage, LoggedUsage)):
         assert quick == billed({"model": model, "usage": usage})
+
+
+@pytest.mark.parametrize(
+    ("damage", "totals_notice"),
+    [
+        (lambda result, reply: result[:-2_000], True),
+        (lambda result, reply: result[:-2_000] + reply, True),
+        (lambda result, reply: result + reply, True),
+        (lambda result, reply: result[:5_000] + '"' + result[5_000:], False),
+    ],
+    ids=["cut short", "a response run on to a part", "a response run on to the whole", "inside"],
+)
+def test_damage_to_a_long_tool_result_is_reported(tmp_path, damage, totals_notice):
+    """Totals pass over the inside of such a line, and must still notice all that could hide a cost."""
+    records = [{"parentUuid": None, "type": r["type"], "message": r["message"]} | r for r in agent(3).lines]
+    lines = [json.dumps(record, separators=(",", ":")) for record in records]
+    path = tmp_path / "s1.jsonl"
+    path.write_text("\n".join(lines) + "\n")
+    assert report(path) == report(agent(3).save(tmp_path, "spaced"))
+    lines[2] = damage(lines[2], lines[3])
+    path.write_text("\n".join(lines) + "\n")
+    assert [each["line"] for each in report(path)["skipped"]] == [3] * totals_notice
+    assert [each["line"] for each in audit(path)["skipped"]] == [3]

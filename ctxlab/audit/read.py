@@ -105,9 +105,10 @@ def read_threads(bill: Bill, text: bool = False) -> list["Thread"]:
     from ctxlab.audit.threads import thread_of
 
     threads, with_requests, names = [], [], Counter[tuple[str, str]]()
-    files = grouped(bill.exchanges, attrgetter("file"))
+    files, reported = grouped(bill.exchanges, attrgetter("file")), {each[:2] for each in bill.skipped}
     for file, billed in with_progress("Explaining", files.items(), len(files)):
-        for exchanges in _conversations(Lines(Path(file)), billed, "text" if text else "blocks"):
+        lines = Lines(Path(file))
+        for exchanges in _conversations(lines, billed, "text" if text else "blocks"):
             first = exchanges[0]
             names[first.session, first.thread] += 1
             if (repeat := names[first.session, first.thread]) > 1:
@@ -116,6 +117,8 @@ def read_threads(bill: Bill, text: bool = False) -> list["Thread"]:
                 with_requests.append(exchanges)
             else:
                 threads.append(thread_of(exchanges))
+        # Adding up passes over the inside of a long tool result, so damage there shows only now.
+        bill.skipped += [each for each in lines.skipped if each[:2] not in reported]
     threads += diagnose(with_requests, text)
     return sorted(threads, key=lambda each: (each.name != "main", -each.usd, -len(each.requests)))
 

@@ -98,7 +98,7 @@ def full_report(
     # Imported here because totals, which need none of this, are often all that is wanted.
     from ctxlab.audit import advice, explain, periods
 
-    report, threads = bill_report(bill), read_threads(bill, text)
+    threads, report = read_threads(bill, text), bill_report(bill)
     sessions = list(report["by_session"])
     if (thread or turn is not None) and len(sessions) != 1:
         raise ValueError(f"These paths hold {len(sessions)} sessions. Choose one with --session ID.")

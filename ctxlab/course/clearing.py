@@ -142,6 +142,7 @@ class Choice(NamedTuple):
     edits: int
     largest: int
     fits: bool
+    turns: int  # Priced. A session stops where it overflows the window.
 
 
 def choices(
@@ -159,22 +160,28 @@ def choices(
             to_beat = min((each.usd for each in tried if each.fits and each.edits), default=math.inf)
             if rows := _within(to_beat, each_row(turns, policy, ttl, read_again)):
                 edits, largest = sum(bool(row.edit) for row in rows), max(row.context for row in rows)
-                fits = all(row.fits for row in rows)
-                tried.insert(0, Choice(kind, policy, total_usd(rows), edits, largest, fits))
+                tried.insert(
+                    0, Choice(kind, policy, total_usd(rows), edits, largest, rows[-1].fits, len(rows))
+                )
         # A trigger that is never reached only repeats the bill for keeping everything.
-        return min(tried, key=lambda choice: (not choice.fits, not choice.edits, choice.usd))
+        return min(tried, key=lambda choice: (-choice.turns, not choice.fits, not choice.edits, choice.usd))
 
-    return sorted(map(best_of, kinds), key=lambda choice: (not choice.fits, choice.usd))
+    return sorted(map(best_of, kinds), key=lambda choice: (not choice.fits, -choice.turns, choice.usd))
 
 
 def _within(limit: float, rows: Iterable[Row]) -> list[Row]:
-    """All the rows, or none once their bill passes `limit`: a session that has lost need not be finished."""
+    """The rows up to one that overflows the window, or none once their bill passes `limit`.
+
+    A session that has lost need not be finished.
+    """
     kept, spent = [], 0.0
     for row in rows:
         spent += row.usd
         if spent > limit:
             return []
         kept.append(row)
+        if not row.fits:
+            break
     return kept
 
 
@@ -242,7 +249,7 @@ def advice(
             "policy": _setting(choice),
             "edits": choice.edits,
             "largest prompt": choice.largest,
-            "bill (simulated)": dollars(choice.usd) if choice.fits else "does not fit",
+            "bill (simulated)": dollars(choice.usd) if choice.fits else f"overflows at turn {choice.turns}",
         }
         for choice in ranked
     )

@@ -142,10 +142,16 @@ class Explorer:
         self._show("".join(map(_html, self._parts)))
 
     def _redraw(self, _: object) -> None:
+        # One full collection of a kernel's objects takes as long as a redraw, so it waits until afterwards.
+        collecting = gc.isenabled()
+        gc.disable()
         try:
             self._draw()
         except Exception as error:  # Raised from a callback, it would reach only Jupyter's log.
             self._show(say("**{problem}**", problem=error if is_about_input(error) else sentence(error)).html)
+        finally:
+            if collecting:
+                gc.enable()
 
     def _show(self, html: str) -> None:
         self.view.value = without_math(

@@ -34,6 +34,7 @@ FINAL_OUTPUT_SINCE = (2, 1, 97)
 SUMMARISER = "agent-acompact"  # How the thread of a logged compaction call begins.
 _NULL = msgspec.Raw(b"null")
 _FALLBACK = re.compile(rb'fallback"(?<="fallback")')  # A search that began with the quote would stop often.
+_LINE_END = 2_000  # Bytes. A response's counts come after its content, within this of its line's end.
 _decode_usage = msgspec.json.Decoder(LoggedUsage, strict=False).decode
 
 
@@ -91,13 +92,16 @@ def exchanges(lines: Lines, depth: Depth) -> Iterator[Exchange]:
     responses = _Responses(str(lines.path), keep=depth != "totals")
     threads = None if depth == "totals" else _Threads(depth)
     name, project = lines.name, ""
-    for line in _calls_before_results(lines) if threads else lines.records(_Line):
-        kind, session, new = line.type, line.session_id or line.stream_session or name, None
+    for line in _calls_before_results(lines) if threads else lines.records(_Line, _without_user_content):
+        kind = line.type
         if not project and line.cwd:
             project = PureWindowsPath(line.cwd).name  # It takes either kind of slash.
         if kind == "user":
             responses.user_turns += 1
-        elif kind == "assistant":
+        if not threads and kind != "assistant" and kind != "result" and not line.subtype:
+            continue
+        session, new = line.session_id or line.stream_session or name, None
+        if kind == "assistant":
             try:
                 new = responses.note(line, session, project)
             except ValueError as error:
@@ -109,6 +113,17 @@ def exchanges(lines: Lines, depth: Depth) -> Iterator[Exchange]:
         if threads:
             threads.note(line, session, new)
     yield from responses.found
+
+
+def _without_user_content(line: bytes) -> bytes:
+    """Tool results are half of a log's bytes and none of its totals, so a long one is not parsed.
+
+    One that was cut short is, and so is one with a response run on to it, for the damage to be reported.
+    """
+    if line.find(b',"type":"user","message":{', 0, 500) < 0:
+        return line
+    is_whole = line.endswith((b"}\n", b"}\r\n")) and line.find(b'"output_tokens"', -_LINE_END) < 0
+    return b'{"type":"user"}' if is_whole else line
 
 
 class _Responses:

@@ -6,7 +6,7 @@ import re
 import sys
 import zlib
 from codecs import BOM_UTF8
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +15,7 @@ from typing import BinaryIO, NamedTuple
 import msgspec
 
 MAX_LINE = 64 * 2**20  # Twice the largest request that the API accepts.
+LONG_LINE = 3_000
 _ARRAY = re.compile(rb"\s*\[\s*\{")
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F][0-9a-fA-F]{2}")
 
@@ -55,11 +56,12 @@ class Lines:
     def skip(self, why: str) -> None:
         self.skipped.append(Skipped(str(self.path), self.count, why))
 
-    def records[R](self, shape: type[R]) -> Iterator[R]:
+    def records[R](self, shape: type[R], shorten: Callable[[bytes], bytes] = bytes) -> Iterator[R]:
+        """`shorten` is given each long line, and returns what to decode in its place."""
         decode = msgspec.json.Decoder(shape).decode
         for line in self:
             try:
-                yield decode(line)
+                yield decode(line if len(line) < LONG_LINE else shorten(line))
             except (ValueError, RecursionError):
                 if (record := self.second_try(line, shape)) is not None:
                     yield record
