@@ -14,7 +14,7 @@ from ctxlab.agent.subagents import DELEGATE, Agent, Tree
 from ctxlab.course.evidence import gates
 from ctxlab.course.evidence import key_in as key_in
 from ctxlab.course.exercise import CLAUDE, Exercise, usd
-from ctxlab.experiments.delegation import Case, Job
+from ctxlab.experiments.delegation import OWN_PROMPT, Case, Job
 from ctxlab.experiments.intervals import accuracy, paired
 from ctxlab.experiments.scoring import SCORED
 from ctxlab.experiments.settings import settings as settings
@@ -25,7 +25,9 @@ from ctxlab.views.results import Shown, code, say, table
 
 type Create = Callable[..., Any]
 
-BUILD_STATUS = loop.text_tool("build_status", "Say whether the build has ended.", str).definition
+BUILD_STATUS = loop.text_tool(
+    "build_status", "Say whether a build has ended.", str, branch="Its branch."
+).definition
 _EXTRA_TRIES = 5  # How far past a limit each demonstration goes.
 
 
@@ -156,10 +158,10 @@ def trip_limits(create: Create, *, max_depth: int, max_concurrent: int, budget_u
     return pd.DataFrame(rows)
 
 
-def handoff(rows: pd.DataFrame, cases: Sequence[Case]) -> tuple[Figure, Shown, Shown, Shown]:
+def handoff(rows: pd.DataFrame, cases: Sequence[Case]) -> tuple[Any, ...]:
     """Accuracy each way, what the missing fact costs, and whether the subagent said that it was missing."""
     scores = accuracy(rows, "way")
-    made, ax = style.figure(size=(8.5, 2.8))
+    made, ax = style.figure(size=(8.5, 3.1))
     names = [way if way == "inline" else f"delegated, {way}" for way in scores["way"]]
     ax.barh(names, scores["accuracy"].fillna(0), color=style.SERIES[: len(scores)], height=0.6)
     style.interval(ax, names, scores["low"], scores["high"], style.BLACK, shape="across")
@@ -186,11 +188,22 @@ def handoff(rows: pd.DataFrame, cases: Sequence[Case]) -> tuple[Figure, Shown, S
     blind = rows[(rows["way"] == "fact left out") & rows["outcome"].isin(SCORED)].to_dict("records")
     named = sum(any(depot in row["reply"] for depot in cases[row["case"]].depots.values()) for row in blind)
     guessed = say(
-        "Not knowing the city, **{named} of {all}** replies named a depot anyway.",
+        "Not knowing the city, **{named} of {all}** replies still named a depot, as an answer or an example.",
         named=named,
         all=len(blind),
     )
-    return made, compared, guessed, gates(rows, easiest=rows[rows["way"] == "inline"])
+    own = rows[rows["way"] == OWN_PROMPT].to_dict("records")
+    parents = say(
+        "As the parent, the model called the subagent and then finished in **{finished} of {all}** cases, "
+        "and told it the city in {told}. Against answering inline, its accuracy is {inline}.",
+        finished=sum(
+            bool(row["asked"]) and getattr(row["message"], "stop_reason", "") == "end_turn" for row in own
+        ),
+        all=len(own),
+        told=sum(cases[row["case"]].city in " ".join(row["asked"]) for row in own),
+        inline=against("inline", OWN_PROMPT),
+    )
+    return made, compared, guessed, parents, gates(rows, easiest=rows[rows["way"] == "inline"])
 
 
 def _last_round(rows: pd.DataFrame) -> pd.DataFrame:
@@ -222,7 +235,9 @@ def verdicts(rows: pd.DataFrame) -> tuple[Shown, ...]:
     last, baseline = _last_round(rows), rows["verifier"].iloc[0]
     outcomes = last.pivot(index="task", columns="verifier", values="outcome")
     tokens = last.groupby("verifier")["tokens"].sum().to_dict()
-    return tuple(
+    first = rows[(rows["verifier"] == baseline) & (rows["round"] == 1)]
+    checks = gates(rows[rows["calls"] == rows["round"]], easiest=first[first["kind"] == "plain"])
+    sentences = (
         say(
             "The verifier **{name}** fixed {fixed} drafts and broke {broken}, for {times:.1f} times the "
             "tokens. Against none, its accuracy is {words}.",
@@ -236,6 +251,7 @@ def verdicts(rows: pd.DataFrame) -> tuple[Shown, ...]:
         .set_index("verifier")
         .iterrows()
     )
+    return *sentences, checks
 
 
 def slipped_through(rows: pd.DataFrame, orders: Sequence[Order]) -> tuple[Shown, str | None]:

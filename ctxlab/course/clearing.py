@@ -13,15 +13,31 @@ from ctxlab.accounting.policies import MIN_COMPACTION_TRIGGER, ClearToolResults,
 from ctxlab.accounting.prompt import TTL
 from ctxlab.accounting.session import Row, Turn, described, each_row, run_session, starts_to_pay, total_usd
 from ctxlab.accounting.usage import rates
-from ctxlab.course.evidence import key_in as key_in
+from ctxlab.course.evidence import key_in
 from ctxlab.course.exercise import CLAUDE, Exercise, usd
+from ctxlab.course.forgetting import (
+    KEEP,
+    about,
+    claude_figure,
+    quote,
+    scorecard,
+    split_at_trigger,
+    stale_notes,
+    what_is_answered,
+    what_is_left,
+    what_was_written,
+)
 from ctxlab.views import style
 from ctxlab.views.results import Shown, code, say, table
 from ctxlab.views.text import dollars
 
+__all__ = [
+    "about", "claude_figure", "key_in", "quote", "scorecard", "split_at_trigger", "stale_notes",
+    "what_is_answered", "what_is_left", "what_was_written",
+]  # fmt: skip
+
 type Sessions = Mapping[str, Sequence[Row]]
 
-KEEP = "keep everything"
 # From the mildest loss to the worst. Accepting one accepts those before it.
 LOSSES = {"old tool results": "clear", "what a summary omits": "compact", "the oldest turns": "truncate"}
 ROOMS = (20_000, 40_000, 80_000, 160_000)  # How far past its prefix a session may grow before an edit.

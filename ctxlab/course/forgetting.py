@@ -7,9 +7,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ctxlab.accounting.content import Json
-from ctxlab.agent.edits import SUMMARY_PROMPT as SUMMARY_PROMPT
 from ctxlab.agent.edits import edits_due
-from ctxlab.course.clearing import KEEP
 from ctxlab.course.evidence import credit, gates, span
 from ctxlab.experiments.intervals import accuracy, paired
 from ctxlab.experiments.published import Study
@@ -19,6 +17,7 @@ from ctxlab.views import style
 from ctxlab.views.differences import difference, difference_figure
 from ctxlab.views.results import Shown, say, show, table
 
+KEEP = "keep everything"
 _ASKED_ABOUT = {
     "constraint": "rules and plans",
     "continuity": "rules and plans",
@@ -68,21 +67,23 @@ def what_is_left(probes: pd.DataFrame) -> tuple[Figure, Shown]:
 
 def what_was_written(writings: pd.DataFrame) -> Shown:
     """How much the summaries held, since the compaction rows can be no better than they are."""
-    summaries = writings[(writings["wrote"] == "summary") & (writings["outcome"] != "failed")]
-    summaries = summaries.drop_duplicates(["history", "turns", "reply"])  # Two policies can share one.
-    if summaries.empty:
-        return say("No summary was written.")
-    kept = [
-        sum(
-            holds(summary["reply"], fact.answer) for fact in story(summary["history"], summary["turns"]).facts
+    kinds = []
+    written = writings[(writings["outcome"] == "written") & (writings["wrote"] == "summary")]
+    for policy, summaries in written.groupby("policy", sort=False):
+        kept = pd.Series(
+            sum(holds(row["reply"], fact.answer) for fact in story(row["history"], row["turns"]).facts)
+            for row in summaries.to_dict("records")
         )
-        for summary in summaries.to_dict("records")
-    ]
+        if "memory" not in str(policy):  # It shares the summaries of plain compaction.
+            kinds.append(
+                f"{span(kept)} under {policy}, in {summaries['output'].mean():,.0f} tokens on average"
+            )
+    if not kinds:
+        return say("No summary was written.")
     return say(
-        "The {count} summaries kept {kept} of the ten facts, and {cut} ran into the length limit.",
-        count=len(kept),
-        kept=span(pd.Series(kept)),
-        cut=(summaries["outcome"] == "cut off").sum(),
+        "Of the ten facts, a summary kept {kinds}. {failed} of the summaries and notes failed or were cut off.",
+        kinds="; ".join(kinds),
+        failed=int((writings["outcome"] == "failed").sum()) or "None",
     )
 
 
@@ -110,7 +111,8 @@ def what_is_answered(probes: pd.DataFrame) -> tuple[Any, ...]:
             n=keeping["n"],
         )
     ]
-    for policy, baseline in (("clear", KEEP), ("compact", KEEP), ("compact + memory", "compact")):
+    remedies = (("compact + memory", "compact"), ("compact + instructions", "compact"))
+    for policy, baseline in (("compact", KEEP), ("clear", KEEP), ("truncate", KEEP), *remedies):
         if {policy, baseline} <= set(rows["policy"]):
             words = difference(against(baseline).set_index("policy").loc[policy])
             template = "Accuracy under **{policy}**, against {baseline}, is {words}."
@@ -137,7 +139,7 @@ def scorecard(probes: pd.DataFrame, bills: Mapping[str, float]) -> tuple[Shown, 
     card = scores["accuracy"].unstack(sort=False).rename(columns="right at {} turns".format)
     formats = dict.fromkeys(card.columns, ".0%") | {"last prompt, tokens": ",.0f", "bill (simulated)": "$"}
     card["last prompt, tokens"] = _longest(probes).groupby("policy")["tokens"].mean()
-    card["bill (simulated)"] = pd.Series(bills)
+    card["bill (simulated)"] = [bills.get(name.removesuffix(" + instructions")) for name in card.index]
     note = say("{origin}. A reply that was cut off is neither right nor wrong.", origin=style.origin(probes))
     easiest = probes[probes["policy"] == KEEP].query("turns == turns.min()")
     return table(card, formats), note, gates(probes, easiest)

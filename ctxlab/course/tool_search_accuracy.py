@@ -98,11 +98,13 @@ def choice(rows: pd.DataFrame) -> tuple[Any, ...]:
 def recall_and_choice(rows: pd.DataFrame) -> Shown:
     """The score in the largest catalogue, split into its two factors."""
     rows = rows.assign(seen=tool_choice.seen(rows), right=rows["outcome"] == "correct")
+    rows["valid"] = rows["right"] & pd.Series(tool_choice.well_formed(rows), rows.index)
     scored = _largest(rows)[lambda own: own["outcome"].isin(SCORED)]
     split = {
         "saw the tool": scored.groupby("arm")["seen"].mean(),
         "chose it, if seen": scored[scored["seen"]].groupby("arm")["right"].mean(),
         "right": scored.groupby("arm")["right"].mean(),
+        "right, with valid arguments": scored.groupby("arm")["valid"].mean(),
     }
     return table(pd.DataFrame(split), ".0%")
 
