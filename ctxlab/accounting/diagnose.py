@@ -121,10 +121,7 @@ def why_miss(
         if end > usage.cache_read and block.kind != "hidden"
     )
     level = min(unread.partition(".")[0], change.level if change else "messages", key=_LEVELS.index)
-    # The lost tokens come first in the prompt, as do the dearest writes.
-    hour = min(lost, usage.cache_write_1h)
-    minutes = min(lost - hour, usage.cache_write_5m)
-    hit = usage.plus(Usage(hour + minutes - lost, -minutes, -hour, lost))
+    hit = usage.reading(usage.cache_read + lost)
     usd = (price(usage, after.model) - price(hit, after.model)) * multiplier_of(second, after.model)
     return Miss(cause, where, level, lost, usd, usage)
 

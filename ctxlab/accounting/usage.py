@@ -1,6 +1,6 @@
 """Token counts by billing class, and what they cost."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from math import sumprod
 from typing import Any, NamedTuple, Self
 
@@ -27,8 +27,28 @@ class Usage(NamedTuple):
     def prompt(self) -> int:
         return self.input + self.cache_write_5m + self.cache_write_1h + self.cache_read
 
+    @property
+    def written(self) -> int:
+        return self.cache_write_5m + self.cache_write_1h
+
+    @property
+    def cached(self) -> int:
+        """The part of the prompt that is in the cache afterwards: read or written."""
+        return self.cache_read + self.written
+
     def plus(self, other: "Usage") -> "Usage":
         return Usage(*(mine + theirs for mine, theirs in zip(self, other, strict=True)))
+
+    def reading(self, tokens: int) -> "Usage":
+        """The same request, had it read this many tokens from the cache."""
+        more = max(min(tokens, self.prompt) - self.cache_read, 0)
+        hour = min(more, self.cache_write_1h)  # The dearest writes come first in the prompt.
+        minutes = min(more - hour, self.cache_write_5m)
+        return self.plus(Usage(hour + minutes - more, -minutes, -hour, more))
+
+    @classmethod
+    def total(cls, usages: Iterable["Usage"]) -> Self:
+        return cls(*map(sum, zip(*usages, strict=True)))
 
     @classmethod
     def from_api(cls, usage: Mapping[str, Any]) -> Self:
@@ -51,7 +71,7 @@ class Usage(NamedTuple):
     def to_api(self) -> dict[str, Any]:
         return {
             "input_tokens": self.input,
-            "cache_creation_input_tokens": self.cache_write_5m + self.cache_write_1h,
+            "cache_creation_input_tokens": self.written,
             "cache_read_input_tokens": self.cache_read,
             "cache_creation": {
                 "ephemeral_5m_input_tokens": self.cache_write_5m,

@@ -86,7 +86,7 @@ def grouped[T, K](items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]
 def totals(parts: Sequence[Subtotal]) -> dict[str, Any]:
     """`usd` covers the priced requests, and is None if there are only unpriced ones."""
     requests, unpriced = sum(each.requests for each in parts), sum(each.unpriced for each in parts)
-    usage = _added_up(each.usage for each in parts)
+    usage = Usage.total(each.usage for each in parts)
     return {
         "requests": requests,
         **usage._asdict(),
@@ -103,12 +103,8 @@ def subtotals(exchanges: Sequence[Exchange]) -> Iterator[Subtotal]:
     for (session, project, model, subagent, _), group in groups.items():
         key = session, project, model, day_of(group[0].at), subagent
         prices = [each.usd for each in group if each.usd is not None]
-        usage, final = _added_up([each.usage for each in group]), all(each.final for each in group)
+        usage, final = Usage.total([each.usage for each in group]), all(each.final for each in group)
         yield Subtotal(*key, len(group), len(group) - len(prices), usage, fsum(prices), final)
-
-
-def _added_up(usages: Iterable[Usage]) -> Usage:
-    return Usage(*map(sum, zip(*usages, strict=True)))
 
 
 def counted_once(sightings: Sequence[Exchange]) -> list[Exchange]:

@@ -99,7 +99,7 @@ def _compare(earlier: _Sent, now: _Sent, text: bool) -> None:
     changed = [key for key in earlier.head | now.head if earlier.head.get(key) != now.head.get(key)]
     kept = now.request | {key: earlier.kept.get(key, []) for key in ("tools", "system")}
     was, cause = earlier.logged.usage, None
-    hoped = (was.prompt - was.input) or was.prompt
+    hoped = was.cached or was.prompt
     if not now.logged.compacted and now.logged.opening.cache_read < hoped - SMALLEST_MISS:
         with suppress(ValueError):  # An unknown model, or a request that the API would refuse.
             cause = _cause(earlier, now, kept, changed)
@@ -127,7 +127,7 @@ def _cause(earlier: _Sent, now: _Sent, kept: Json, changed: list[str]) -> Cause 
     shared = difference.offset if difference else first.prompt.ends[-2]
     marked = [first.prompt.ends[index] for index, _ in first.prompt.markers]
     readable = max((end for end in marked if end <= shared), default=0)
-    cached = was.prompt - was.input if continues else 0  # In a conversation, the log has the exact figure.
+    cached = was.cached if continues else 0  # In a conversation, the log has the exact figure.
     if not cached and shared < second.model.min_cacheable:
         return None
     uncounted = any(block.uncounted for block in second.prompt.blocks)

@@ -4,7 +4,6 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from functools import reduce
 from math import inf, sumprod
 from typing import Annotated, Any, Literal, NamedTuple
 from zlib import crc32
@@ -117,7 +116,7 @@ def checked(response: Mapping[str, Any]) -> Json:
 
 def billed(response: Json) -> Billed:
     """Of a response whose counts have been checked."""
-    usage = reduce(Usage.plus, (counts for _, counts in passes(response)))
+    usage = Usage.total(counts for _, counts in passes(response))
     try:
         return api_id(response["model"]), usage, cost(response)
     except UnknownModel:

@@ -174,7 +174,7 @@ def cache_misses(thread: Thread) -> list[Json]:
     rows, ttls = [], list(thread.ttls())
     for index, request in enumerate(thread.requests):
         before, usage, found = thread.requests[max(index - 1, 0)], request.opening, request.cause
-        cached = before.usage.prompt - before.usage.input if index else 0
+        cached = before.usage.cached if index else 0
         lost = min(found.could_read if found else cached, usage.prompt) - usage.cache_read
         if lost <= (0 if request.reason else SMALLEST_MISS):
             continue
@@ -251,11 +251,3 @@ def _new_and_old_rates(request: Step) -> tuple[float, float]:
     old = size - sum(piece.tokens for piece in request.added)
     new_usd, old_usd = _usd_between(usage, per_token, old, size), _usd_between(usage, per_token, 0, old)
     return new_usd / (size - old or 1), old_usd / (old or 1)
-
-
-def reading(usage: Usage, tokens: int) -> Usage:
-    """The same request, had it read this many tokens from the cache."""
-    more = max(min(tokens, usage.prompt) - usage.cache_read, 0)
-    hour = min(more, usage.cache_write_1h)
-    minutes = min(more - hour, usage.cache_write_5m)
-    return usage.plus(Usage(hour + minutes - more, -minutes, -hour, more))

@@ -13,7 +13,7 @@ from ctxlab.accounting.content import Json
 from ctxlab.accounting.usage import Usage
 from ctxlab.audit.bill import day_of
 from ctxlab.audit.exchange import Exchange
-from ctxlab.audit.explain import cache_misses, reading
+from ctxlab.audit.explain import cache_misses
 from ctxlab.audit.threads import Thread
 
 WEIGHTS = (1, 1.25, 2, 0.1, 5)  # Of each class in `Usage`: its usual price, with uncached input at 1.
@@ -44,7 +44,7 @@ def change(
         for miss in cache_misses(thread):
             if miss["time"] is not None and miss["usd"]:
                 usage = thread.requests[miss["request"] - 1].opening
-                hit = reading(usage, usage.cache_read + miss["tokens"])
+                hit = usage.reading(usage.cache_read + miss["tokens"])
                 missed[day_of(miss["time"]) >= str(split)] += sumprod(usage, WEIGHTS) - sumprod(hit, WEIGHTS)
     a = _period([each for each in priced if day_of(each.at) < str(split)], missed[0])
     b = _period([each for each in priced if day_of(each.at) >= str(split)], missed[1])
@@ -65,7 +65,7 @@ def change(
 
 def _period(exchanges: Sequence[Exchange], missed: float) -> _Period:
     count, usd = len(exchanges), sum(each.usd or 0 for each in exchanges)
-    usage = Usage(*map(sum, zip(*(each.usage for each in exchanges), strict=True)))
+    usage = Usage.total(each.usage for each in exchanges)
     weighed, output = sumprod(usage, WEIGHTS), usage.output * WEIGHTS[-1]
     parts = {"longer_contexts": weighed - output - missed, "more_misses": missed, "more_output": output}
     days = [day_of(each.at) for each in exchanges]

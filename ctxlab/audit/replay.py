@@ -14,7 +14,6 @@ from ctxlab.accounting.usage import Usage, price
 from ctxlab.agent.output_filter import MAX_CHARACTERS
 from ctxlab.audit.compactions import calibration
 from ctxlab.audit.exchange import CHARS_PER_TOKEN, Piece
-from ctxlab.audit.explain import reading
 from ctxlab.audit.levers import MARKERS, Change
 from ctxlab.audit.threads import Step, Thread
 
@@ -147,7 +146,7 @@ class _Replayed:
             usage, cause = request.usage, request.cause
             if cause and cause.mend and set(cause.mend) <= set(mends):
                 expired = index and request.at - requests[index - 1].at >= SECONDS[ttl]
-                usage = usage if expired else reading(usage, cause.mended_read)
+                usage = usage if expired else usage.reading(cause.mended_read)
                 request = replace(request, cause=None, reason="")
             usage = (MARKERS in mends and request.remarked) or usage
             usd = request.usd and request.usd + _usd(request, usage) - _usd(request, request.usage)
@@ -198,7 +197,7 @@ def _mixed_ttl_usd(request: Step) -> float:
     usage = request.usage
     if not usage.cache_write_5m or not usage.cache_write_1h:
         return 0.0
-    short = usage._replace(cache_write_5m=usage.cache_write_5m + usage.cache_write_1h, cache_write_1h=0)
+    short = usage._replace(cache_write_5m=usage.written, cache_write_1h=0)
     return _usd(request, usage) - _usd(request, short)
 
 
@@ -212,16 +211,15 @@ def _turns(thread: Thread, events: bool = True) -> list[Turn]:
     model = next(request.model for request in thread.requests if request.usd is not None)
     for request, ttl in zip(thread.requests, thread.ttls(), strict=True):
         usage = request.usage
-        cached = usage.prompt > usage.input
         # A request with no price still adds to the context. Its multiplier of zero keeps it off the bill.
         model = model if request.usd is None else request.model
         blocks = [
             Block(piece.kind, next(numbers), piece.tokens, tool=_tool(piece)) for piece in request.added
         ]
-        seen = Observed(usage.prompt, restart=request.compacted, ttl=ttl if cached else None)
+        seen = Observed(usage.prompt, restart=request.compacted, ttl=ttl if usage.cached else None)
         if request.removed and (events or any(piece.kind == "system" for piece in request.added)):
             seen = seen._replace(removed=frozenset(request.removed))
-        if events and cached:
+        if events and usage.cached:
             seen = seen._replace(uncached=usage.input)
         if request.opening is not usage:  # The answer read what an earlier pass of the same request wrote.
             seen = seen._replace(read_at_least=usage.cache_read)

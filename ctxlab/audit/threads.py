@@ -84,7 +84,7 @@ class Thread:
         """The lifetime of the newest cache entry after each request."""
         ttl: TTL = "1h" if any(request.usage.cache_write_1h for request in self.requests) else "5m"
         for request in self.requests:
-            if request.usage.cache_write_5m or request.usage.cache_write_1h:
+            if request.usage.written:
                 ttl = "5m" if request.usage.cache_write_5m else "1h"
             yield ttl
 

@@ -6,7 +6,6 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
-from functools import reduce
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,12 +34,12 @@ class Comparison(NamedTuple):
 
     @property
     def uses_cache(self) -> bool:
-        return any(usage.prompt > usage.input for usage in self)
+        return any(usage.cached for usage in self)
 
     @property
     def cache_agrees(self) -> bool:
         """Whether the read and the write are each within 2%, or 20 tokens."""
-        counts = [(usage.cache_read, usage.cache_write_5m + usage.cache_write_1h) for usage in self]
+        counts = [(usage.cache_read, usage.written) for usage in self]
         return all(abs(ours - theirs) <= max(0.02 * theirs, 20) for ours, theirs in zip(*counts, strict=True))
 
 
@@ -53,7 +52,7 @@ def compare(cache: Cache, request: Mapping[str, Any], response: Mapping[str, Any
     if "usage" not in response:  # An answer from the token-counting endpoint.
         return Comparison(Usage(after_edits(parsed)[0].tokens), Usage(response.get("input_tokens", 0)))
     predicted = bill_input(cache, parsed, response.get("content") or [], now)
-    return Comparison(reduce(Usage.plus, predicted), reduce(Usage.plus, (u for _, u in passes(response))))
+    return Comparison(Usage.total(predicted), Usage.total(usage for _, usage in passes(response)))
 
 
 def size_errors(comparisons: Sequence[Comparison]) -> tuple[float, float]:
@@ -157,9 +156,7 @@ def _report(compared: list[tuple[str, Comparison]]) -> bool:
     if off:
         print(f"\nThe first {min(len(off), _LISTED)} of {len(off):,} that differ (size / read / written):")
     for at, result in off[:_LISTED]:
-        ours, theirs = (
-            f"{u.prompt:,} / {u.cache_read:,} / {u.prompt - u.cache_read - u.input:,}" for u in result
-        )
+        ours, theirs = (f"{u.prompt:,} / {u.cache_read:,} / {u.written:,}" for u in result)
         print(f"  {at} UTC  predicted {ours}  observed {theirs}")
     holds = median <= MEDIAN_ERROR and p95 <= P95_ERROR and sum(cached) >= CACHE_SHARE * len(cached)
     print(

@@ -65,10 +65,10 @@ class Bench:
     def write(self, request: Json) -> int:
         """Send a request that must go into the cache, and return how many of its tokens did."""
         usage = self.usage(request)
-        if usage.prompt == usage.input:
+        if not usage.cached:
             raise Unsettled("the first request was not cached")
         self.clock.sleep(SETTLE_SECONDS)
-        return usage.prompt - usage.input
+        return usage.cached
 
     def reads(self, request: Json) -> str:
         return "hit" if self.usage(request).cache_read else "miss"

@@ -150,7 +150,7 @@ def _run(client: anthropic.Anthropic, trial: Trial) -> dict[str, Any]:
         "outcome": outcome,
         "reply": text_of(message),
         "tokens": counts[-1].prompt,
-        **Usage(*map(sum, zip(*counts, strict=True)))._asdict(),
+        **Usage.total(counts)._asdict(),
         "usd": charged(trial.request, body),
         "error": f"stopped with {message.stop_reason}" if outcome == "error" else "",
         "source": response.headers[wire.SOURCE_HEADER],

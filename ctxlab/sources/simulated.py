@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import reduce
 from typing import Any
 
 import anthropic
@@ -99,7 +98,7 @@ class Simulated:
             draft = self._cache.draft()
             message = self._message(request, shape, draft, now)
         usage = Usage.from_api(message["usage"])
-        if usage.prompt > usage.input:
+        if usage.cached:
             # A warm request waits for nothing, but lets the tasks that were started with it go first.
             yield 0.0 if usage.cache_read else COLD_START_SECONDS
         with self._lock:
@@ -119,7 +118,7 @@ class Simulated:
         compactions = sum(block["type"] == "compaction" for block in reply.content)
 
         # The top level leaves the summarising pass out, as the API's does.
-        usage = reduce(Usage.plus, passes[compactions:], Usage()).to_api() | {"service_tier": "standard"}
+        usage = Usage.total(passes[compactions:]).to_api() | {"service_tier": "standard"}
         usage |= {key: request.setting(key) for key in ("speed", "inference_geo") if request.setting(key)}
         if reply.thinking_tokens:
             usage["output_tokens_details"] = {"thinking_tokens": reply.thinking_tokens}

@@ -77,7 +77,7 @@ class Conversations:
         """
         usage, recent = exchange.usage, self._recent[exchange.session, exchange.model, exchange.thread]
         shorter = [each for each in reversed(recent) if each.usage.prompt <= usage.prompt]
-        read = [each for each in shorter if 0 < each.usage.prompt - each.usage.input == usage.cache_read]
+        read = [each for each in shorter if 0 < each.usage.cached == usage.cache_read]
         before = next(iter(read or shorter), None)
         exchange.thread = before.thread if before else self._new_thread()
         recent[:] = [each for each in recent[-RECENT:] if each is not before] + [exchange]
