@@ -113,7 +113,7 @@ def model(name: Model | str) -> Model:
     """The facts for a model id: Anthropic's, with or without its date, a cloud's, a gateway's or your own."""
     if isinstance(name, Model):
         return name
-    found = _look_up(_known(), name)
+    found = find(name)
     if found is None:
         raise UnknownModel(
             f"No price is known for the model {name!r}. Give one in dollars per million tokens, zero for a "
@@ -121,6 +121,11 @@ def model(name: Model | str) -> Model:
             f"known model, say like=... instead. Or add it to {data_folder() / 'models.toml'}."
         )
     return found
+
+
+def find(name: str) -> Model | None:
+    """As `model`, for a caller that can go on without the facts."""
+    return _look_up(_known(), name)
 
 
 def _look_up(known: dict[str, Model], name: str) -> Model | None:

@@ -125,9 +125,7 @@ def billed(response: Json) -> Billed:
 
 def list_prices(model: str) -> ListPrices | None:
     """A known model's id, its rates, and the longest prompt to which they apply."""
-    try:
-        facts = models.model(model)
-    except UnknownModel:
+    if not (facts := models.find(model)):
         return None
     return api_id(model), rates(facts), facts.long_prompt.above if facts.long_prompt else inf
 

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from ctxlab.accounting import models
 from ctxlab.accounting.content import Json
-from ctxlab.accounting.models import UnknownModel, api_id, model
+from ctxlab.accounting.models import api_id
 from ctxlab.accounting.prompt import TTL
 from ctxlab.accounting.usage import Pass, Usage, multiplier_of, passes, priced_passes
 from ctxlab.audit.exchange import FRAME_TOKENS, Exchange, Piece
@@ -117,7 +118,8 @@ def thread_of(exchanges: Sequence[Exchange]) -> Thread:
         arrived, compacted = summaries[-1:] or arrived, detail.compacted or bool(summaries)
         removed = [n for n, piece in held.items() if piece.kind != "system"] if compacted else []
         size -= sum(held.pop(number).tokens for number in removed)
-        counted_with, tokenizer = tokenizer, _tokenizer(answer.model) or tokenizer
+        facts = models.find(answer.model)
+        counted_with, tokenizer = tokenizer, facts.tokenizer if facts else tokenizer
         if not requests:
             opening = _scaled(arrived, min(_tokens(arrived), usage.prompt))
             added = [Piece("system", usage.prompt - _tokens(opening)), *opening]
@@ -176,13 +178,6 @@ def _passes(exchange: Exchange, response: Json) -> tuple[Pass, list[Pass]]:
     more = exchange.usage.output - sum(each.usage.output for each in every)
     answer = every.pop(max((i for i, each in enumerate(every) if each.kind in ANSWERS), default=-1))
     return answer._replace(usage=answer.usage._replace(output=answer.usage.output + more)), every
-
-
-def _tokenizer(name: str) -> str | None:
-    try:
-        return model(name).tokenizer
-    except UnknownModel:
-        return None
 
 
 def _tokens(pieces: Iterable[Piece]) -> int:

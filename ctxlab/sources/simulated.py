@@ -3,7 +3,6 @@
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -171,9 +170,9 @@ class Simulated:
 def _in_todays_version(ask: Ask) -> Json:
     """Older clients send sampling settings, which their API version allows on models up to 4.6."""
     if ask.http.headers.get("anthropic-version") == _VERSION_WITH_SAMPLING:
-        with suppress(models.UnknownModel):
-            if models.model(str(ask.body.get("model"))).tokenizer == "3.0":
-                return {name: value for name, value in ask.body.items() if name not in rules.SAMPLING}
+        facts = models.find(str(ask.body.get("model")))
+        if facts and facts.tokenizer == "3.0":
+            return {name: value for name, value in ask.body.items() if name not in rules.SAMPLING}
     return ask.body
 
 

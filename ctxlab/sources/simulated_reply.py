@@ -2,7 +2,6 @@
 
 import json
 import re
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -107,9 +106,9 @@ def _rehearsed(turn: Turn, request: Request, serial: int) -> Generated:
 
 def _billed_output(turn: Turn, request: Request) -> int:
     """What this model charged for a recorded reply, or 0. Thinking is billed for more than a reply shows."""
-    with suppress(models.UnknownModel):
-        if turn.recorded and models.model(str(turn.recorded.get("model"))).id == request.model.id:
-            return int(turn.recorded["usage"].get("output_tokens") or 0)
+    facts = models.find(str(turn.recorded.get("model")))
+    if facts and facts.id == request.model.id:
+        return int(turn.recorded["usage"].get("output_tokens") or 0)
     return 0
 
 

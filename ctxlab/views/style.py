@@ -14,7 +14,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg, RendererAgg
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
-from ctxlab.accounting.models import UnknownModel, as_of, model
+from ctxlab.accounting.models import as_of, find
 
 # Okabe and Ito's palette, which stays distinct under colour blindness. The baseline is always grey.
 GREY, BLUE, ORANGE, GREEN = "#7f7f7f", "#0072B2", "#E69F00", "#009E73"
@@ -156,10 +156,8 @@ def origin(rows: pd.DataFrame) -> str:
 
 
 def _is_claude(name: str) -> bool:
-    try:
-        return model(name).is_claude
-    except UnknownModel:
-        return name.startswith("claude")
+    facts = find(name)
+    return facts.is_claude if facts else name.startswith("claude")
 
 
 def finish(made: Figure, title: str, caption: str) -> Figure:
