@@ -4,7 +4,6 @@ import json
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from functools import cached_property
-from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
 
@@ -12,7 +11,7 @@ import anthropic
 import msgspec
 
 from ctxlab.accounting.content import Json
-from ctxlab.accounting.diagnose import Miss, why_miss
+from ctxlab.accounting.diagnose import Miss, around_difference, why_miss
 from ctxlab.accounting.parts import parse
 from ctxlab.accounting.policies import at_least
 from ctxlab.accounting.usage import Usage, cost, passes
@@ -233,15 +232,11 @@ class Meter:
 
 def _change(earlier: Json, later: Json, where: str | None) -> str:
     """The text of a block in both requests, around the first place where they differ."""
-    texts = []
-    for request in map(parse, (earlier, later)):
-        parts = (*request.tools, *request.system, *request.messages)
-        texts += [part.data.get("text") or json.dumps(part.data) for part in parts if part.where == where]
+    parts = [*parse(earlier).parts, *parse(later).parts]
+    texts = [part.data.get("text") or json.dumps(part.data) for part in parts if part.where == where]
     if len(texts) < 2:
         return ""
-    differing = (index for index, (one, other) in enumerate(zip_longest(*texts)) if one != other)
-    start = max(next(differing, 0) - _EXCERPT // 2, 0)
-    old, new = (text[start : start + _EXCERPT] for text in texts)
+    old, new = around_difference(texts[0], texts[1], _EXCERPT)
     return f"\n    was: {old!r}\n    now: {new!r}"
 
 

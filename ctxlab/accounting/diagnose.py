@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
-from itertools import combinations, pairwise
+from itertools import combinations, pairwise, zip_longest
 from typing import Any, NamedTuple, Self
 
 from ctxlab.accounting.cache import LOOKBACK, SECONDS, Cache
@@ -54,6 +54,13 @@ def first_difference(first: Served, second: Served) -> Difference | None:
         offset = second.prompt.ends[index] - new.tokens
         return Difference(block.where, what, block.where.partition(".")[0], offset)
     return None
+
+
+def around_difference(old: str, new: str, width: int) -> tuple[str, str]:
+    """`width` characters of each text, with the first that differs in the middle."""
+    differing = (index for index, (one, other) in enumerate(zip_longest(old, new)) if one != other)
+    start = max(next(differing, 0) - width // 2, 0)
+    return old[start : start + width], new[start : start + width]
 
 
 @dataclass(frozen=True)

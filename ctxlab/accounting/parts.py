@@ -32,7 +32,8 @@ _REQUIRED: dict[str, dict[str, type]] = {
     "tool_reference": {"tool_name": str},
     "tool_addition": {"tool": dict},
 }
-_SHOWN_AS_WRITTEN = ("input", "input_schema", "input_examples")
+# Text to the model, however like a block it looks.
+SHOWN_AS_WRITTEN = ("input", "input_schema", "input_examples")
 _OBJECTS = ("thinking", "tool_choice", "output_config", "context_management", "compaction", "diagnostics")
 _OPTIONAL: dict[str, Any] = dict.fromkeys((*_OBJECTS, "output_format", "output_config.format"), Mapping) | {
     "compaction.instructions": str,
@@ -97,6 +98,10 @@ class Request:
     def policy(self) -> Policy:
         """The edits that it asks of the server."""
         return Policy.from_request(self.body)
+
+    @property
+    def parts(self) -> list[Part]:
+        return [*self.tools, *self.system, *self.messages]
 
     @property
     def output_format(self) -> Any:
@@ -247,7 +252,7 @@ def _canonical(value: Any) -> Any:
     if not isinstance(value, Mapping):
         return value
     return {
-        key: value[key] if key in _SHOWN_AS_WRITTEN else _canonical(value[key])
+        key: value[key] if key in SHOWN_AS_WRITTEN else _canonical(value[key])
         for key in sorted(value)
         if value[key] is not None and value[key] is not False
     }

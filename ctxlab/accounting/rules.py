@@ -62,6 +62,11 @@ def check(
     return request
 
 
+def check_size(body_bytes: int) -> None:
+    if body_bytes > MAX_BODY_BYTES:
+        raise Refusal("The request is larger than 32 MB.", 413)
+
+
 def check_window(tokens: int, model: Model) -> None:
     if tokens > model.window:
         raise Refusal(f"prompt is too long: {tokens} tokens > {model.window} maximum")
@@ -222,8 +227,7 @@ def _messages(request: Request, betas: Collection[str]) -> Iterator[str]:
 
 
 def _markers(request: Request) -> Iterator[str]:
-    parts = [*request.tools, *request.system, *request.messages]
-    marked = [part for part in parts if part.marker]
+    marked = [part for part in request.parts if part.marker]
     yield from (
         f"{part.where}: this block cannot take cache_control." for part in marked if not part.markable
     )
@@ -232,7 +236,7 @@ def _markers(request: Request) -> Iterator[str]:
         yield f"cache_control: at most {MAX_MARKERS} markers, counting the automatic; found {len(lifetimes)}."
     if ("5m", "1h") in pairwise(lifetimes):
         yield "cache_control: every 1h marker must come before every 5m marker."
-    last = next((part.marker for part in reversed(parts) if part.markable), None)
+    last = next((part.marker for part in reversed(request.parts) if part.markable), None)
     if request.automatic and last not in (None, request.automatic):
         yield "cache_control: the automatic marker's ttl differs from that of the marker on the last block."
 

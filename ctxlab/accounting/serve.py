@@ -49,7 +49,7 @@ def continued(request: Request, content: Sequence[Json]) -> Request:
         return request
     number = len(request.body["messages"])
     added = content_parts(content, f"messages.{number}.content", "assistant", number)
-    marked = request.automatic or any(p.marker for p in (*request.tools, *request.system, *request.messages))
+    marked = request.automatic or any(part.marker for part in request.parts)
     if marked and added[-1].type != "compaction":  # The server puts a marker of its own on a search result.
         added[-1] = replace(added[-1], marker="5m")
         request = replace(request, automatic=None)

@@ -77,6 +77,11 @@ def text_tokens(text: str, model: Model | str) -> int:
     return sum(_remembered(chunk, tokenizer, word_by_word) for chunk in _chunks(text))
 
 
+def sampled_tokens(text: str, model: Model | str, sample: int) -> int:
+    """Counting is slow, so a text of over `sample` characters is scaled up from its beginning."""
+    return round(text_tokens(text[:sample], model) * max(len(text) / sample, 1))
+
+
 def _chunks(text: str) -> Iterator[str]:
     """Long text in pieces, to bound memory. A space between two words is free, so a cut there is too."""
     start = 0

@@ -12,7 +12,7 @@ import pandas as pd
 import yaml
 
 from ctxlab.accounting import models
-from ctxlab.accounting.tokens import text_tokens
+from ctxlab.accounting.tokens import sampled_tokens
 from ctxlab.paths import DATA
 
 EXAMPLES = DATA / "skills" / "library"
@@ -170,9 +170,7 @@ def _listed(skill: Skill) -> tuple[str, str]:
 
 
 def _tokens(text: str, model: str) -> int:
-    """Counting is slow, so a very long text is scaled up from its beginning."""
-    sample = text[:SAMPLE_CHARACTERS]
-    return round(text_tokens(sample, model) * len(text) / len(sample)) if text else 0
+    return sampled_tokens(text, model, SAMPLE_CHARACTERS)
 
 
 def _file_tokens(file: Path, model: str) -> int:

@@ -6,12 +6,18 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import zip_longest
 from typing import Any
 
 from ctxlab.accounting.cache import SECONDS, Cache
 from ctxlab.accounting.content import Json
-from ctxlab.accounting.diagnose import Difference, Served, best_markers, first_difference, why_miss
+from ctxlab.accounting.diagnose import (
+    Difference,
+    Served,
+    around_difference,
+    best_markers,
+    first_difference,
+    why_miss,
+)
 from ctxlab.accounting.parts import parse
 from ctxlab.accounting.prompt import TTL
 from ctxlab.accounting.usage import Usage
@@ -167,11 +173,9 @@ def _block_text(request: Json, where: str) -> str:
 
 
 def _around(old: str = "", new: str = "") -> tuple[str, ...]:
-    if old == new:
-        return ()
-    differing = (index for index, (one, other) in enumerate(zip_longest(old, new)) if one != other)
-    start = max(next(differing, 0) - EXCERPT // 2, 0)
-    return tuple(" ".join(each[start : start + EXCERPT].split()) for each in (old, new))
+    return (
+        () if old == new else tuple(" ".join(each.split()) for each in around_difference(old, new, EXCERPT))
+    )
 
 
 def _move_markers(in_order: Sequence[_Sent]) -> tuple[tuple[str, TTL], ...]:

@@ -25,6 +25,7 @@ CHANGES = {
     "dearer_models": ("dearer models", "cheaper models"),
 }
 NOTABLE = 0.02  # Of the bill.
+NOTHING_TO_TRY = "On the same model, none of the settings that were replayed is sure to save a cent."
 SURE_WINDOW = 200_000  # Some versions of Claude Code are reported never to compact with a smaller window.
 
 

@@ -93,7 +93,7 @@ def _advice(replay: Json) -> Iterator[Item]:
     pick = replay["recommended"]
     if not pick:
         yield Heading("Try first: nothing")
-        yield "On the same model, none of the settings that were replayed is sure to save a cent."
+        yield findings.NOTHING_TO_TRY
     shown = {"Try first": pick, "Your setting": replay["tried"]}
     for option in replay["options"]:
         alone = len(option["levers"]) == 1 and "hooks" in option["settings"]

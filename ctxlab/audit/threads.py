@@ -7,7 +7,6 @@ each prompt's growth among the blocks that arrived, so the parts always add up t
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, count, pairwise, takewhile
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
@@ -18,8 +17,9 @@ from ctxlab.accounting.models import api_id
 from ctxlab.accounting.prompt import TTL
 from ctxlab.accounting.usage import Pass, Usage, multiplier_of, passes, priced_passes
 from ctxlab.audit.exchange import FRAME_TOKENS, Exchange, Piece
+from ctxlab.paths import DATA
 
-PROFILES = Path(__file__).parents[1] / "data" / "profiles"
+PROFILES = DATA / "profiles"
 MAX_SCALE = 2.0  # Growth beyond this multiple of the visible text is put down to text that was not logged.
 ANSWERS = ("message", "fallback_message")  # The kinds of pass that read the conversation and reply to it.
 

@@ -13,12 +13,13 @@ from ctxlab.paths import PACKAGE
 
 KERNEL = "python3"
 _WIDGET = "application/vnd.jupyter.widget-view+json"
-# Most of a lesson's time is imports. Collecting garbage less often shortens them, and so does hiding a parser
-# of international web addresses, whose grammar jsonschema would otherwise compile for seconds. Freezing
-# what is left at exit saves another second, which the collector would spend on the SDK's classes.
+# A parser of international web addresses. Unless it is hidden, jsonschema spends seconds on its grammar.
+SLOW_IMPORT = "rfc3987_syntax"
+# Most of a lesson's time is imports, and collecting garbage less often shortens them. Freezing what is left
+# at exit saves another second, which the collector would spend on the SDK's classes.
 _START_KERNEL = (
     "import atexit, gc, runpy, sys; gc.set_threshold(50_000); atexit.register(gc.freeze); "
-    "sys.modules['rfc3987_syntax'] = None; runpy.run_module('ipykernel_launcher', run_name='__main__')"
+    f"sys.modules[{SLOW_IMPORT!r}] = None; runpy.run_module('ipykernel_launcher', run_name='__main__')"
 )
 
 

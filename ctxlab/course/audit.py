@@ -155,7 +155,7 @@ def misses(report: Json) -> tuple[Any, ...]:
 
 def how_to(option: Json | None, replay: Json) -> tuple[Any, ...]:
     if not option:
-        return sentences("On the same model, none of the settings that were replayed is sure to save a cent.")
+        return sentences(findings.NOTHING_TO_TRY)
     name = " + ".join(option["levers"])
     words = views.say(
         "**{name}.** {saving}", name=name[0].upper() + name[1:], saving=findings.saving(option, replay)

@@ -12,6 +12,7 @@ from ctxlab.accounting.content import Json
 from ctxlab.accounting.policies import ClearToolResults, Compact, Policy
 from ctxlab.accounting.prompt import Block
 from ctxlab.accounting.request import prompt_of
+from ctxlab.accounting.rules import MAX_BODY_BYTES
 from ctxlab.accounting.tokens import image_tokens, text_tokens  # noqa: F401  For the notebook.
 from ctxlab.accounting.usage import Usage, price
 from ctxlab.course.exercise import CLAUDE, Exercise
@@ -19,7 +20,6 @@ from ctxlab.course.samples import TEXTS, incident_request, log, screenshot, with
 from ctxlab.views import style
 from ctxlab.views.results import Shown, code, say
 
-MAX_FILE_BYTES = 32_000_000  # The API takes no larger request.
 # Each part of a request, and the kinds of block in it.
 _PARTS = {
     "history": ("text", "tool_use", "compaction"),
@@ -49,9 +49,9 @@ def window(model: str) -> int:
 def load(path: str | Path) -> Any:
     """A request from a JSON file."""
     with Path(path).expanduser().open("rb") as file:
-        content = file.read(MAX_FILE_BYTES + 1)
-    if len(content) > MAX_FILE_BYTES:
-        raise ValueError(f"{path} is larger than the {MAX_FILE_BYTES // 10**6} MB that a request can be.")
+        content = file.read(MAX_BODY_BYTES + 1)
+    if len(content) > MAX_BODY_BYTES:
+        raise ValueError(f"{path} is larger than the {MAX_BODY_BYTES // 10**6} MB that a request can be.")
     try:
         return json.loads(content)
     except (ValueError, RecursionError) as error:

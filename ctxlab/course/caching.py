@@ -14,7 +14,7 @@ from ctxlab.accounting.cache import SECONDS
 from ctxlab.accounting.content import Json
 from ctxlab.accounting.request import prompt_of
 from ctxlab.accounting.session import Turn, described, run_session, usd_in_traffic
-from ctxlab.agent.catalogue import load_catalogue
+from ctxlab.agent.catalogue import all_tools, load_catalogue
 from ctxlab.course.exercise import Exercise, usd
 from ctxlab.course.samples import handbook, screenshot
 from ctxlab.views import style
@@ -57,7 +57,7 @@ def level_read(read: int, first: Json) -> str:
 def breakers(model: str, run: str) -> dict[str, tuple[Json, Json]]:
     """For each way to break the cache, an agent's request and the same with that one thing changed."""
     facts = models.model(model)
-    catalogue = [tool for tools in load_catalogue().values() for tool in tools]
+    catalogue = all_tools(load_catalogue())
     tools = catalogue[: 10 if facts.min_cacheable <= 1_024 else 60]  # Enough to pass the model's minimum.
     orders = _text(ORDERS, **_MARK)
     notes = [_text(f"Note {n}.") for n in range(24)]

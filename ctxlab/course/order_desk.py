@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 
 from ctxlab.accounting.content import content_of
 from ctxlab.accounting.session import described, run_session, total_usd
-from ctxlab.accounting.usage import Usage, price
-from ctxlab.course.exercise import Exercise
+from ctxlab.accounting.usage import Usage
+from ctxlab.course.exercise import Exercise, usd
 from ctxlab.paths import SHIPPED_RECORDINGS
 from ctxlab.testing import Meter
 from ctxlab.views import style
@@ -151,9 +151,6 @@ def at_stake(model: str, steps: int, prompt_tokens: int, tokens_a_step: int, tas
     )
 
 
-_PRICED = "claude-sonnet-5-6"
-_WRITE, _READ = Usage(cache_write_5m=30_000), Usage(cache_read=30_000)
-
 best_hit_rate = Exercise(
     expected=lambda: (4 - 1) / 4,
     misses=lambda: {1.0: "The first request finds the cache empty.", 75: "Give a share from 0 to 1."},
@@ -162,10 +159,10 @@ best_hit_rate = Exercise(
 )
 
 one_miss = Exercise(
-    expected=lambda: price(_WRITE, _PRICED) - price(_READ, _PRICED),
+    expected=lambda: usd(cache_write_5m=30_000) - usd(cache_read=30_000),
     misses=lambda: {
-        price(_WRITE, _PRICED): "That is the whole write. A hit would have cost something too.",
-        price(Usage(input=30_000), _PRICED) - price(_READ, _PRICED): "The tokens are written again, at 2.50.",
+        usd(cache_write_5m=30_000): "That is the whole write. A hit would have cost something too.",
+        usd(input=30_000) - usd(cache_read=30_000): "The tokens are written again, at 2.50.",
     },
     hint="The tokens are written where they would have been read.",
     working="30,000 × (2.50 − 0.10) / 1,000,000 dollars.",

@@ -1,14 +1,12 @@
 """Lesson 00: the first call."""
 
-import math
-
 import pandas as pd
 
 from ctxlab.accounting.models import models
 from ctxlab.accounting.usage import Usage, price
 from ctxlab.course.exercise import CLAUDE, Exercise, usd
 from ctxlab.experiments import rot
-from ctxlab.experiments.plan import Plan, Trial
+from ctxlab.experiments.plan import Plan, Trial, rounded_up
 from ctxlab.views.results import Shown, code, say, table
 
 
@@ -25,7 +23,7 @@ def prices() -> Shown:
 
 def budget_for(plan: Plan, model: str) -> tuple[Shown, Shown]:
     """A plan in words, and the parameters that would let it run."""
-    budget = (math.ceil(plan.usd * 100) + math.ceil(plan.largest_reservation_usd * 100)) / 100
+    budget = rounded_up(plan.usd) + rounded_up(plan.largest_reservation_usd)
     return (
         say("Calculated for {model}. {plan}", model=model, plan=plan),
         code(f'source = "live"\nmodel = "{model}"\nbudget_usd = {budget:.2f}'),

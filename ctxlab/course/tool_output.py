@@ -16,7 +16,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ctxlab.accounting.session import Caching, Row, described, run_session, total_usd
-from ctxlab.accounting.tokens import text_tokens, tool_tokens
+from ctxlab.accounting.tokens import sampled_tokens, text_tokens, tool_tokens
 from ctxlab.agent import hook
 from ctxlab.agent.output_filter import shorten
 from ctxlab.agent.result_store import SEARCH_TOOL, ResultStore
@@ -85,12 +85,11 @@ def without_paths(answer: Mapping[str, object]) -> Shown:
 
 
 def sizes(outputs: Mapping[str, str], model: str) -> pd.DataFrame:
-    """Lines and tokens of each text. Counting is slow, so a long one is scaled up from its beginning."""
-
-    def tokens(text: str) -> int:
-        return round(text_tokens(text[:SAMPLE_CHARACTERS], model) * max(len(text) / SAMPLE_CHARACTERS, 1))
-
-    rows = {name: (len(text.splitlines()), tokens(text)) for name, text in outputs.items()}
+    """Lines and tokens of each text."""
+    rows = {
+        name: (len(text.splitlines()), sampled_tokens(text, model, SAMPLE_CHARACTERS))
+        for name, text in outputs.items()
+    }
     return pd.DataFrame.from_dict(rows, orient="index", columns=["lines", "tokens"])
 
 

@@ -102,14 +102,15 @@ class Plan:
     def __repr__(self) -> str:
         return (
             f"{self.trials:,} trials, {self.requests:,} to send: about {self.tokens:,} prompt tokens and "
-            f"{_dollars(self.usd)}. The budget also needs {_dollars(self.largest_reservation_usd)} spare, "
+            f"${rounded_up(self.usd):,.2f}. The budget also needs "
+            f"${rounded_up(self.largest_reservation_usd):,.2f} spare, "
             "for the worst case of the largest request."
         )
 
 
-def _dollars(usd: float) -> str:
-    """Rounded up, so that something is never shown as nothing."""
-    return f"${math.ceil(usd * 100) / 100:,.2f}"
+def rounded_up(usd: float) -> float:
+    """To whole cents, so that something is never shown as nothing."""
+    return math.ceil(usd * 100) / 100
 
 
 def source_of(client: Client) -> Live | Recorded:

@@ -16,6 +16,7 @@ from ctxlab.accounting.usage import Usage
 from ctxlab.sources.budget import BudgetExceeded
 from ctxlab.sources.client import connect
 from ctxlab.sources.simulated import Clock
+from ctxlab.sources.wire import error_message
 
 type Seen = str | int  # Words must match. A number is tokens, and must be within 2% or 5.
 
@@ -132,10 +133,7 @@ def _agree(ours: Seen, theirs: Seen) -> bool:
 
 
 def _reason(error: object) -> str:
-    match getattr(error, "body", None):
-        case {"error": {"message": str(message)}}:
-            return message
-    return str(error)
+    return error_message(getattr(error, "body", None)) or str(error)
 
 
 _FAILURES = (Unsettled, BudgetExceeded, anthropic.APIError)

@@ -17,7 +17,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from ctxlab.accounting.rules import MAX_BODY_BYTES, Refusal
+from ctxlab.accounting.rules import Refusal, check_size
 from ctxlab.sources import wire
 from ctxlab.sources.budget import BudgetExceeded
 from ctxlab.sources.client import adapter_of
@@ -160,16 +160,12 @@ def listen(port: int) -> socket.socket:
 
 
 async def _body(request: Request) -> bytes:
-    chunks, received, declared = [], 0, int(request.headers.get("content-length", 0))
-    if declared <= MAX_BODY_BYTES:
-        async for chunk in request.stream():
-            chunks.append(chunk)
-            received += len(chunk)
-            if received > MAX_BODY_BYTES:
-                break
-    if max(declared, received) > MAX_BODY_BYTES:
-        raise Refusal("The request is larger than 32 MB.", 413)
-    return b"".join(chunks)
+    check_size(int(request.headers.get("content-length", 0)))
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        check_size(len(body))
+    return bytes(body)
 
 
 def _secrets(settings: Iterable[tuple[str, str]]) -> list[str]:

@@ -77,8 +77,7 @@ class Simulated:
             return no_threads(self.name, "Server-side threads are not simulated.")
         counting = ask.path == wire.COUNT_TOKENS
         try:
-            if len(ask.http.content) > rules.MAX_BODY_BYTES:
-                raise rules.Refusal("The request is larger than 32 MB.", 413)
+            rules.check_size(len(ask.http.content))
             parsed = rules.check(
                 _in_todays_version(ask), ask.query.betas, counting=counting, sizes=self._sizes
             )

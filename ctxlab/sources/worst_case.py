@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ctxlab.accounting import models, usage
+from ctxlab.accounting.parts import SHOWN_AS_WRITTEN
 from ctxlab.accounting.usage import Usage
 from ctxlab.sources.budget import BudgetExceeded
 
@@ -15,7 +16,6 @@ _BUILT_IN_TOOL = 3_000
 _IMAGE = 5_000
 _SUMMARY = 32_000
 _SERVER_PASSES = 10
-_FREE_FORM = ("input", "input_schema", "input_examples")  # Text to the model, however like a block it looks.
 _CLIENT_TOOLS = ("custom", "memory", "bash", "text_editor", "computer")
 
 
@@ -99,7 +99,7 @@ def _hides_tokens(item: Mapping[str, Any]) -> bool:
 def _objects(value: Any) -> Iterator[Mapping[str, Any]]:
     if isinstance(value, Mapping):
         yield value
-        value = [item for name, item in value.items() if name not in _FREE_FORM]
+        value = [item for name, item in value.items() if name not in SHOWN_AS_WRITTEN]
     if isinstance(value, list):
         for item in value:
             yield from _objects(item)
