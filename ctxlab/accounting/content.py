@@ -1,11 +1,9 @@
-"""From the content of a message to the blocks that policies and the cache work on."""
+"""The content of a message, whichever way it is spelt, and what each of its blocks is."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
-
-from ctxlab.accounting.prompt import Block
 
 type Json = dict[str, Any]
 
@@ -34,12 +32,6 @@ def as_json(value: Any) -> bytes:
         return msgspec.json.encode(value)
     except (TypeError, UnicodeEncodeError) as error:
         raise ValueError(f"The request cannot be sent as JSON: {error}.") from None
-
-
-def to_block(data: Mapping[str, Any], identity: Hashable, tokens: int, calls: dict[str, str]) -> Block:
-    """One content block, at whatever size the caller measured. `calls` is as for `kind_and_tool`."""
-    kind, tool = kind_and_tool(data, calls)
-    return Block(kind, identity, tokens, tool=tool)
 
 
 def kind_and_tool(data: Mapping[str, Any], calls: dict[str, str]) -> tuple[str, str]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ctxlab.accounting.content import Json, as_dict, content_of, to_block
+from ctxlab.accounting.content import Json, as_dict, content_of, kind_and_tool
 from ctxlab.accounting.history import Edit, edited
 from ctxlab.accounting.policies import MIN_COMPACTION_TRIGGER, Compact, Policy
 from ctxlab.accounting.prompt import Block
@@ -50,16 +50,16 @@ def turns_of(messages: Sequence[Json], size: Size = rough_tokens) -> list[list[B
             turns.append([])
             asked.clear()
         for b, data in sorted(enumerate(content_of(message)), key=call_order):
-            block = to_block(data, (m, b), size(data), calls)
-            if block.kind == "tool_use":
+            kind, tool = kind_and_tool(data, calls)
+            if kind == "tool_use":
                 asked.append(data["id"])
-            elif block.kind == "tool_result" and not block.tool:
+            elif kind == "tool_result" and not tool:
                 raise ValueError(f"Message {m} holds a result for an unknown call, {data['tool_use_id']!r}.")
-            elif block.kind.endswith("_tool_use"):
+            elif kind.endswith("_tool_use"):
                 running.add(data["id"])
-            elif block.kind.endswith("_tool_result"):
+            elif kind.endswith("_tool_result"):
                 running.discard(data["tool_use_id"])
-            turns[-1].append(block)
+            turns[-1].append(Block(kind, (m, b), size(data), tool=tool))
     return turns
 
 

@@ -11,7 +11,7 @@ from zlib import crc32
 import msgspec
 
 from ctxlab.accounting import models
-from ctxlab.accounting.content import Json, to_block
+from ctxlab.accounting.content import Json, kind_and_tool
 from ctxlab.accounting.models import UnknownModel, api_id
 from ctxlab.accounting.usage import Rates, Usage, cost, passes, rates
 
@@ -182,19 +182,18 @@ class Pieces:
     def of(self, content: Any, line: int) -> Iterator[Piece]:
         for data in content if isinstance(content, list) else [content or ""]:
             fields = data if isinstance(data, dict) else {}
-            block = to_block(fields, None, _estimate(data), self._tools)
+            kind, tool = kind_and_tool(fields, self._tools)
+            tokens = _estimate(data)
             excerpt = " ".join(words_of(data)[:400].split())[:EXCERPT] if self._text else ""
-            if block.kind == "tool_use":
-                call = Piece(block.kind, block.tokens, block.tool, line, excerpt, *_purpose(fields))
+            if kind == "tool_use":
+                call = Piece(kind, tokens, tool, line, excerpt, *_purpose(fields))
                 self._calls[str(fields.get("id"))] = call
                 yield call
-            elif block.kind == "tool_result":
+            elif kind == "tool_result":
                 call = self._calls.get(str(fields.get("tool_use_id"))) or Piece("", 0, "unknown tool")
-                yield Piece(block.kind, block.tokens, call.tool, line, call.text, call.file, call.tests)
+                yield Piece(kind, tokens, call.tool, line, call.text, call.file, call.tests)
             else:
-                yield Piece(
-                    block.kind if block.kind == "thinking" else "text", block.tokens, "", line, excerpt
-                )
+                yield Piece(kind if kind == "thinking" else "text", tokens, "", line, excerpt)
 
 
 def words_of(block: Any) -> str:

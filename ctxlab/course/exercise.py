@@ -26,7 +26,6 @@ class Exercise:
     hint: str  # For a miss that is not one of the known ones.
     working: str  # The solution in words.
     misses: Callable[[], Mapping[Any, str]] = dict  # Likely wrong answers, each with its cause.
-    tolerance: float = 0.01  # Relative, for fractional answers.
 
     def check(self, answer: Any = None, *after_a_comma: Any) -> None:
         """Say whether `answer` is right, above a solution that folds out with or without a kernel."""
@@ -52,7 +51,7 @@ class Exercise:
 
     def _same(self, answer: Any, target: Any) -> bool:
         if isinstance(target, float) and isinstance(answer, Real):
-            return math.isclose(answer, target, rel_tol=self.tolerance)
+            return math.isclose(answer, target, rel_tol=0.01)
         if isinstance(target, str) and isinstance(answer, str):
             return answer.strip().casefold() == target.casefold()
         return bool(answer == target)

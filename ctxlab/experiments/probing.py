@@ -3,7 +3,7 @@
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import anthropic
@@ -46,9 +46,9 @@ class Bench:
     def text(self, tokens: int, name: str = "") -> str:
         return name + _FILLER * max(round(tokens / text_tokens(_FILLER * 10, self.model) * 10), 1)
 
-    def prefix(self, name: str = "") -> str:
+    def prefix(self) -> str:
         """Text of this probe's own that is long enough to cache."""
-        return self.text(models.model(self.model).min_cacheable + 200, f"{self.label} {name}")
+        return self.text(models.model(self.model).min_cacheable + 200, self.label)
 
     def request(self, *later: Json, **fields: Any) -> Json:
         messages = [{"role": "user", "content": f"Run {self.label}. Say OK."}, *later]
@@ -143,7 +143,7 @@ def _observe(probes: Sequence[Probe | Timed], bench: Bench) -> Iterator[tuple[st
     """The timed probes come last and share their waiting, so that nothing else can make them late."""
 
     def bench_for(name: str) -> Bench:
-        return Bench(bench.client, bench.model, bench.clock, f"{bench.label} {name}")
+        return replace(bench, label=f"{bench.label} {name}")
 
     for probe in probes:
         if isinstance(probe, Probe):

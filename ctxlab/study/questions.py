@@ -76,7 +76,7 @@ class Question:
 
 
 def read_table(path: Path) -> dict[str, Any]:
-    table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    table = tomllib.loads(path.read_text(encoding="utf-8"))
     if table.get("version") != FORMAT_VERSION:
         raise ValueError(f"{path} is not in format version {FORMAT_VERSION}.")
     return table

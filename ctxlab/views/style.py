@@ -54,11 +54,11 @@ class Picture(Figure):
         return {"image/png": png(self), "text/plain": alt}, {"image/png": {"alt": alt}}
 
 
-def figure(columns: int = 1, rows: int = 1, *, size: tuple[float, float] = (8.5, 4.2), **shared: Any) -> Any:
+def figure(columns: int = 1, *, size: tuple[float, float] = (8.5, 4.2), **shared: Any) -> Any:
     """A figure and its axes, made without pyplot's global state. `shared` takes sharex and sharey."""
     made = Picture(figsize=size, dpi=_DPI, layout="constrained")
     FigureCanvasAgg(made)
-    axes = made.subplots(rows, columns, **shared)
+    axes = made.subplots(1, columns, **shared)
     for ax in made.axes:
         ax.spines[["top", "right"]].set_visible(False)
         ax.grid(alpha=0.25, linewidth=0.6)

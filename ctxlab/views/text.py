@@ -1,7 +1,7 @@
 """Dollars and HTML as strings. Commands use these too, so only the standard library is imported."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from html import escape
 
 
@@ -14,15 +14,12 @@ def dollars(usd: float | None, decimals: int = 2) -> str:
     return f"{'-' if round(usd, decimals) < 0 else ''}${abs(usd):,.{decimals}f}"
 
 
-def html_table(
-    rows: Iterable[Iterable[str]], *, markup: Callable[[str], str] = escape, align: str = ""
-) -> str:
-    """A table whose first row is its head. `markup` turns a cell's text into HTML; `align` is a CSS value."""
-    style = f' style="text-align:{align}"' if align else ""
+def html_table(rows: Iterable[Iterable[str]]) -> str:
+    """A table whose first row is its head."""
     lines = []
     for index, row in enumerate(rows):
         tag = "td" if index else "th"
-        cells = "".join(f"<{tag}{style}>{markup(cell)}</{tag}>" for cell in row)
+        cells = "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row)
         lines.append(f"<tr>{cells}</tr>")
     return f"<table>{'\n'.join(lines)}</table>"
 
