@@ -51,7 +51,7 @@ def _without_folder(skipped: Json) -> Json:
     return skipped | {"file": name, "why": skipped["why"].replace(skipped["file"], name)}
 
 
-def _html(item: text.Item) -> str:
+def _html(item: text.Element) -> str:
     if isinstance(item, text.Drawing):
         figure = getattr(figures, item.name)(*item.arguments)
         return f'<img alt="{escape(str(figure.get_label()))}" src="data:image/png;base64,{png(figure)}">'

@@ -27,7 +27,7 @@ LARGEST_PREFIX = 60_000  # In published Claude Code logs, a larger first prompt 
 _TESTS, _MCP = "a test run", "an MCP tool"
 
 
-class Outcome(NamedTuple):
+class Repriced(NamedTuple):
     usd: float
     peak_context: int
     fits: bool
@@ -55,21 +55,21 @@ class Replay:
         self.calibration = calibration(self.threads)
         self._versions = {AS_LOGGED.mends: [_Replayed(thread) for thread in self.threads]}
         self._usual_prefix = median([each.prefix for each in self._versions[()]] or [0])
-        self._outcomes: dict[tuple[Change, Case], Outcome] = {}
+        self._outcomes: dict[tuple[Change, Case], Repriced] = {}
         self.unchanged = self.outcome(AS_LOGGED)
 
-    def outcome(self, change: Change, case: Case = "middle") -> Outcome:
+    def outcome(self, change: Change, case: Case = "middle") -> Repriced:
         if (change, case) not in self._outcomes:
             self._outcomes[change, case] = self._priced(change, case)
         return self._outcomes[change, case]
 
-    def _priced(self, change: Change, case: Case) -> Outcome:
+    def _priced(self, change: Change, case: Case) -> Repriced:
         if change.mends not in self._versions:
             self._versions[change.mends] = [each.mended(change.mends) for each in self._versions[()]]
         parts = [each.outcome(self._rules(each, change, case)) for each in self._versions[change.mends]]
         # A lone request, such as the one that wrote a summary, is as long as it is under any change.
         grown = [part for part, each in zip(parts, self.threads, strict=True) if len(each.requests) > 1]
-        return Outcome(
+        return Repriced(
             sum(part.usd for part in parts),
             max((part.peak_context for part in grown or parts), default=0),
             all(part.fits for part in parts),
@@ -137,7 +137,7 @@ class _Replayed:
         self._mixed_ttl_usd = sum(_mixed_ttl_usd(request) for request in requests)
         if self._mixed_ttl_usd:
             self.ttls |= SECONDS.keys()
-        self._outcomes: dict[_Rules, Outcome] = {}
+        self._outcomes: dict[_Rules, Repriced] = {}
 
     def mended(self, mends: tuple[str, ...]) -> "_Replayed":
         """The thread as it would have been logged with these things kept the same, or its markers moved."""
@@ -154,7 +154,7 @@ class _Replayed:
         thread = replace(self.thread, requests=tuple(requests))
         return self if thread == self.thread else _Replayed(thread)
 
-    def outcome(self, rules: _Rules) -> Outcome:
+    def outcome(self, rules: _Rules) -> Repriced:
         if rules not in self._outcomes:
             turns, spared = self._without_needless_compactions(rules.policy.compact)
             turns = _capped(turns, dict(rules.caps), rules.reread) if rules.caps else turns
@@ -162,7 +162,7 @@ class _Replayed:
             turns = _without_outlived_hits(turns, rules.ttl) if rules.ttl else turns
             rows = run_session(turns, rules.policy, rules.ttl or "logged", rules.reread)
             usd, peak, fits, compactions = self.total(rows, rules.ttl)
-            self._outcomes[rules] = Outcome(usd - sum(spared), peak, fits, compactions - len(spared))
+            self._outcomes[rules] = Repriced(usd - sum(spared), peak, fits, compactions - len(spared))
         return self._outcomes[rules]
 
     def _without_needless_compactions(self, rule: Compact | None) -> tuple[list[Turn], list[float]]:
@@ -176,10 +176,10 @@ class _Replayed:
                 spared.append(_usd(before, Usage(cache_read=before.usage.prompt, output=rule.summary_tokens)))
         return turns, spared
 
-    def total(self, rows: Sequence[Row], ttl: TTL | None = None) -> Outcome:
+    def total(self, rows: Sequence[Row], ttl: TTL | None = None) -> Repriced:
         requests = self.thread.requests
         usd = sum(row.usd * request.multiplier for row, request in zip(rows, requests, strict=True))
-        return Outcome(
+        return Repriced(
             usd + self._other_usd + (0 if ttl else self._mixed_ttl_usd),
             max(row.context for row in rows),
             all(row.fits for row in rows),

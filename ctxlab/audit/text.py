@@ -34,7 +34,7 @@ class Drawing(NamedTuple):
     arguments: tuple[Any, ...]
 
 
-type Item = Table | Drawing | str
+type Element = Table | Drawing | str
 
 
 def as_text(report: Json) -> str:
@@ -54,7 +54,7 @@ def as_text(report: Json) -> str:
     return "\n".join(line.rstrip() for line in lines[1:])
 
 
-def items(report: Json, in_full: int = 1) -> Iterator[Item]:
+def items(report: Json, in_full: int = 1) -> Iterator[Element]:
     """The bill, its cause and the change, then the evidence. `in_full` is how many threads to detail."""
     yield from _opening(report)
     priced = "replay" in report and report["replay"]["logged_usd"]
@@ -71,7 +71,7 @@ def items(report: Json, in_full: int = 1) -> Iterator[Item]:
         yield from _replay(report["replay"])
 
 
-def _opening(report: Json) -> Iterator[Item]:
+def _opening(report: Json) -> Iterator[Element]:
     total, projects, period = report["total"], list(report["by_project"]), report["period"]
     at_least = "at least " if total["usd_is_lower_bound"] and total["usd"] is not None else ""
     bill = "Bill" if report["evidence"] == "logged" else f"Bill ({report['evidence']})"
@@ -89,7 +89,7 @@ def _opening(report: Json) -> Iterator[Item]:
     )
 
 
-def _advice(replay: Json) -> Iterator[Item]:
+def _advice(replay: Json) -> Iterator[Element]:
     pick = replay["recommended"]
     if not pick:
         yield Heading("Try first: nothing")
@@ -108,7 +108,7 @@ def _advice(replay: Json) -> Iterator[Item]:
                 yield Code(code)
 
 
-def _totals(report: Json) -> Iterator[Item]:
+def _totals(report: Json) -> Iterator[Element]:
     if report["by_model"]:
         yield Heading("Totals")
         yield tables.totals("By model", report["by_model"].items())
@@ -133,7 +133,7 @@ def _totals(report: Json) -> Iterator[Item]:
         yield Hint(f"--json lists the other {len(report['skipped']) - TOP:,}.")
 
 
-def _threads(report: Json, in_full: int) -> Iterator[Item]:
+def _threads(report: Json, in_full: int) -> Iterator[Element]:
     threads, others = report.get("threads", []), []
     major = MAJOR_SHARE * (report["total"]["usd"] or inf)
     for rank, thread in enumerate(threads):
@@ -148,7 +148,7 @@ def _threads(report: Json, in_full: int) -> Iterator[Item]:
         yield Hint("--thread NAME explains one.")
 
 
-def _thread(thread: Json, evidence: str) -> Iterator[Item]:
+def _thread(thread: Json, evidence: str) -> Iterator[Element]:
     yield Heading(
         f"Thread {thread['name']}: {counted(thread['requests'], 'request')}, {dollars(thread['usd'])}"
     )
@@ -175,7 +175,7 @@ def _thread(thread: Json, evidence: str) -> Iterator[Item]:
         yield tables.pieces("The tool results that cost most over their lifetime", results, priced)
 
 
-def _replay(replay: Json) -> Iterator[Item]:
+def _replay(replay: Json) -> Iterator[Element]:
     yield Heading("Replay: the same work under other settings (simulated)")
     if left_out := replay["threads_left_out"]:
         yield f"Threads left out, as unpriced, of another kind of agent or beyond the sample: {left_out:,}."
