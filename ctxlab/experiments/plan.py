@@ -121,14 +121,8 @@ def source_of(client: Client) -> Live | Recorded:
 
 
 def unrecorded(client: Client, trials: Iterable[Trial]) -> dict[int, Query]:
-    """The trials, by position, that this client cannot replay. Nothing is sent."""
-    source = source_of(client)
-    destination = source.destination if isinstance(source, Recorded) else live_destination(client)
-    return _unrecorded_at(destination, client, trials)
-
-
-def _unrecorded_at(destination: str | None, client: Client, trials: Iterable[Trial]) -> dict[int, Query]:
-    source = source_of(client)
+    """The trials, by position, that are not recorded from where this client would send them."""
+    source, destination = source_of(client), live_destination(client)
     asked = ((index, trial.query(client), trial.repeat) for index, trial in enumerate(trials))
     return {index: query for index, query, repeat in asked if not source.find(query, repeat, destination)}
 
@@ -152,7 +146,7 @@ def plan(client: Client, trials: Iterable[Trial], *, batch: bool = False) -> Pla
     uses all of `max_tokens`. With `batch`, they assume half price and no cache hits.
     """
     trials = list(trials)
-    wanted = to_buy(_unrecorded_at(live_destination(client), client, trials), trials)
+    wanted = to_buy(unrecorded(client, trials), trials)
     return estimate(len(trials), [query.body for query, _ in wanted.values()], batch=batch)
 
 
