@@ -15,6 +15,12 @@ _SMALL = 1_024  # Entries. A cache of this size is not worth sweeping.
 type _Entry = tuple[float, float, int]
 
 
+def cache_agrees(predicted: Usage, observed: Usage) -> bool:
+    """Whether the read and the write are each within 2%, or 20 tokens."""
+    pairs = (predicted.cache_read, observed.cache_read), (predicted.written, observed.written)
+    return all(abs(ours - theirs) <= max(0.02 * theirs, 20) for ours, theirs in pairs)
+
+
 class Cache:
     """The cache of one workspace. Time is in seconds, on any clock."""
 

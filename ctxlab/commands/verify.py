@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ctxlab import __version__
 from ctxlab.accounting import models
-from ctxlab.accounting.cache import Cache
+from ctxlab.accounting.cache import Cache, cache_agrees
 from ctxlab.accounting.parts import parse
 from ctxlab.accounting.request import require_no_server_passes
 from ctxlab.accounting.serve import after_edits, bill_input
@@ -38,9 +38,7 @@ class Comparison(NamedTuple):
 
     @property
     def cache_agrees(self) -> bool:
-        """Whether the read and the write are each within 2%, or 20 tokens."""
-        counts = [(usage.cache_read, usage.written) for usage in self]
-        return all(abs(ours - theirs) <= max(0.02 * theirs, 20) for ours, theirs in zip(*counts, strict=True))
+        return cache_agrees(self.predicted, self.observed)
 
 
 def compare(cache: Cache, request: Mapping[str, Any], response: Mapping[str, Any], now: float) -> Comparison:

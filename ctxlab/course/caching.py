@@ -10,10 +10,11 @@ from matplotlib.figure import Figure
 
 import ctxlab
 from ctxlab.accounting import models
-from ctxlab.accounting.cache import SECONDS
+from ctxlab.accounting.cache import SECONDS, cache_agrees
 from ctxlab.accounting.content import Json
 from ctxlab.accounting.request import prompt_of
 from ctxlab.accounting.session import Turn, described, run_session, usd_in_traffic
+from ctxlab.accounting.usage import Usage
 from ctxlab.agent.catalogue import all_tools, load_catalogue
 from ctxlab.course.exercise import Exercise, usd
 from ctxlab.course.samples import handbook, screenshot
@@ -173,23 +174,19 @@ def agreement(sent: Iterable[tuple[float, Json, Any]], source: str, model: str) 
     simulator, observed, predicted = ctxlab.connect("simulated", clock=clock), [], []
     for at, request, reply in calls:
         clock.sleep(at - clock())
-        observed.append(reply.usage.to_dict())
-        predicted.append(simulator.messages.create(**request).usage.to_dict())
+        observed.append(Usage.from_api(reply.usage.to_dict()))
+        predicted.append(Usage.from_api(simulator.messages.create(**request).usage.to_dict()))
 
     made, axes = style.figure(2, sharex=True, sharey=True)
-    agree = pd.Series(True, range(len(calls)))
-    fields = {"read": "cache_read_input_tokens", "written": "cache_creation_input_tokens"}
-    for ax, (name, field) in zip(axes, fields.items(), strict=True):
-        ours, theirs = (
-            pd.Series([usage.get(field) or 0 for usage in side]) for side in (predicted, observed)
-        )
-        agree &= (ours - theirs).abs() <= (0.02 * theirs).clip(lower=20)
+    for ax, name, field in zip(axes, ("read", "written"), ("cache_read", "written"), strict=True):
+        ours, theirs = ([getattr(usage, field) for usage in side] for side in (predicted, observed))
         ax.axline((0, 0), slope=1, color=style.GREY, linewidth=1)
         ax.scatter(ours, theirs, color=_CLASSES[name], alpha=0.7)
         ax.set(xlabel=f"predicted tokens {name}", ylabel=f"observed tokens {name}")
         style.in_tokens(ax.xaxis)
     style.in_tokens(axes[0].yaxis)
-    title = f"The rules predicted {agree.sum()} of {len(agree)} requests to within 2% or 20 tokens"
+    agreed = sum(map(cache_agrees, predicted, observed))
+    title = f"The rules predicted {agreed} of {len(calls)} requests to within 2% or 20 tokens"
     return style.finish(made, title, f"{source.capitalize()} against simulated: {model}")
 
 
