@@ -154,6 +154,68 @@ def test_the_plot_counts_failed_trials_and_refuses_when_none_is_left():
         ctxlab.plot(rows[4:])
 
 
+def legend(ax):
+    return [text.get_text() for text in ax.get_legend().get_texts()]
+
+
+def session(model="claude-sonnet-5-6", base=10_000):
+    return ctxlab.run_session(ctxlab.described(3, model, base=base, output=1_000), ttl=None)
+
+
+def test_sessions_that_are_compared_each_get_their_own_total():
+    rows = pd.concat(pd.DataFrame(session(base=base)).assign(base=base) for base in (10_000, 20_000))
+    made = ctxlab.plot(rows, by="base")
+    totals = [views.dollars(0.030 + 0.032 + 0.034), views.dollars(0.050 + 0.052 + 0.054)]
+    assert legend(made.axes[0]) == [f"10000: {totals[0]}", f"20000: {totals[1]}"]
+    assert "$" not in made.get_suptitle()
+
+
+def test_a_second_plot_on_an_axes_keeps_the_first_in_view_and_both_origins():
+    ax = Figure().subplots()
+    ax.set_title("Mine")
+    ctxlab.plot(sweep_rows().assign(usd=0.0), y="usd", ax=ax)
+    ctxlab.plot(session(), ax=ax)
+    ctxlab.plot(session("claude-haiku-4-5"), ax=ax)
+    assert ax.get_ylim()[1] > 0.034 and len({line.get_color() for line in ax.lines}) == 3 and not ax.texts
+    caption = " ".join(ax.get_title("left").split())
+    assert "invented (not Claude)" in caption and "sonnet" in caption and caption.count("ctxlab") == 1
+    assert [name.split(":")[0] for name in legend(ax)] == [
+        "invented",
+        "claude-sonnet-5-6",
+        "claude-haiku-4-5",
+    ]
+    assert ax.get_title().strip() == "Mine"
+
+
+def test_the_plot_of_a_session_marks_edits_and_owns_up_to_requests_that_cannot_be_sent():
+    turns = ctxlab.described(4, "claude-haiku-4-5", base=1_000, output=0, result=110_000)
+    assert "would refuse 2 of these requests" in ctxlab.plot(ctxlab.run_session(turns)).get_label()
+    rows = ctxlab.run_session(turns[:2], ctxlab.Policy(compact=ctxlab.Compact(100_000)))
+    made = ctxlab.plot(rows)
+    assert made.axes[0].collections[0].get_offsets().tolist() == [[rows[1].context, rows[1].usd]]
+    assert "ring" in made.get_label() and "refuse" not in made.get_label()
+
+
+def test_models_are_not_pooled_and_trials_with_no_price_have_one_panel():
+    rows = pd.concat([sweep_rows(), sweep_rows().assign(model="other", outcome="wrong")]).drop(columns="usd")
+    (ax,) = ctxlab.plot(rows).axes
+    assert [line.get_ydata().tolist() for line in ax.lines] == [[0.75, 0.25], [0, 0]]
+    assert legend(ctxlab.plot(rows, by=["model", "source"]).axes[0]) == [
+        "invented, recorded",
+        "other, recorded",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [({"rows": []}, "no rows"), ({"x": "turn"}, "trials of a sweep"), ({"by": "plan"}, "among turn, at"),
+     ({"ax": []}, "ax takes"), ({"ax": Figure()}, "ax takes")],
+)  # fmt: skip
+def test_the_plot_says_what_is_wrong_with_its_arguments(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        ctxlab.plot(**{"rows": session()} | arguments)
+
+
 def test_a_paired_difference_in_words_and_as_a_figure():
     table = pd.DataFrame(
         {
