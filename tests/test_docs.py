@@ -3,6 +3,8 @@
 import re
 import subprocess
 import sys
+from importlib import import_module
+from importlib.util import find_spec
 
 import pytest
 from loopback import message
@@ -42,9 +44,18 @@ def test_the_hand_built_experiment_compares_two_prompts(server, capsys):
 
 def test_the_index_and_dir_show_the_same_documented_names():
     indexed = set(re.findall(r"`ctxlab\.(\w+)[`(]", (DOCS / "api.md").read_text(encoding="utf-8")))
-    assert set(ctxlab.__all__) == indexed == set(dir(ctxlab)) - {"__version__"}
+    assert set(ctxlab.__all__) == indexed - {"agent", "testing"} == set(dir(ctxlab)) - {"__version__"}
     for name in ctxlab.__all__:
         assert len(getattr(ctxlab, name).__doc__) > 40 and name in ctxlab.__doc__
+
+
+def test_the_modules_and_errors_in_the_index_are_where_it_says():
+    index = (DOCS / "api.md").read_text(encoding="utf-8")
+    errors = re.findall(r"^\| `([A-Z]\w+)` \| `(ctxlab[\w.]+)`", index, re.M)
+    assert errors and all(issubclass(getattr(import_module(home), name), Exception) for name, home in errors)
+    cells = re.findall(r"^\| `(ctxlab\.(?:\w+\.)?)(\w+`[^|]*)", index, re.M)
+    modules = [package + name for package, names in cells for name in re.findall(r"(\w+)`", names)]
+    assert "ctxlab.experiments.verifiers" in modules and all(map(find_spec, modules))
 
 
 @pytest.mark.parametrize("name", ["cost", "run_session", "why_miss"])
