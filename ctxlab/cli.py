@@ -12,7 +12,7 @@ usage: ctxlab COMMAND [options]
   run [LESSON...] [-p NAME VALUE]    run lessons with papermill, and write notebooks and HTML
   audit PATH... [--json]             explain the bill in an agent's logs, and say what to change
   serve [-- COMMAND]                 answer any agent's requests on loopback, and report what they cost
-  verify PATH... | --live            check the simulator against your recordings, or probe its rules
+  verify [PATH] | --live             check the simulator against your recordings, or probe its rules
   hook                               Claude Code hook that shortens test output
 
 `ctxlab COMMAND --help` says more."""

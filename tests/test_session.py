@@ -1,5 +1,6 @@
 import random
 
+import numpy as np
 import pandas as pd
 import pytest
 from hypothesis import given
@@ -366,3 +367,14 @@ def test_caching_changes_the_price_of_tokens_and_never_their_number(turns, polic
     plain, cached = (run_session(turns, policy, ttl, reread) for ttl in (None, "5m"))
     assert [(r.context, r.usage.input) for r in plain] == [(r.context, r.usage.prompt) for r in cached]
     assert all(min(row.usage) >= 0 and (row.edit or row.usage.prompt == row.context) for row in cached)
+
+
+def test_sizes_may_come_from_numpy():
+    sizes = [1_000, 2_000, 3_000]
+    given, plain = (described(3, "claude-sonnet-5-6", result=each) for each in (np.array(sizes), sizes))
+    assert [row.usd for row in run_session(given)] == pytest.approx([row.usd for row in run_session(plain)])
+
+
+def test_a_part_of_a_policy_is_not_taken_for_one():
+    with pytest.raises(ValueError, match="takes a Policy"):
+        run_session(described(3, "claude-sonnet-5-6"), Compact(100_000))

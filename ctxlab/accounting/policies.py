@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
+from numbers import Integral, Real
 from typing import Any, Literal, Self, get_args
 
 CLEAR_THINKING = "clear_thinking_20251015"
@@ -15,10 +16,17 @@ MIN_COMPACTION_TRIGGER = 50_000
 NEVER_COMPACT = 1_000_000  # A trigger that no prompt within the largest window passes.
 
 
-def at_least(minimum: int, **values: float) -> None:
+def at_least(minimum: int, **values: object) -> None:
     for name, value in values.items():
-        if isinstance(value, bool) or not isinstance(value, int | float) or not value >= minimum:
+        if isinstance(value, bool) or not isinstance(value, Real) or not float(value) >= minimum:
             raise ValueError(f"`{name}` must be a number of at least {minimum}, not {value!r}.")
+
+
+def check_counts(**counts: object) -> None:
+    """Refuse a count such as 1.5 or "2" by name, before it fails somewhere that explains nothing."""
+    for name, count in counts.items():
+        if isinstance(count, bool) or not isinstance(count, Integral) or int(count) < 1:
+            raise ValueError(f"{name} must be a whole number, at least 1, not {count!r}.")
 
 
 def _names(value: Any) -> tuple[str, ...]:
@@ -30,7 +38,7 @@ def _names(value: Any) -> tuple[str, ...]:
 class CapOutput:
     """Cut each result of `tools` (of any tool, if empty) down to `tokens` before the model sees it.
 
-        Policy(cap=CapOutput(500, tools=["run_tests"]))
+        Policy(cap=CapOutput(500, tools=("run_tests",)))
 
     A cap never disturbs the cache, since it acts on arrival. The API has no parameter for it: apply it in
     your tools, or with `ctxlab.agent.edits.edit`.
@@ -211,7 +219,7 @@ class Policy:
         policy = Policy(cap=CapOutput(2_000), compact=Compact(100_000))
         run_session(turns, policy)                   # What a session would cost under it.
         policy.parameters()                          # How to ask the API for it.
-        ctxlab.agent.edits.edit(messages, policy)    # The same edits, made on the client.
+        edit(messages, policy)                       # From ctxlab.agent.edits: the same, on the client.
 
     The parts act in this order before a request: `cap` (a `CapOutput`), `clear_thinking` (`ClearThinking`),
     `clear` (`ClearToolResults`), `compact` (`Compact`) and `truncate` (`Truncate`). `memory` (`Memory`) keeps

@@ -170,6 +170,8 @@ def run_session(
 
 def each_row(turns: Iterable[Turn], policy: Policy, ttl: Caching, reread: float) -> Iterator[Row]:
     """The rows of `run_session` as they are priced, for a caller that may not need them all."""
+    if not isinstance(policy, Policy):
+        raise ValueError(f"`policy` takes a Policy, such as Policy(compact=...), not {policy!r}.")
     if ttl not in (*SECONDS, "logged", None):
         raise ValueError(f'`ttl` is "5m", "1h", "logged" or None, not {ttl!r}.')
     if not 0 <= reread <= 1:

@@ -122,6 +122,12 @@ def price(usage: Usage, model: Model | str) -> float:
     return sumprod(usage, rates(model, usage.prompt)) / 1e6
 
 
+def split_by_class(usd: float, usage: Usage, listed: Rates) -> dict[str, float]:
+    """A bill's dollars by class of token. They add up to `usd`, whatever discount or tier it was paid at."""
+    whole = sumprod(usage, listed) or 1
+    return {kind: usd * n * rate / whole for kind, n, rate in zip(Usage._fields, usage, listed, strict=True)}
+
+
 def multiplier(
     model: Model | str, *, batch: bool = False, fast: bool = False, us_only: bool = False
 ) -> float:

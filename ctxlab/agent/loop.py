@@ -8,7 +8,7 @@ from typing import Any
 from anthropic import AnthropicError
 from anthropic.tools import ToolError
 
-type Json = dict[str, Any]
+from ctxlab.accounting.content import Json
 
 FINISHED = {"end_turn", "stop_sequence"}
 UNFINISHED = {"tool_use", "pause_turn", "compaction"}

@@ -14,7 +14,8 @@ from anthropic.tools import ToolError
 from anthropic.tools.memory import BetaLocalFilesystemMemoryTool
 from filelock import FileLock
 
-from ctxlab.agent.loop import Json, Tool, check_input
+from ctxlab.accounting.content import Json
+from ctxlab.agent.loop import Tool, check_input
 
 MAX_CHARACTERS = 1_000_000  # In one command or one result: about 400,000 tokens.
 MAX_ERROR_CHARACTERS = 1_000

@@ -9,8 +9,9 @@ from typing import Any
 from anthropic import APIError
 from anthropic.tools import ToolError
 
+from ctxlab.accounting.content import Json
 from ctxlab.agent import loop
-from ctxlab.agent.loop import Halt, Json, Run, Tool
+from ctxlab.agent.loop import Halt, Run, Tool
 from ctxlab.sources.budget import Budget, BudgetExceeded
 from ctxlab.sources.source import wait_for
 from ctxlab.sources.worst_case import charged, worst_case

@@ -15,7 +15,8 @@ import regex
 from bm25s.stopwords import STOPWORDS_EN
 from Stemmer import Stemmer
 
-from ctxlab.agent.loop import Json, Tool, text_tool
+from ctxlab.accounting.content import Json
+from ctxlab.agent.loop import Tool, text_tool
 
 type Method = Literal["bm25", "regex"]
 METHODS: tuple[Method, ...] = ("bm25", "regex")

@@ -9,7 +9,7 @@ from ctxlab.audit.causes import MOST_MARKED
 from ctxlab.audit.compactions import back_test
 from ctxlab.audit.levers import API, CLAUDE_CODE, MARKERS, Change
 from ctxlab.audit.read import with_progress
-from ctxlab.audit.replay import AS_LOGGED, REREAD, Case, Replay
+from ctxlab.audit.replay import AS_LOGGED, REREAD, Replay, Scenario
 from ctxlab.audit.threads import Thread
 
 NEARLY_BEST = 0.9  # A further lever is worth its trouble only if it adds a tenth of the saving.
@@ -78,7 +78,7 @@ def _mends(replay: Replay) -> Iterator[Change]:
 
 def _pays(replay: Replay, before: Change, added: Change) -> bool:
     """In every case. The hook need only never lose: at worst, the agent reads the whole log that it saved."""
-    cases: list[Case] = ["middle"] if added.hook else ["middle", "harsh", "kind"]
+    cases: list[Scenario] = ["middle"] if added.hook else ["middle", "harsh", "kind"]
     return all(replay.saved(before.plus(added), c) - replay.saved(before, c) >= WORTHWHILE for c in cases)
 
 

@@ -9,10 +9,10 @@ from statistics import fmean
 
 from ctxlab.accounting.cache import SECONDS
 from ctxlab.accounting.content import Json
-from ctxlab.accounting.usage import Rates, Usage, rates
+from ctxlab.accounting.usage import Rates, Usage, rates, split_by_class
 from ctxlab.audit.bill import grouped
 from ctxlab.audit.exchange import Piece
-from ctxlab.audit.threads import Step, Thread
+from ctxlab.audit.threads import FREE, Step, Thread
 
 PREFIX, CONVERSATION, OTHER_PASSES = "fixed prefix", "conversation", "other passes"
 ADVISOR, FEES = "advisor", "fees"
@@ -189,7 +189,7 @@ def cache_misses(thread: Thread) -> list[Json]:
             cause = found.name
         else:
             cause = request.reason or "unexplained"
-        per_token = _rates(request)
+        per_token = _per_token(request)
         row = {
             "request": index + 1,
             "line": request.line,
@@ -210,7 +210,7 @@ def cache_misses(thread: Thread) -> list[Json]:
 
 def usd_by_class(request: Step) -> dict[str, float]:
     """What a request paid for each class of token, for an advisor and in fees. They add up to its price."""
-    per_token = _rates(request)
+    per_token = _per_token(request)
     paid = {kind: n * rate for kind, n, rate in zip(Usage._fields, request.usage, per_token, strict=True)}
     for each in request.other_passes:
         shares = {ADVISOR: each.usd} if each.kind.startswith(ADVISOR) else _split(*each[1:])
@@ -222,17 +222,11 @@ def usd_by_class(request: Step) -> dict[str, float]:
 
 def _split(model: str, usage: Usage, usd: float) -> dict[str, float]:
     """A pass's dollars by class of token."""
-    listed = (
-        [n * rate for n, rate in zip(usage, rates(model, usage.prompt), strict=True)] if usd else [0.0] * 5
-    )
-    return {kind: usd * part / (sum(listed) or 1) for kind, part in zip(Usage._fields, listed, strict=True)}
+    return split_by_class(usd, usage, rates(model, usage.prompt) if usd else FREE)
 
 
-def _rates(request: Step) -> Rates:
-    """Dollars per token, with the options that this request was billed at. Zero where no price is known."""
-    if not request.multiplier:
-        return Rates(0, 0, 0, 0, 0)
-    return Rates(*(rate * request.multiplier / 1e6 for rate in rates(request.model, request.usage.prompt)))
+def _per_token(request: Step) -> Rates:
+    return Rates(*(rate / 1e6 for rate in request.rates))
 
 
 def _usd_between(usage: Usage, per_token: Rates, start: int, end: int) -> float:
@@ -247,7 +241,7 @@ def _usd_between(usage: Usage, per_token: Rates, start: int, end: int) -> float:
 
 def _new_and_old_rates(request: Step) -> tuple[float, float]:
     """The mean price of a token that has just arrived, and of one carried over."""
-    usage, per_token, size = request.usage, _rates(request), request.usage.prompt
+    usage, per_token, size = request.usage, _per_token(request), request.usage.prompt
     old = size - sum(piece.tokens for piece in request.added)
     new_usd, old_usd = _usd_between(usage, per_token, old, size), _usd_between(usage, per_token, 0, old)
     return new_usd / (size - old or 1), old_usd / (old or 1)

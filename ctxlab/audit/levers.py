@@ -7,6 +7,7 @@ from ctxlab.accounting import models
 from ctxlab.accounting.content import Json
 from ctxlab.accounting.policies import MIN_COMPACTION_TRIGGER, ClearToolResults, Compact, Policy
 from ctxlab.accounting.prompt import TTL
+from ctxlab.views.text import typed_number
 
 MARKERS = "cache markers"  # The one mend that moves something. The others keep something the same.
 SMALLEST_WINDOW, LARGEST_WINDOW = 100_000, 1_000_000
@@ -132,15 +133,15 @@ def change_of(settings: list[str]) -> Change:
         name, _, value = setting.partition("=")
         if not (key := names.get(name)):
             raise ValueError(f"There is no setting {name!r} to try. There are: {', '.join(_WORDS)}.")
-        digits = value.lower().replace(",", "").replace("_", "").replace("k", "000").replace("m", "000000")
+        number = typed_number(value)
         if key == "hook" and not value:
             stated[key] = True
         elif key.endswith("model"):
             stated[key] = models.model(value).id
         elif key.endswith("ttl") and value in API["ttl"]:
             stated[key] = value
-        elif key != "hook" and not key.endswith("ttl") and digits.isdecimal() and int(digits):
-            stated[key] = int(digits)
+        elif key != "hook" and not key.endswith("ttl") and number.is_integer() and number > 0:
+            stated[key] = int(number)
         else:
             raise ValueError(f"{setting!r} is not like compact=150k, ttl=1h, model=claude-haiku-5-5 or hook.")
     return Change(**stated)

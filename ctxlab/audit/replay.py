@@ -17,11 +17,11 @@ from ctxlab.audit.exchange import CHARS_PER_TOKEN, Piece
 from ctxlab.audit.levers import MARKERS, Change
 from ctxlab.audit.threads import Step, Thread
 
-type Case = Literal["kind", "middle", "harsh"]
+type Scenario = Literal["kind", "middle", "harsh"]
 
 # No log shows how the agent would have coped with less. For each case: the share of the tool output that was
 # capped or cleared which it fetches again. Each also has its own restart after a compaction.
-REREAD: dict[Case, float] = {"kind": 0.0, "middle": 0.5, "harsh": 1.0}
+REREAD: dict[Scenario, float] = {"kind": 0.0, "middle": 0.5, "harsh": 1.0}
 AS_LOGGED = Change()
 LARGEST_PREFIX = 60_000  # In published Claude Code logs, a larger first prompt holds history too.
 _TESTS, _MCP = "a test run", "an MCP tool"
@@ -55,15 +55,15 @@ class Replay:
         self.calibration = calibration(self.threads)
         self._versions = {AS_LOGGED.mends: [_Replayed(thread) for thread in self.threads]}
         self._usual_prefix = median([each.prefix for each in self._versions[()]] or [0])
-        self._outcomes: dict[tuple[Change, Case], Repriced] = {}
+        self._outcomes: dict[tuple[Change, Scenario], Repriced] = {}
         self.unchanged = self.outcome(AS_LOGGED)
 
-    def outcome(self, change: Change, case: Case = "middle") -> Repriced:
+    def outcome(self, change: Change, case: Scenario = "middle") -> Repriced:
         if (change, case) not in self._outcomes:
             self._outcomes[change, case] = self._priced(change, case)
         return self._outcomes[change, case]
 
-    def _priced(self, change: Change, case: Case) -> Repriced:
+    def _priced(self, change: Change, case: Scenario) -> Repriced:
         if change.mends not in self._versions:
             self._versions[change.mends] = [each.mended(change.mends) for each in self._versions[()]]
         parts = [each.outcome(self._rules(each, change, case)) for each in self._versions[change.mends]]
@@ -76,7 +76,7 @@ class Replay:
             sum(part.compactions for part in parts),
         )
 
-    def saved(self, change: Change, case: Case = "middle") -> float:
+    def saved(self, change: Change, case: Scenario = "middle") -> float:
         return self.unchanged.usd - self.outcome(change, case).usd
 
     def check(self) -> dict[str, float]:
@@ -95,7 +95,7 @@ class Replay:
             "rules_only_error": (by_rules - self.logged_usd) / input_usd,
         }
 
-    def _rules(self, replayed: "_Replayed", change: Change, case: Case) -> _Rules:
+    def _rules(self, replayed: "_Replayed", change: Change, case: Scenario) -> _Rules:
         thread = replayed.thread
         model = (thread.subagent and change.subagent_model) or change.model
         ttl = change.subagent_ttl if thread.subagent else change.ttl

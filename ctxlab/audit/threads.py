@@ -15,12 +15,13 @@ from ctxlab.accounting import models
 from ctxlab.accounting.content import Json
 from ctxlab.accounting.models import api_id
 from ctxlab.accounting.prompt import TTL
-from ctxlab.accounting.usage import Pass, Usage, multiplier_of, passes, priced_passes
+from ctxlab.accounting.usage import Pass, Rates, Usage, multiplier_of, passes, priced_passes, rates
 from ctxlab.audit.exchange import FRAME_TOKENS, Exchange, Piece
 from ctxlab.paths import DATA
 
 PROFILES = DATA / "profiles"
 MAX_SCALE = 2.0  # Growth beyond this multiple of the visible text is put down to text that was not logged.
+FREE = Rates(0, 0, 0, 0, 0)
 ANSWERS = ("message", "fallback_message")  # The kinds of pass that read the conversation and reply to it.
 
 
@@ -53,6 +54,12 @@ class Step:
     other_passes: tuple[Pass, ...] = ()
     cause: Cause | None = None
     remarked: Usage | None = None  # Its usage with the thread's `better_markers`.
+
+    @property
+    def rates(self) -> Rates:
+        """Dollars per million tokens, with the options that it was billed at. Zero if no price is known."""
+        listed = rates(self.model, self.usage.prompt) if self.multiplier else FREE
+        return Rates(*(rate * self.multiplier for rate in listed))
 
     @property
     def opening(self) -> Usage:

@@ -131,7 +131,7 @@ def trip_limits(create: Create, *, max_depth: int, max_concurrent: int, budget_u
         limits = {"max_depth": max_depth, "max_concurrent": max_concurrent}
         return Tree(create, {"model": CLAUDE, "max_tokens": 200}, [helper], budget_usd=budget_usd, **limits)
 
-    def start(tree: Tree, depth: int = 0) -> loop.Json:
+    def start(tree: Tree, depth: int = 0) -> dict[str, Any]:
         call = {"id": "toolu_1", "name": DELEGATE, "input": {"agent": "helper", "prompt": "Help."}}
         return loop.answer({DELEGATE: tree.delegate_tool(["helper"], depth)}, call)
 

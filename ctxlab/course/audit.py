@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from ctxlab import views
 from ctxlab.accounting.content import Json
 from ctxlab.accounting.models import models
-from ctxlab.accounting.usage import Usage, price, rates
+from ctxlab.accounting.usage import Usage, price
 from ctxlab.audit import advice, explain, figures, findings, tables
 from ctxlab.audit.levers import Change
 from ctxlab.audit.read import read_bill, read_threads
@@ -102,12 +102,6 @@ def overview(session: Session) -> tuple[Any, ...]:
     words = f"{requests} in {findings.counted(len(rows), 'thread')} cost {views.dollars(session.usd)}."
     listed = views.table(pd.DataFrame(rows[:10]).set_index("thread"), {"usd": "$"}) if len(rows) > 1 else None
     return *sentences(f"{words} {session.scope}"), listed
-
-
-def prices_of(request: Step) -> dict[str, float]:
-    """Dollars per million tokens of each class, with the options that the request was billed at."""
-    listed = rates(request.model, request.usage.prompt)._asdict()
-    return {kind: rate * request.multiplier for kind, rate in listed.items()}
 
 
 def paid_for(session: Session) -> pd.Series:

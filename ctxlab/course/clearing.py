@@ -12,7 +12,7 @@ from ctxlab.accounting import models
 from ctxlab.accounting.policies import MIN_COMPACTION_TRIGGER, ClearToolResults, Compact, Policy, Truncate
 from ctxlab.accounting.prompt import TTL
 from ctxlab.accounting.session import Row, Turn, described, each_row, run_session, starts_to_pay, total_usd
-from ctxlab.accounting.usage import rates
+from ctxlab.accounting.usage import rates, split_by_class
 from ctxlab.course.evidence import key_in
 from ctxlab.course.exercise import CLAUDE, Exercise, usd
 from ctxlab.course.forgetting import (
@@ -80,14 +80,8 @@ def bills_figure(sessions: Sessions) -> Figure:
 
 
 def _usd_by_class(rows: Sequence[Row]) -> dict[str, float]:
-    bill = dict.fromkeys(_CLASSES, 0.0)
-    for row in rows:
-        # Shares of the row's own bill, since its passes can fall in different price tiers.
-        listed = rates(row.model, row.context)
-        weights = {field: getattr(row, field) * getattr(listed, field) for field in bill}
-        for field, weight in weights.items():
-            bill[field] += row.usd * weight / sum(weights.values())
-    return bill
+    parts = [split_by_class(row.usd, row.usage, rates(row.model, row.context)) for row in rows]
+    return {kind: sum(part[kind] for part in parts) for kind in _CLASSES}
 
 
 def _caption(sessions: Sessions) -> str:

@@ -81,7 +81,7 @@ def what_was_written(writings: pd.DataFrame) -> Shown:
     if not kinds:
         return say("No summary was written.")
     return say(
-        "Of the ten facts, a summary kept {kinds}. {failed} of the summaries and notes failed or were cut off.",
+        "Of the ten facts, a summary kept {kinds}. {failed} of the summaries and notes were unfinished.",
         kinds="; ".join(kinds),
         failed=int((writings["outcome"] == "failed").sum()) or "None",
     )

@@ -13,6 +13,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ctxlab.accounting.models import model as facts_of
+from ctxlab.accounting.policies import check_counts
 from ctxlab.course.evidence import credit, gates, key_in, listed
 from ctxlab.course.exercise import CLAUDE, Exercise
 from ctxlab.course.rot_costs import (
@@ -25,7 +26,6 @@ from ctxlab.course.rot_costs import (
 )
 from ctxlab.course.rot_figures import as_written, curves_figure, depth_figure, published_figure
 from ctxlab.experiments import needles, rot
-from ctxlab.experiments.counts import check_counts
 from ctxlab.experiments.intervals import accuracy, paired
 from ctxlab.experiments.needles import Item
 from ctxlab.experiments.plan import Trial
@@ -65,7 +65,7 @@ def design(
 
 
 @dataclass(frozen=True)
-class Case:
+class TakenApart:
     """A trial taken apart, for the lesson to put together again."""
 
     before: list[str]
@@ -76,12 +76,12 @@ class Case:
     settings: dict[str, Any]  # The model, max_tokens and the system prompt.
 
 
-def first_case(trials: Sequence[Trial]) -> Case:
+def first_case(trials: Sequence[Trial]) -> TakenApart:
     request, labels = trials[0].request, trials[0].labels
     lines = request["messages"][0]["content"][0]["text"].strip().splitlines()[1:]
     place = lines.index(labels["needle"])
     settings = {name: value for name, value in request.items() if name != "messages"}
-    return Case(
+    return TakenApart(
         lines[:place], lines[place], lines[place + 1 :], labels["question"], labels["answer"], settings
     )
 

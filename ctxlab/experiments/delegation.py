@@ -10,12 +10,12 @@ import anthropic
 import pandas as pd
 
 from ctxlab.accounting.cache import SECONDS
-from ctxlab.accounting.policies import at_least
+from ctxlab.accounting.content import Json
+from ctxlab.accounting.policies import at_least, check_counts
 from ctxlab.accounting.session import Row, described, run_session, total_usd
 from ctxlab.accounting.usage import price
-from ctxlab.agent.loop import Json, text_tool
+from ctxlab.agent.loop import text_tool
 from ctxlab.agent.subagents import Agent
-from ctxlab.experiments.counts import check_counts
 from ctxlab.experiments.rounds import Steps, in_rounds
 from ctxlab.experiments.scoring import SCORED, Outcome, score_value, text_of
 from ctxlab.experiments.settings import settings

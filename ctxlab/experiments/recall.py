@@ -17,11 +17,18 @@ import pandas as pd
 from ctxlab.accounting import models
 from ctxlab.accounting.content import Json, content_of
 from ctxlab.accounting.history import TINY_TOKENS
-from ctxlab.accounting.policies import CapOutput, ClearToolResults, Compact, Memory, Policy, Truncate
+from ctxlab.accounting.policies import (
+    CapOutput,
+    ClearToolResults,
+    Compact,
+    Memory,
+    Policy,
+    Truncate,
+    check_counts,
+)
 from ctxlab.agent.edits import after_summary, edit, edits_due, summary_request, turns_of, with_user_text
 from ctxlab.agent.loop import Tool, answer
 from ctxlab.agent.memory import memory_tool
-from ctxlab.experiments.counts import check_counts
 from ctxlab.experiments.recall_history import SYSTEM, TOOLS, story
 from ctxlab.experiments.rounds import Steps, in_rounds
 from ctxlab.experiments.scoring import mentions

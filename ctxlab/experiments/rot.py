@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any
 
 from ctxlab.accounting import models
+from ctxlab.accounting.policies import check_counts
 from ctxlab.accounting.tokens import text_tokens
 from ctxlab.experiments import haystack
-from ctxlab.experiments.counts import check_counts
 from ctxlab.experiments.needles import DIAL_TASKS, SHARED_TASKS, TASKS, Item, items, related
 from ctxlab.experiments.plan import Trial
 from ctxlab.experiments.scoring import Outcome, Value, score_value, text_of

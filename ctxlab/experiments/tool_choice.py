@@ -11,10 +11,11 @@ from typing import Any
 import pandas as pd
 
 from ctxlab.accounting import models
+from ctxlab.accounting.content import Json
+from ctxlab.accounting.policies import check_counts
 from ctxlab.agent.catalogue import EXAMPLE, all_tools, load_catalogue
-from ctxlab.agent.loop import Json, schema_faults
+from ctxlab.agent.loop import schema_faults
 from ctxlab.agent.tool_search import METHODS, ToolIndex, deferred, server_search
-from ctxlab.experiments.counts import check_counts
 from ctxlab.experiments.plan import Trial
 from ctxlab.experiments.scoring import Outcome
 from ctxlab.experiments.settings import settings

@@ -8,8 +8,8 @@ from typing import Any
 
 import pandas as pd
 
+from ctxlab.accounting.policies import check_counts
 from ctxlab.agent.skills import EXAMPLES, listing, read_skills
-from ctxlab.experiments.counts import check_counts
 from ctxlab.experiments.intervals import accuracy
 from ctxlab.experiments.scoring import Outcome, text_of
 from ctxlab.experiments.settings import settings

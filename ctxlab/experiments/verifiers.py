@@ -15,7 +15,7 @@ import anthropic
 import pandas as pd
 from jsonschema import Draft202012Validator
 
-from ctxlab.experiments.counts import check_counts
+from ctxlab.accounting.policies import check_counts
 from ctxlab.experiments.rounds import Steps, in_rounds
 from ctxlab.experiments.scoring import SCORED, Outcome, text_of
 from ctxlab.experiments.settings import settings

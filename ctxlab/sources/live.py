@@ -11,6 +11,7 @@ from typing import Any, Self
 import httpx2
 
 from ctxlab.accounting import models
+from ctxlab.accounting.content import Json
 from ctxlab.accounting.usage import BATCH
 from ctxlab.sources import wire
 from ctxlab.sources.batch_notes import Notes, custom_id
@@ -37,10 +38,10 @@ class Purchase:
         ask: Ask,
         reservation: Reservation,
         held: ExitStack,
-        keep: Callable[[int, wire.Json], None] | None = None,
+        keep: Callable[[int, Json], None] | None = None,
     ) -> None:
         self._reservation, self._held, self._keep = reservation, held, keep
-        self._events: list[wire.Json] = []
+        self._events: list[Json] = []
         self.streams = ask.stream
         self.request = httpx2.Request(
             ask.http.method,
@@ -124,7 +125,7 @@ class Live:
                 return Reply(turn.response, "recorded")
             reservation, sent = turn, datetime.now(UTC)
 
-            def keep(status: int, body: wire.Json) -> None:
+            def keep(status: int, body: Json) -> None:
                 if status == 200 and wire.is_answer(ask.path, body):
                     self._record(ask, repeat, sent, status, body)
                     unanswered.pop_all()
@@ -156,7 +157,7 @@ class Live:
                         return held.enter_context(reservation)
             yield next(waits)
 
-    def _record(self, ask: Ask, repeat: int, sent: datetime, status: int, body: wire.Json) -> None:
+    def _record(self, ask: Ask, repeat: int, sent: datetime, status: int, body: Json) -> None:
         try:
             self.recordings.add(ask.query, repeat, ask.destination, sent, status, body, mcp_tokens(ask.body))
         except OSError as error:
@@ -177,13 +178,13 @@ def _other_worst_case(ask: Ask) -> float:
     return BATCH * sum(worst_case(entry["params"]) for entry in ask.body["requests"])
 
 
-def mcp_tokens(request: wire.Json) -> list[str]:
+def mcp_tokens(request: Json) -> list[str]:
     """The credentials in a request's body."""
     servers = request.get("mcp_servers") or ()
     return [server["authorization_token"] for server in servers if server.get("authorization_token")]
 
 
-def _is_a_rejection_to_keep(ask: Ask, status: int, body: wire.Json) -> bool:
+def _is_a_rejection_to_keep(ask: Ask, status: int, body: Json) -> bool:
     """Gateways quote requests in their errors, shortened or escaped, and recordings get shared."""
     statuses = _REJECTED + _THREAD_LOST if ask.body.get("thread") else _REJECTED
     if status not in statuses or not body or ask.body.get("mcp_servers"):

@@ -59,7 +59,7 @@ def said_in(messages: Iterable[Mapping[str, Any]]) -> list[Said]:
 
 
 @dataclass(eq=False)
-class Turn:
+class Cue:
     """One reply. `following` has several turns only where recorded conversations part ways."""
 
     content: list[Json]
@@ -67,7 +67,7 @@ class Turn:
     depth: int = 0  # Replies so far in its conversation, this one included.
     recorded: Json = field(default_factory=dict)
     asked: Callable[[], Json] = dict  # The recorded request, which is seldom needed.
-    following: list["Turn"] = field(default_factory=list)
+    following: list["Cue"] = field(default_factory=list)
     uses: int = 0
 
     @cached_property
@@ -90,14 +90,14 @@ class Turn:
 
 class Rehearsal:
     def __init__(self, replies: Replies) -> None:
-        self._start = Turn([])
+        self._start = Cue([])
         self._turns = [self._start]
-        self._by_gist: dict[bytes, list[Turn]] = defaultdict(list)
+        self._by_gist: dict[bytes, list[Cue]] = defaultdict(list)
         # Replies that are none of ours are either examples in the prompt or ours, rewritten by the agent.
         self._depth_by_strangers: dict[int, int] = {}
         self._agent_repeats_replies = False
         # Replies with a twin, handed out and not yet followed, each with the exchange that it ended.
-        self._notes: deque[tuple[int, Turn]] = deque(maxlen=_MOST_NOTES)
+        self._notes: deque[tuple[int, Cue]] = deque(maxlen=_MOST_NOTES)
         if isinstance(replies, Path | str):
             self._read(Recordings(replies))
         else:
@@ -106,7 +106,7 @@ class Rehearsal:
         if not self._start.following:
             raise ValueError("There is no reply to rehearse: replies is empty, or holds no recorded message.")
 
-    def place(self, request: Mapping[str, Any]) -> list[Turn]:
+    def place(self, request: Mapping[str, Any]) -> list[Cue]:
         """The turn that this request follows. It may be one of several that said the same."""
         place, strangers = [self._start], 0
         history = said_in(request["messages"])
@@ -125,7 +125,7 @@ class Rehearsal:
                 place = _after(place) or place
         return self._among_twins(place, request["messages"], len(history))
 
-    def next_turn(self, place: Sequence[Turn], request: Mapping[str, Any]) -> Turn:
+    def next_turn(self, place: Sequence[Cue], request: Mapping[str, Any]) -> Cue:
         if not (options := _after(place)):
             raise OutOfReplies(
                 f"The rehearsal has run out: this conversation has had all {place[0].depth} of its replies "
@@ -143,7 +143,7 @@ class Rehearsal:
             self._notes.append((_last_exchange([messages[-1], reply]), turn))
         return turn
 
-    def _among_twins(self, place: list[Turn], messages: Sequence[Json], replies_shown: int) -> list[Turn]:
+    def _among_twins(self, place: list[Cue], messages: Sequence[Json], replies_shown: int) -> list[Cue]:
         """Under a sliding window, a history of twins looks like the start of the conversation."""
         if not self._notes:
             return place
@@ -156,7 +156,7 @@ class Rehearsal:
         earliest = [turn for turn in self._turns if turn in beyond_window and turn.depth == nearest]
         return [turn for turn in place if turn in beyond_window] or earliest
 
-    def _recognised(self, said: Said, place: Sequence[Turn]) -> list[Turn]:
+    def _recognised(self, said: Said, place: Sequence[Cue]) -> list[Cue]:
         mark = _MARK.search(said.ids[0] if said.ids else "" if said.gist else said.summary)
         if mark and int(mark[1]) < len(self._turns):
             return [self._turns[int(mark[1])]]
@@ -164,8 +164,8 @@ class Rehearsal:
         # When it is not the reply that was due, the agent has dropped part of its history.
         return [turn for turn in _after(place) if turn in same] or same
 
-    def _add(self, before: Turn, content: list[Json], **recording: Any) -> Turn:
-        turn = Turn(content, len(self._turns), before.depth + 1, **recording)
+    def _add(self, before: Cue, content: list[Json], **recording: Any) -> Cue:
+        turn = Cue(content, len(self._turns), before.depth + 1, **recording)
         before.following.append(turn)
         self._turns.append(turn)
         if gist := Said.of(content).gist:
@@ -177,7 +177,7 @@ class Rehearsal:
             raise FileNotFoundError(
                 f"There is no recordings folder at {recordings.folder}. To give one reply, put it in a list."
             )
-        by_clue: dict[object, list[Turn]] = defaultdict(list)
+        by_clue: dict[object, list[Cue]] = defaultdict(list)
         for call in recordings.calls():
             if call.status != 200 or call.path != wire.MESSAGES:
                 continue
@@ -193,7 +193,7 @@ class Rehearsal:
             for clue in (said.ids, said.gist, _ending(request["messages"])):
                 by_clue[clue].append(turn)
 
-    def _recorded_before(self, request: Json, by_clue: Mapping[object, list[Turn]]) -> Turn:
+    def _recorded_before(self, request: Json, by_clue: Mapping[object, list[Cue]]) -> Cue:
         messages = request["messages"]
         if history := said_in(messages):
             last = _last_reply(messages)
@@ -209,7 +209,7 @@ def _whole_request(recordings: Recordings, call: Call) -> Json:
     return recordings.unthreaded(call.request)
 
 
-def _after(place: Iterable[Turn]) -> list[Turn]:
+def _after(place: Iterable[Cue]) -> list[Cue]:
     return [later for turn in place for later in turn.following]
 
 
@@ -238,7 +238,7 @@ def _words(request: Mapping[str, Any]) -> set[str]:
     return set(re.findall(r"\w+", str([system, tools, told])))
 
 
-def _most_alike(turns: list[Turn], request: Mapping[str, Any]) -> list[Turn]:
+def _most_alike(turns: list[Cue], request: Mapping[str, Any]) -> list[Cue]:
     """Those recorded for the requests that are most like this one; all of them if it is like none."""
     if len(turns) == 1:
         return turns

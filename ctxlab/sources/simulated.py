@@ -48,7 +48,11 @@ class Clock:
 
 
 def reply_with(**shape: Any) -> dict[str, str]:
-    """`extra_headers` that set any field of `Shape`, such as `reply_with(output_tokens=500)`."""
+    """`extra_headers` that shape one simulated reply, as in `reply_with(output_tokens=500)`.
+
+    The others are `thinking_tokens`, `summary_tokens`, `search` (a tool search's query) and
+    `first_token_after` (the seconds until other requests can read what this one cached).
+    """
     return {SHAPE_HEADER: msgspec.json.encode(Shape(**shape)).decode()}
 
 

@@ -13,7 +13,7 @@ from ctxlab.accounting.policies import at_least
 from ctxlab.accounting.request import SEARCH_TOOLS, thinking_type
 from ctxlab.accounting.serve import after_edits, continued
 from ctxlab.accounting.tokens import SEAL_CHARACTERS, SEALED_TOKEN_CHARACTERS, text_tokens, tool_family
-from ctxlab.sources.rehearsal import Rehearsal, Turn
+from ctxlab.sources.rehearsal import Cue, Rehearsal
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ def reply_to(
     return Generated(content, [*outputs, thought + written], stop, thought)
 
 
-def _rehearsed(turn: Turn, request: Request, serial: int) -> Generated:
+def _rehearsed(turn: Cue, request: Request, serial: int) -> Generated:
     content, outputs = turn.filled_in(serial), [0]
     for block in content:
         if block["type"] == "tool_search_tool_result":
@@ -104,7 +104,7 @@ def _rehearsed(turn: Turn, request: Request, serial: int) -> Generated:
     return Generated(content, outputs, stop)
 
 
-def _billed_output(turn: Turn, request: Request) -> int:
+def _billed_output(turn: Cue, request: Request) -> int:
     """What this model charged for a recorded reply, or 0. Thinking is billed for more than a reply shows."""
     facts = models.find(str(turn.recorded.get("model")))
     if facts and facts.id == request.model.id:
@@ -112,7 +112,7 @@ def _billed_output(turn: Turn, request: Request) -> int:
     return 0
 
 
-def _unloaded_tool(turn: Turn, request: Request) -> str:
+def _unloaded_tool(turn: Cue, request: Request) -> str:
     """A deferred tool that the reply calls, and so would first have had to search for; or ""."""
     called = {block["name"] for block in turn.content if block["type"] == "tool_use"}
     deferred = called & {tool.data.get("name") for tool in request.tools if "defer_loading" in tool.data}

@@ -18,6 +18,7 @@ import jiter
 import msgspec
 from anthropic import AnthropicError
 
+from ctxlab.accounting.content import Json
 from ctxlab.sources import wire
 from ctxlab.sources.recordings import Query, destination_of
 
@@ -67,10 +68,10 @@ class Ask:
         return self.http.method == "POST" and self.path in (wire.MESSAGES, wire.COUNT_TOKENS)
 
     @cached_property
-    def body(self) -> wire.Json:
+    def body(self) -> Json:
         sent = self.http.read()
         try:
-            body: wire.Json = jiter.from_json(sent, cache_mode="keys")
+            body: Json = jiter.from_json(sent, cache_mode="keys")
         except ValueError:  # jiter is three times as fast, but takes no byte order mark or half of an emoji.
             body = json.loads(sent.decode("utf-8-sig"))
         msgspec.convert(body, _ReadHere)
@@ -87,7 +88,7 @@ class Ask:
 
 @dataclass(frozen=True)
 class Reply:
-    body: wire.Json
+    body: Json
     source: str  # A live client's replay is "recorded".
     status: int = 200
 

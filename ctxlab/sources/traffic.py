@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import anthropic
 import httpx2
 
+from ctxlab.accounting.content import Json
 from ctxlab.sources import wire
 
 
 class Answered(NamedTuple):
     at: float  # When it was sent, in seconds.
     request: bytes  # Left as it came: parsing a long request again would double the time that it takes.
-    response: wire.Json
+    response: Json
     source: str
 
 
@@ -95,7 +96,7 @@ class _Tee(httpx2.SyncByteStream, httpx2.AsyncByteStream):
         await self._stream.aclose()
 
 
-def _assembled(stream: bytes, request: httpx2.Request) -> wire.Json | None:
+def _assembled(stream: bytes, request: httpx2.Request) -> Json | None:
     headers = {"content-type": "text/event-stream"}
     source = httpx2.EventSource(
         httpx2.Response(200, content=stream, headers=headers, request=request), max_event_size=None

@@ -8,7 +8,7 @@ from typing import Any
 import httpx2
 from jiter import from_json
 
-type Json = dict[str, Any]
+from ctxlab.accounting.content import Json
 
 MESSAGES = "/v1/messages"
 COUNT_TOKENS = "/v1/messages/count_tokens"

@@ -16,7 +16,7 @@ FORMAT_VERSION = 1
 LETTERS = "ABCDEF"
 
 
-class Source(NamedTuple):
+class Citation(NamedTuple):
     title: str
     url: str
     dated: date  # Of the copy that was read.
@@ -47,7 +47,7 @@ class Question:
     lesson: str
     section: str
     domains: Mapping[str, str]  # By exam.
-    source: Source
+    source: Citation
     text: str
     options: tuple[Option, ...] = ()
     worked: Worked | None = None
@@ -87,8 +87,8 @@ def _references() -> dict[str, Any]:
     return read_table(DATA / "exam.toml")
 
 
-def source(name: str) -> Source:
-    return Source(*_references()["sources"][name])
+def source(name: str) -> Citation:
+    return Citation(*_references()["sources"][name])
 
 
 def exams() -> dict[str, float]:

@@ -3,9 +3,8 @@
 They redraw an HTML widget, because papermill can stall on an `Output` widget, which also hides errors.
 """
 
-import math
+import gc
 from collections.abc import Callable, Mapping, Sequence
-from decimal import Decimal
 from html import escape
 from typing import Any
 
@@ -15,9 +14,7 @@ from IPython.display import display
 from ctxlab.accounting import models
 from ctxlab.views.errors import is_about_input, sentence
 from ctxlab.views.results import Shown, parts_of, say
-from ctxlab.views.text import without_math
-
-_SUFFIXES = {"k": 1_000, "m": 1_000_000}
+from ctxlab.views.text import typed_number, without_math
 
 
 class Panel(widgets.VBox):  # type: ignore[misc]
@@ -49,11 +46,7 @@ class Number(widgets.HBox):  # type: ignore[misc]
 
     @property
     def value(self) -> float:
-        typed = self.box.value.strip().lower().replace("_", "").replace(" ", "")
-        try:
-            value = _parsed(typed)
-        except (ValueError, ArithmeticError):
-            value = math.nan
+        value = typed_number(self.box.value)
         if not self.low <= value <= self.high or (self.whole and value % 1):
             raise ValueError(
                 f"{self.box.description.capitalize()} must be a {'whole ' * self.whole}number from "
@@ -81,16 +74,6 @@ class Number(widgets.HBox):  # type: ignore[misc]
 
 def _written(value: float) -> str:
     return f"{value:,.12g}"
-
-
-def _parsed(typed: str) -> float:
-    """Reads 20000, 20,000 and 20k. It refuses 0,5, which must not pass for 5."""
-    scale = _SUFFIXES.get(typed[-1:], 1)
-    digits = typed[:-1] if scale > 1 else typed
-    first, *groups = digits.partition(".")[0].split(",")
-    if groups and (not first.strip("-0") or any(len(group) != 3 for group in groups)):
-        raise ValueError("a comma that does not separate thousands")
-    return float(Decimal(digits.replace(",", "")) * scale)
 
 
 def number(start: float, low: float, high: float, *, slider: Sequence[float] = ()) -> Number:

@@ -1,8 +1,11 @@
-"""Dollars and HTML as strings. Commands use these too, so only the standard library is imported."""
+"""Numbers and HTML as strings. Commands use these too, so only the standard library is imported."""
 
 import math
 from collections.abc import Iterable
+from decimal import Decimal
 from html import escape
+
+_SUFFIXES = {"k": 1_000, "m": 1_000_000}
 
 
 def dollars(usd: float | None, decimals: int = 2) -> str:
@@ -12,6 +15,20 @@ def dollars(usd: float | None, decimals: int = 2) -> str:
     if 0.0000005 <= abs(usd) < 0.01:
         decimals = max(decimals, 4 if abs(usd) >= 0.00005 else 6)
     return f"{'-' if round(usd, decimals) < 0 else ''}${abs(usd):,.{decimals}f}"
+
+
+def typed_number(text: str) -> float:
+    """Reads 20000, 20,000 and 20k. Anything else is NaN, such as 0,5, which must not pass for 5."""
+    typed = text.strip().lower().replace("_", "").replace(" ", "")
+    scale = _SUFFIXES.get(typed[-1:], 1)
+    digits = typed[:-1] if scale > 1 else typed
+    first, *groups = digits.partition(".")[0].split(",")
+    if groups and (not first.strip("-0") or any(len(group) != 3 for group in groups)):
+        return math.nan
+    try:
+        return float(Decimal(digits.replace(",", "")) * scale)
+    except ArithmeticError:
+        return math.nan
 
 
 def html_table(rows: Iterable[Iterable[str]]) -> str:
