@@ -25,7 +25,7 @@ EXPERIMENTS: dict[str, Callable[[anthropic.Anthropic], object]] = {
     "tools": lambda client: sweep(
         client, tool_choice.trials(tool_choice.cases([5, 10, 30, 60], 5, ["similar"]), MODEL)
     ),
-    "recall": lambda client: recall.recall(client, MODEL, recall.tested_policies(recall.SMALL.trigger)),
+    "recall": lambda client: recall.recall(client, MODEL, recall.experiment_policies(recall.SMALL.trigger)),
     "delegation": lambda client: delegation.handoffs(client, MODEL, delegation.cases(40)),
     "verifiers": lambda client: verifiers.generate_and_verify(
         client, MODEL, verifiers.orders(60), verifiers.LENSES

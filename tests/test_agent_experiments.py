@@ -72,6 +72,36 @@ def test_the_delegated_trials_are_what_a_subagent_really_sends():
     assert create.requests == [trial.request for trial in delegation.trials(MODEL, [case])[1:]]
 
 
+@pytest.mark.parametrize(
+    ("then", "outcome", "prompts"),
+    [("answer", "correct", 1), ("call", "abstained", 4), ("fail", "error", 1)],
+)
+def test_a_parent_gets_the_subagents_report_and_is_scored_on_its_own_answer(server, then, outcome, prompts):
+    [case] = delegation.cases(1)
+    call = {"type": "tool_use", "id": "toolu_1", "name": "ask_depots", "input": {"prompt": "Which one?"}}
+
+    def answer(body, _):
+        last = body["messages"][-1]["content"]
+        if "tools" not in body:
+            return (
+                400
+                if then == "fail" and last == "Which one?"
+                else message(f"It is {case.depots[case.city]}.")
+            )
+        if then == "answer" and isinstance(last, list):
+            return message(last[0]["content"])
+        return message(content=[call], stop_reason="tool_use")
+
+    server.answer = answer
+    *fixed, own = delegation.handoffs(server.connect(), MODEL, [case]).to_dict("records")
+    assert [row["outcome"] for row in fixed] == ["correct"] * 3
+    assert (own["way"], own["outcome"], own["asked"]) == (
+        delegation.OWN_PROMPT,
+        outcome,
+        ["Which one?"] * prompts,
+    )
+
+
 def test_no_place_in_the_table_is_favoured():
     places = Counter(list(case.depots).index(case.city) for case in delegation.cases(40))
     assert places == dict.fromkeys(range(8), 5)

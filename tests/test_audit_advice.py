@@ -253,6 +253,7 @@ def test_a_setting_of_the_user_s_own_is_priced_or_refused_with_the_reason(tmp_pa
         "compact=50k": "100,000 to",
         "clear=50k": "no such control",
         "ttl=2h": "not like",
+        "compact=150.000": "not like",
         "compact=1k5": "not like",
         "compact=150,5k": "not like",
         "x=1": "no setting",

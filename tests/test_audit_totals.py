@@ -447,17 +447,22 @@ def test_the_quick_way_to_a_price_agrees_with_cost(usage, model):
         (lambda result, reply: result[:-2_000], True),
         (lambda result, reply: result[:-2_000] + reply, True),
         (lambda result, reply: result + reply, True),
+        (lambda result, reply: result[:5_000] + "\0" * 999 + result[-5_000:], True),
         (lambda result, reply: result[:5_000] + '"' + result[5_000:], False),
     ],
-    ids=["cut short", "a response run on to a part", "a response run on to the whole", "inside"],
+    ids=["cut short", "a response run on to a part", "a response run on to the whole", "zeros", "inside"],
 )
 def test_damage_to_a_long_tool_result_is_reported(tmp_path, damage, totals_notice):
     """Totals pass over the inside of such a line, and must still notice all that could hide a cost."""
-    records = [{"parentUuid": None, "type": r["type"], "message": r["message"]} | r for r in agent(3).lines]
+    log = agent(3)
+    log.lines[0] |= {"cwd": "/srv/shop", "message": {"role": "user", "content": "Please. " * 900}}
+    records = [{"parentUuid": None, "type": r["type"], "message": r["message"]} | r for r in log.lines]
     lines = [json.dumps(record, separators=(",", ":")) for record in records]
     path = tmp_path / "s1.jsonl"
     path.write_text("\n".join(lines) + "\n")
-    assert report(path) == report(agent(3).save(tmp_path, "spaced"))
+    assert report(path) == report(log.save(tmp_path, "spaced")) and list(report(path)["by_project"]) == [
+        "shop"
+    ]
     lines[2] = damage(lines[2], lines[3])
     path.write_text("\n".join(lines) + "\n")
     assert [each["line"] for each in report(path)["skipped"]] == [3] * totals_notice

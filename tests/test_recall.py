@@ -6,7 +6,16 @@ import pytest
 from loopback import message
 
 from ctxlab import Compact, Memory, Policy, connect
-from ctxlab.experiments.recall import SMALL, Scale, holds, recall, standard_policies
+from ctxlab.experiments.recall import (
+    GENERAL_PROMPT,
+    INSTRUCTIONS,
+    SMALL,
+    Scale,
+    experiment_policies,
+    holds,
+    recall,
+    standard_policies,
+)
 from ctxlab.experiments.recall_history import story
 
 LOCAL, SONNET = "smollm2-360m", "claude-sonnet-5-6"
@@ -55,6 +64,21 @@ def test_what_the_model_writes_is_all_that_survives_compaction(server):
     assert kept.to_dict() == {"compact": [summary], "compact + memory": [summary, note]}
     assert sorted(writings["wrote"]) == ["notes", "summary", "summary"]
     assert not any("context_management" in body or "tools" in body for _, _, body in server.requests)
+
+
+def test_instructions_replace_the_general_prompt_and_a_cut_off_summary_is_a_failure(server):
+    server.answer = lambda body, _: message("It", model=LOCAL, stop_reason="max_tokens")
+    arms = {
+        name: policy
+        for name, policy in experiment_policies(SMALL.trigger).items()
+        if not policy.memory and policy.compact
+    }
+    probes, writings = recall(server.connect(0), LOCAL, arms, [12], 1)
+    assert [body["messages"][-1]["content"] for _, _, body in server.requests] == [
+        GENERAL_PROMPT,
+        INSTRUCTIONS,
+    ]
+    assert set(writings["outcome"]) == {"failed"} and list(probes["outcome"]) == ["error"] * 20
 
 
 def test_claude_clears_on_the_server_and_its_report_says_what_is_left(server):

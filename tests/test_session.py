@@ -370,8 +370,10 @@ def test_caching_changes_the_price_of_tokens_and_never_their_number(turns, polic
 
 
 def test_sizes_may_come_from_numpy():
-    sizes = [1_000, 2_000, 3_000]
-    given, plain = (described(3, "claude-sonnet-5-6", result=each) for each in (np.array(sizes), sizes))
+    sizes = [20_000, 30_000, 3_000]
+    given, plain = (
+        described(3, "claude-sonnet-5-6", result=each) for each in (np.array(sizes, np.int16), sizes)
+    )
     assert [row.usd for row in run_session(given)] == pytest.approx([row.usd for row in run_session(plain)])
 
 

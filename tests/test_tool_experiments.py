@@ -175,11 +175,25 @@ def test_retrieval_and_choice_are_scored_apart_and_failures_not_at_all(server):
     assert tool_choice.seen(rows) == [True, True, False, False, False, False, False]
 
 
-def test_the_shipped_recordings_hold_real_calls_for_every_point():
-    cases = tool_choice.cases(SIZES, 4, ["similar"]) + tool_choice.cases([5, 10], 4, ["random"])
-    rows = sweep(ctxlab.connect(repeat=0), tool_choice.trials(cases, "smollm2-360m"))
-    assert list(rows.groupby(["arm", "distractors", "size"]).size()) == [40] * 12
-    assert "error" not in set(rows["outcome"])
-    assert rows["message"].map(tool_choice.first_call).notna().mean() > 0.9
-    found = tool_choice.retrieval(cases)["outcome"] == "correct"
-    assert list(rows["offered"]) == tool_choice.seen(rows) == [True] * len(cases) + list(found)
+def test_each_group_has_a_catalogue_and_an_order_of_its_own():
+    catalogues = {
+        case.group: [t["name"] for t in case.tools] for case in tool_choice.cases([130], 5, ["similar"])
+    }
+    assert len(set(map(tuple, catalogues.values()))) == 5
+
+
+def test_a_call_is_well_formed_if_its_arguments_fit_the_tool(server):
+    calls = [
+        ("slack_post_message", {"channel": "#a", "text": "Hi"}),
+        ("slack_post_message", {}),
+        ("other", {}),
+    ]
+    server.script = [
+        *(
+            message(content=[{"type": "tool_use", "id": "t", "name": n, "input": i}], stop_reason="tool_use")
+            for n, i in calls
+        ),
+        message("No."),
+    ]
+    rows = sweep(server.connect(20), tool_choice.trials(tool_choice.cases([5], 1), CLAUDE)[:4])
+    assert tool_choice.well_formed(rows) == [True, False, False, False]

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any, Literal, Self, get_args
 
 CLEAR_THINKING = "clear_thinking_20251015"
@@ -18,7 +18,7 @@ NEVER_COMPACT = 1_000_000  # A trigger that no prompt within the largest window 
 
 def at_least(minimum: int, **values: object) -> None:
     for name, value in values.items():
-        if isinstance(value, bool) or not isinstance(value, Real) or not float(value) >= minimum:
+        if isinstance(value, bool) or not isinstance(value, int | float) or not value >= minimum:
             raise ValueError(f"`{name}` must be a number of at least {minimum}, not {value!r}.")
 
 

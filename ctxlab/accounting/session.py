@@ -116,7 +116,7 @@ def _each_step[T: (int, float)](name: str, given: PerStep[T], steps: int) -> lis
     if isinstance(given, Mapping):
         values = [given.get(step, 0) for step in range(1, steps + 1)]
     elif isinstance(given, Iterable) and not isinstance(given, str):
-        values = list(given)
+        values = list(given.tolist() if hasattr(given, "tolist") else given)  # numpy's integers overflow.
     else:
         values = [given] * steps
     if len(values) != steps:

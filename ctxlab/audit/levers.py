@@ -1,5 +1,6 @@
 """What a user can change, and how they set it: in their own API calls, or in Claude Code's settings."""
 
+import math
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -133,7 +134,8 @@ def change_of(settings: list[str]) -> Change:
         name, _, value = setting.partition("=")
         if not (key := names.get(name)):
             raise ValueError(f"There is no setting {name!r} to try. There are: {', '.join(_WORDS)}.")
-        number = typed_number(value)
+        # 2.000 is how many people write two thousand, and nobody means two tokens by it.
+        number = math.nan if "." in value and value[-1].isdigit() else typed_number(value)
         if key == "hook" and not value:
             stated[key] = True
         elif key.endswith("model"):

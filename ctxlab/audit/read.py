@@ -119,6 +119,7 @@ def read_threads(bill: Bill, text: bool = False) -> list["Thread"]:
                 threads.append(thread_of(exchanges))
         # Adding up passes over the inside of a long tool result, so damage there shows only now.
         bill.skipped += [each for each in lines.skipped if each[:2] not in reported]
+    bill.skipped.sort()
     threads += diagnose(with_requests, text)
     return sorted(threads, key=lambda each: (each.name != "main", -each.usd, -len(each.requests)))
 

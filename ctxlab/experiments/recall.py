@@ -94,7 +94,7 @@ def standard_policies(trigger: int) -> dict[str, Policy]:
     }
 
 
-def tested_policies(trigger: int) -> dict[str, Policy]:
+def experiment_policies(trigger: int) -> dict[str, Policy]:
     """The arms of lesson 07's experiment."""
     standard = standard_policies(trigger)
     names = ("keep everything", "truncate", "clear", "compact", "compact + memory")

@@ -22,8 +22,9 @@ def typed_number(text: str) -> float:
     typed = text.strip().lower().replace("_", "").replace(" ", "")
     scale = _SUFFIXES.get(typed[-1:], 1)
     digits = typed[:-1] if scale > 1 else typed
-    first, *groups = digits.partition(".")[0].split(",")
-    if groups and (not first.strip("-0") or any(len(group) != 3 for group in groups)):
+    whole, _, fraction = digits.partition(".")
+    first, *groups = whole.split(",")
+    if "," in fraction or (groups and (not first.strip("-0") or any(len(group) != 3 for group in groups))):
         return math.nan
     try:
         return float(Decimal(digits.replace(",", "")) * scale)

@@ -92,7 +92,11 @@ def exchanges(lines: Lines, depth: Depth) -> Iterator[Exchange]:
     responses = _Responses(str(lines.path), keep=depth != "totals")
     threads = None if depth == "totals" else _Threads(depth)
     name, project = lines.name, ""
-    for line in _calls_before_results(lines) if threads else lines.records(_Line, _without_user_content):
+
+    def shorten(line: bytes) -> bytes:
+        return _without_user_content(line) if project else line  # The first line may name the project.
+
+    for line in _calls_before_results(lines) if threads else lines.records(_Line, shorten):
         kind = line.type
         if not project and line.cwd:
             project = PureWindowsPath(line.cwd).name  # It takes either kind of slash.
@@ -118,12 +122,12 @@ def exchanges(lines: Lines, depth: Depth) -> Iterator[Exchange]:
 def _without_user_content(line: bytes) -> bytes:
     """Tool results are half of a log's bytes and none of its totals, so a long one is not parsed.
 
-    One that was cut short is, and so is one with a response run on to it, for the damage to be reported.
+    What a crash leaves is, for the damage to be reported: a line cut short, run on, or holding zeros.
     """
     if line.find(b',"type":"user","message":{', 0, 500) < 0:
         return line
     is_whole = line.endswith((b"}\n", b"}\r\n")) and line.find(b'"output_tokens"', -_LINE_END) < 0
-    return b'{"type":"user"}' if is_whole else line
+    return b'{"type":"user"}' if is_whole and b"\0" not in line else line
 
 
 class _Responses:
