@@ -5,7 +5,8 @@ BIN := .venv/bin
 READY := .venv/.installed
 # The tests and benchmarks start Python hundreds of times, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
-PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
+# On two cores a third worker uses the time that the others spend waiting for kernels and retries.
+PYTEST := $(BIN)/pytest -n 3 --dist loadgroup
 
 .PHONY: lab test test-unit test-system site lint lessons benchmark
 
