@@ -103,7 +103,7 @@ def test_a_lesson_runs_live_and_keeps_what_it_paid_for(lesson, server, tmp_path)
     ("number", "sizes", "typed", "low", "high"),
     [
         ("07", {"histories": "1"}, "12 before any thinking", 0.9 * 12 / 3, 1.1 * 12 / 3),
-        ("08", {"case_count": "40", "order_count": "60"}, "0.50 before any thinking", 0.1, 0.5),
+        ("08", {"case_count": "40", "order_count": "60"}, "1 before any thinking", 0.1, 1),
     ],
 )
 def test_a_live_run_costs_what_the_introduction_says(number, sizes, typed, low, high, server, tmp_path):

@@ -14,7 +14,7 @@ from ctxlab.agent.subagents import DELEGATE, Agent, Tree
 from ctxlab.course.evidence import gates
 from ctxlab.course.evidence import key_in as key_in
 from ctxlab.course.exercise import CLAUDE, Exercise, usd
-from ctxlab.experiments.delegation import OWN_PROMPT, Case, Job
+from ctxlab.experiments.delegation import OWN_PROMPT, PARENT_TURNS, Case, Job
 from ctxlab.experiments.intervals import accuracy, paired
 from ctxlab.experiments.scoring import SCORED
 from ctxlab.experiments.settings import settings as settings
@@ -193,12 +193,14 @@ def handoff(rows: pd.DataFrame, cases: Sequence[Case]) -> tuple[Any, ...]:
         all=len(blind),
     )
     own = rows[rows["way"] == OWN_PROMPT].to_dict("records")
+    stops = [getattr(row["message"], "stop_reason", None) for row in own]
     parents = say(
         "As the parent, the model called the subagent and then finished in **{finished} of {all}** cases, "
-        "and told it the city in {told}. Against answering inline, its accuracy is {inline}.",
-        finished=sum(
-            bool(row["asked"]) and getattr(row["message"], "stop_reason", "") == "end_turn" for row in own
-        ),
+        "and told it the city in {told}. In {endless} it was still calling at its limit of {limit} turns. "
+        "Against answering inline, its accuracy is {inline}.",
+        finished=sum(bool(row["asked"]) and stop == "end_turn" for row, stop in zip(own, stops, strict=True)),
+        endless=stops.count("tool_use"),
+        limit=PARENT_TURNS,
         all=len(own),
         told=sum(cases[row["case"]].city in " ".join(row["asked"]) for row in own),
         inline=against("inline", OWN_PROMPT),
@@ -239,7 +241,7 @@ def verdicts(rows: pd.DataFrame) -> tuple[Shown, ...]:
     checks = gates(rows[rows["calls"] == rows["round"]], easiest=first[first["kind"] == "plain"])
     sentences = (
         say(
-            "The verifier **{name}** fixed {fixed} drafts and broke {broken}, for {times:.1f} times the "
+            "The verifier **{name}** fixed {fixed} of the drafts and broke {broken}, for {times:.1f} times the "
             "tokens. Against none, its accuracy is {words}.",
             name=name,
             fixed=((outcomes[baseline] == "wrong") & (outcomes[name] == "correct")).sum(),

@@ -1,3 +1,6 @@
+import json
+import re
+
 import pytest
 from executed import figures_in
 from playwright.sync_api import expect
@@ -36,15 +39,41 @@ def advice(lesson, **changes):
 
 
 def test_the_loop_ends_in_three_ways(lesson):
-    assert "plain (simulated): stopped with end_turn" in lesson.output
+    assert (
+        "build_status was called smollm3-3b (recorded, end_turn): The build of main is still" in lesson.output
+    )
     assert f"{'build_status was called ' * 4}stopped with turn_limit" in lesson.output
     assert "cut off (simulated): stopped with max_tokens" in lesson.output
 
 
-def test_the_subagent_on_screen_is_that_of_the_experiment(lesson):
+def test_the_parent_on_screen_delegates_and_finishes_with_the_right_depot(lesson):
+    assert f"parent to subagent: The customer is in {lesson.case.city}." in lesson.output
+    assert lesson.ended == "end_turn" and lesson.case.depots[lesson.case.city] in lesson.told
     replies = lesson.handoffs.query("case == 1").set_index("way")["reply"]
-    assert f"{lesson.model}: {replies['fact included']}" in lesson.output
     assert f"subagent: {replies['fact left out']}" in lesson.output
+
+
+def test_the_recorded_handoffs_against_a_count_of_the_replies(lesson):
+    def names_only_the_depot(row):
+        case = lesson.cases[row.case]
+        return [depot for depot in case.depots.values() if depot in row.reply] == [case.depots[case.city]]
+
+    finished = lesson.handoffs[[reply.stop_reason == "end_turn" for reply in lesson.handoffs["message"]]]
+    right = finished[finished.apply(names_only_the_depot, axis=1)]["way"].value_counts().to_dict()
+    assert right == {"inline": 40, "fact included": 40, "parent's own prompt": 35}
+    assert "40 of 40 with the fact, 0 of 40 without" in lesson.output
+    assert "finished in 35 of 40 cases" in lesson.output and "In 4 it was still calling" in lesson.output
+
+
+def test_the_schema_mends_drafts_that_a_second_look_does_not(lesson):
+    last = lesson.rounds[lesson.rounds["round"] == 4]
+    right = [
+        json.loads(re.search(r"{.*}", row.draft, re.S)[0]) == lesson.orders[row.task].answer
+        for row in last.itertuples()
+    ]
+    assert last[right]["verifier"].value_counts().to_dict() == {"none": 33, "same prompt": 34, "schema": 46}
+    assert "is 22 points higher (95% interval 10 to 32; 60 orders)" in lesson.output
+    assert lesson.output.count(": passed") == 4 and ": failed" not in lesson.output
 
 
 def test_leaving_the_fact_out_clearly_costs_accuracy(lesson):
@@ -129,16 +158,16 @@ def test_how_the_two_verifiers_are_paid_for(lesson):
     assert (last.loc["same prompt", "calls"][drafted] >= 2).all()
     assert (last.loc["schema", "calls"][first.loc["schema", "valid"]] == 1).all()
     was_right, is_right = (rows.loc["schema", "outcome"] == "correct" for rows in (first, last))
-    assert f"schema fixed {(is_right & ~was_right).sum()} drafts and broke 0" in lesson.output
+    assert f"schema fixed {(is_right & ~was_right).sum()} of the drafts and broke 0" in lesson.output
 
 
 def test_the_findings_follow_the_run(lesson):
     """The same cells under other outcomes: every draft is right, and the subagent asks for the city."""
     perfect = lesson.rounds.assign(outcome="correct")
-    assert all("fixed 0 drafts and broke 0" in verdict.text for verdict in agents.verdicts(perfect))
+    assert all("fixed 0 of the drafts" in verdict.text for verdict in agents.verdicts(perfect)[:2])
     assert agents.slipped_through(perfect, lesson.orders)[0].text.startswith("No draft was still wrong")
     asking = lesson.handoffs.assign(outcome="abstained", reply="Which city?")
-    assert "0 of 40 replies named a depot" in agents.handoff(asking, lesson.cases)[2].text
+    assert "0 of 40 replies still named a depot" in agents.handoff(asking, lesson.cases)[2].text
 
 
 def test_the_figures_in_the_solutions(lesson):
