@@ -224,7 +224,7 @@ def rounds_figure(rows: pd.DataFrame) -> Figure:
     right.set(ylabel="Fully correct", ylim=(0, 1.02))
     style.in_percent(right.yaxis)
     cost.set(ylabel="Tokens a task so far, in and out", ylim=(0, None))
-    cost.legend(frameon=False, loc="upper left")
+    cost.legend(frameon=False, loc="lower right")
     for ax in made.axes:
         ax.set(xlabel="Round (1 is the first draft)", xticks=rows["round"].unique())
     last = _last_round(scores).to_dict("records")
