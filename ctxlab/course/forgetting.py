@@ -111,7 +111,8 @@ def what_is_answered(probes: pd.DataFrame) -> tuple[Any, ...]:
             n=keeping["n"],
         )
     ]
-    remedies = (("compact + memory", "compact"), ("compact + instructions", "compact"))
+    instructed = "compact + instructions"
+    remedies = (("compact + memory", "compact"), (instructed, "compact"), (instructed, KEEP))
     for policy, baseline in (("compact", KEEP), ("clear", KEEP), ("truncate", KEEP), *remedies):
         if {policy, baseline} <= set(rows["policy"]):
             words = difference(against(baseline).set_index("policy").loc[policy])

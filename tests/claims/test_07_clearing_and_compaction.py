@@ -36,7 +36,7 @@ def advice(lesson, **changes):
 def test_the_summary_and_probes_on_screen_are_those_of_the_experiment(lesson):
     assert lesson.summary == lesson.writings.query("policy == 'compact' and history == 0")["reply"].iloc[0]
     same = lesson.probes.query(
-        "policy == 'compact' and history == 0 and turns == 16 and outcome != 'truncated'"
+        "policy == 'compact' and history == 0 and turns == 20 and outcome != 'truncated'"
     )
     shown = same[same["answer"].isin([fact.answer for fact in lesson.history.facts[::2]])]
     assert len(shown) >= 4
@@ -162,13 +162,25 @@ def test_a_session_that_nothing_fits_is_refused(lesson):
 
 
 def test_what_the_rules_lose_whatever_the_model(lesson):
-    longest = lesson.probes.query("turns == 32")
+    longest = lesson.probes.query("turns == 20")
     left = longest.groupby(["policy", "kind"])["in_context"].mean().unstack()
     assert left.loc["keep everything"].eq(1).all() and left.loc["truncate", "instruction"] == 0
     assert left.loc["clear", "tool value"] == 0 and left.loc["clear"].drop("tool value").eq(1).all()
     assert "Clear lost every tool value." in lesson.output
-    untouched = lesson.probes.query("turns == 8 and policy != 'filter output'")
+    untouched = lesson.probes.query("turns == 8")
     assert untouched.groupby(["history", "question"])["tokens"].nunique().eq(1).all()
+
+
+def test_the_recorded_answers_against_a_count_of_the_replies(lesson):
+    longest = lesson.probes.query("turns == 20")
+    named = [row.answer in row.reply.lower() for row in longest.itertuples()]
+    assert longest[named]["policy"].value_counts().to_dict() == {
+        "keep everything": 77, "truncate": 16, "clear": 56, "compact": 36, "compact + memory": 53,
+        "compact + instructions": 77,
+    }  # fmt: skip
+    assert f"compact, against keep everything, is {(77 - 36) / 0.8:.0f} points lower (95%" in lesson.output
+    assert f"instructions, against compact, is {(77 - 36) / 0.8:.0f} points higher (95%" in lesson.output
+    assert set(lesson.writings["outcome"]) == {"written"} and lesson.output.count(": passed") == 2
 
 
 def test_the_findings_follow_the_run(lesson):
@@ -176,7 +188,7 @@ def test_the_findings_follow_the_run(lesson):
     outcome = lesson.probes["policy"].eq("truncate").map({True: "wrong", False: "correct"})
     other = lesson.probes.assign(outcome=outcome, in_context=1.0)
     figure, keeping, *_ = forgetting.what_is_answered(other)
-    assert "clearly worse: truncate." in figure.get_label() and "30 of 30" in keeping.text
+    assert "clearly worse: truncate." in figure.get_label() and "80 of 80" in keeping.text
     assert forgetting.what_is_left(other)[1].text == "No policy lost every fact of one kind."
     sentence, example = forgetting.stale_notes(other)
     assert "not clearly different" in sentence.text and example is None
@@ -226,7 +238,7 @@ def test_in_a_browser_the_reader_types_a_session_and_changes_numbers(reader):
     expect(reader.set(turns="many")).to_contain_text("Turns must be a whole number")
 
     reader.edit("described(150, CLAUDE, base=20_000, output=400, result", "described(6, CLAUDE, result")
-    reader.edit("histories = 3", "histories = 1")
+    reader.edit("histories = 8", "histories = 1")
     reader.edit('"value": 55_000', '"value": 955_000')
     reader.command("notebook:run-all-cells")
     expect(reader.cell("guess.reveal")).not_to_contain_text("Result: It rises")
