@@ -16,6 +16,7 @@ from ctxlab.course.tool_search_accuracy import (
     by_size,
     choice,
     example_tools,
+    missing_calls,
     mistakes,
     on_claude,
     recall,
@@ -35,7 +36,10 @@ from ctxlab.experiments.tool_costs import (
 from ctxlab.views import style
 from ctxlab.views.results import Shown, code, say, table
 
-__all__ = ["choice", "example_tools", "key_in", "mistakes", "on_claude", "recall", "recall_and_choice", "run"]
+__all__ = [
+    "choice", "example_tools", "key_in", "missing_calls", "mistakes", "on_claude", "recall",
+    "recall_and_choice", "run",
+]  # fmt: skip
 
 _COUNTS = [10, 20, 50, 100, 200, 500, 1_000]
 SAVINGS = {"loaded_usd": "$3", "searched_usd": "$3", "usd_saved": "$3", "usd_saved_share": ".0%"}

@@ -102,11 +102,28 @@ def recall_and_choice(rows: pd.DataFrame) -> Shown:
     scored = _largest(rows)[lambda own: own["outcome"].isin(SCORED)]
     split = {
         "saw the tool": scored.groupby("arm")["seen"].mean(),
-        "chose it, if seen": scored[scored["seen"]].groupby("arm")["right"].mean(),
+        "called it, if seen": scored[scored["seen"]].groupby("arm")["right"].mean(),
         "right": scored.groupby("arm")["right"].mean(),
         "right, with valid arguments": scored.groupby("arm")["valid"].mean(),
     }
     return table(pd.DataFrame(split), ".0%")
+
+
+def missing_calls(rows: pd.DataFrame) -> Shown:
+    """Choosing rightly and writing the choice as prose is another failure than choosing wrongly."""
+    loaded = _largest(rows)[lambda own: (own["arm"] == LOADED) & own["outcome"].isin(SCORED)]
+    silent = loaded[loaded["outcome"] == "abstained"]
+    if silent.empty:
+        return say("With the largest catalogue loaded, every finished reply held a call.")
+    named = sum(tool in reply for tool, reply in zip(silent["tool"], silent["reply"], strict=True))
+    return say(
+        "With the largest catalogue loaded, **{silent} of {all} replies held no call** that an agent could run, "
+        "and {named} of those named the right tool in their text. Counting these too would give {lenient:.0%}.",
+        silent=len(silent),
+        all=len(loaded),
+        named=named,
+        lenient=((loaded["outcome"] == "correct").sum() + named) / len(loaded),
+    )
 
 
 def mistakes(rows: pd.DataFrame) -> tuple[Shown, Shown | None]:
@@ -116,8 +133,9 @@ def mistakes(rows: pd.DataFrame) -> tuple[Shown, Shown | None]:
     wrong = wrong.assign(called=wrong["message"].map(tool_choice.first_call))
     favourites = wrong["called"].value_counts()
     return say(
-        "With the largest catalogue loaded, {wrong} calls went to a wrong tool, "
-        "{most} of them to `{name}`. {origin}.",
+        "With the largest catalogue loaded, {wrong} calls went to a wrong tool"
+        + (", {most} of them to `{name}`" if favourites.iloc[0] > 1 else "")
+        + ". {origin}.",
         wrong=len(wrong),
         most=favourites.iloc[0],
         name=favourites.index[0],

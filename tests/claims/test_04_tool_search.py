@@ -56,9 +56,30 @@ def test_wording_matters_more_than_size(lesson):
 
 
 def test_the_recorded_choices(lesson):
-    assert "among 60 similar tools against 5 is 24 points lower (95% interval 4 to 44" in lesson.output
-    assert "is 30 points higher (95% interval 9 to 48; 37 requests)" in lesson.output
-    assert "scores 42%: failed" in lesson.output
+    called = [
+        [block.name for block in reply.content if block.type == "tool_use"] for reply in lesson.rows.message
+    ]
+    right = lesson.rows[[names[:1] == [tool] for names, tool in zip(called, lesson.rows.tool, strict=True)]]
+    assert list(right.query("outcome != 'truncated'").groupby(["arm", "size"]).size()) == [
+        50,
+        47,
+        45,
+        27,
+        38,
+        38,
+        36,
+        35,
+    ]
+    assert "among 60 similar tools against 5 is 45 points lower (95% interval 28 to 60; 49" in lesson.output
+    assert "not clearly different (anything from 2 points lower to 29 higher; 49 requests)" in lesson.output
+    assert "19 of 49 replies held no call" in lesson.output and "16 of those named the right" in lesson.output
+    assert lesson.output.count(": passed") == 2
+
+
+def test_the_searched_model_was_offered_what_the_search_found(lesson):
+    cases = tool_choice.cases(lesson.similar_sizes, lesson.groups, ["similar"])
+    found = tool_choice.retrieval(cases)["outcome"] == "correct"
+    assert list(lesson.rows["offered"]) == tool_choice.seen(lesson.rows) == [True] * len(cases) + list(found)
 
 
 def test_the_published_trials_give_their_authors_figures(lesson):

@@ -16,6 +16,7 @@ README = (PACKAGE.parent / "README.md").read_text(encoding="utf-8")
         ("02", "25 of the 40 longest replies", "25 of 40 replies were cut off"),
         ("03", "50-turn conversation by 88%", "88% by turn 50"),
         ("04", "89% of the definition tokens", "89% of the definition tokens"),
+        ("04", "45 points less often than among 5 (28 to 60)", "45 points lower (95% interval 28 to 60"),
         ("05", "40 points more often than vague ones (8 to 72)", "40 points higher (95% interval 8 to 72"),
         ("07", "51 points of recall (37 to 63)", "51 points lower (95% interval 37 to 63"),
         ("07", "within 7 points", "anything from 7 points lower to 7 higher"),
