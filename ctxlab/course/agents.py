@@ -241,8 +241,8 @@ def verdicts(rows: pd.DataFrame) -> tuple[Shown, ...]:
     checks = gates(rows[rows["calls"] == rows["round"]], easiest=first[first["kind"] == "plain"])
     sentences = (
         say(
-            "The verifier **{name}** fixed {fixed} of the drafts and broke {broken}, for {times:.1f} times the "
-            "tokens. Against none, its accuracy is {words}.",
+            "The verifier **{name}** fixed {fixed} of the drafts and broke {broken}, for {times:.1f} times "
+            "the tokens. Against none, its accuracy is {words}.",
             name=name,
             fixed=((outcomes[baseline] == "wrong") & (outcomes[name] == "correct")).sum(),
             broken=((outcomes[baseline] == "correct") & (outcomes[name] == "wrong")).sum(),

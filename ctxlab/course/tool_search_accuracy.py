@@ -117,8 +117,9 @@ def missing_calls(rows: pd.DataFrame) -> Shown:
         return say("With the largest catalogue loaded, every finished reply held a call.")
     named = sum(tool in reply for tool, reply in zip(silent["tool"], silent["reply"], strict=True))
     return say(
-        "With the largest catalogue loaded, **{silent} of {all} replies held no call** that an agent could run, "
-        "and {named} of those named the right tool in their text. Counting these too would give {lenient:.0%}.",
+        "With the largest catalogue loaded, **{silent} of {all} replies held no call** that an agent could "
+        "run, and {named} of those named the right tool in their text. Counting these would give "
+        "{lenient:.0%}.",
         silent=len(silent),
         all=len(loaded),
         named=named,
