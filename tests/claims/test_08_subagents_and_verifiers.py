@@ -55,8 +55,8 @@ def test_the_parent_on_screen_delegates_and_finishes_with_the_right_depot(lesson
 
 def test_the_recorded_handoffs_against_a_count_of_the_replies(lesson):
     def names_only_the_depot(row):
-        case = lesson.cases[row.case]
-        return [depot for depot in case.depots.values() if depot in row.reply] == [case.depots[case.city]]
+        case, numbers = lesson.cases[row.case], re.findall(r"\d+", row.reply)
+        return [depot for depot in case.depots.values() if depot in numbers] == [case.depots[case.city]]
 
     finished = lesson.handoffs[[reply.stop_reason == "end_turn" for reply in lesson.handoffs["message"]]]
     right = finished[finished.apply(names_only_the_depot, axis=1)]["way"].value_counts().to_dict()
