@@ -102,7 +102,7 @@ def test_a_lesson_runs_live_and_keeps_what_it_paid_for(lesson, server, tmp_path)
 @pytest.mark.parametrize(
     ("number", "sizes", "typed", "low", "high"),
     [
-        ("07", {"histories": "1"}, "12 before any thinking", 0.9 * 12 / 3, 1.1 * 12 / 3),
+        ("07", {"histories": "1"}, "17 before any thinking", 0.9 * 17 / 8, 1.1 * 17 / 8),
         ("08", {"case_count": "40", "order_count": "60"}, "1 before any thinking", 0.1, 1),
     ],
 )
