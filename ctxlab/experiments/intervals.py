@@ -10,11 +10,13 @@ from scipy.special import bdtr, ndtr, ndtri, stdtr, stdtrit  # A quarter of the 
 
 from ctxlab.experiments.scoring import OUTCOMES, SCORED, as_outcome
 
+type Columns = str | list[str]
+
 _LEVEL = 0.05
 _Z = float(ndtri(1 - _LEVEL / 2))
 
 
-def accuracy(rows: pd.DataFrame, by: str | list[str], cluster: str | None = None) -> pd.DataFrame:
+def accuracy(rows: pd.DataFrame, by: Columns, cluster: Columns | None = None) -> pd.DataFrame:
     """The share correct for each value of `by`, with its 95% Wilson interval.
 
         accuracy(sweep(client, trials), "length", cluster="document")
@@ -31,8 +33,7 @@ def accuracy(rows: pd.DataFrame, by: str | list[str], cluster: str | None = None
     for values, group in rows.groupby(by, sort=False, dropna=False, observed=True):
         scored = group[group["outcome"].isin(SCORED)]
         right = scored["outcome"] == "correct"
-        clusters = scored[cluster].to_numpy() if cluster else np.zeros(len(scored))
-        counts = right.groupby(clusters, dropna=False).agg(["sum", "size"])
+        counts = right.groupby(_clusters(scored, cluster)).agg(["sum", "size"])
         low, high = interval(counts["sum"].tolist(), counts["size"].tolist())
         tally = group["outcome"].value_counts()
         table.append(
@@ -46,7 +47,7 @@ def accuracy(rows: pd.DataFrame, by: str | list[str], cluster: str | None = None
 
 
 def paired(
-    rows: pd.DataFrame, arm: str, *, on: str | list[str], baseline: Hashable, cluster: str | None = None
+    rows: pd.DataFrame, arm: str, *, on: Columns, baseline: Hashable, cluster: Columns | None = None
 ) -> pd.DataFrame:
     """How much better each arm does than the baseline, on the items that both answered.
 
@@ -81,7 +82,7 @@ def paired(
         if both.empty:
             raise ValueError(f"{name!r} and {baseline!r} have no item in common, going by {item}.")
         both = both.assign(change=both["outcome"] - both["outcome_before"]).dropna(subset="change")
-        result = _difference(both["change"], both[cluster] if cluster else None)
+        result = _difference(both["change"], _clusters(both, cluster))
         table.append({arm: name} | result | _origin(rows[rows[arm].isin([name, baseline])], but=[arm]))
     return (
         pd.DataFrame(table) if table else pd.DataFrame(columns=[arm, "n", "difference", "low", "high", "p"])
@@ -106,7 +107,7 @@ def interval(correct: Sequence[int], asked: Sequence[int]) -> tuple[float, float
     return max(0.0, min(share, centre - half)), min(1.0, max(share, centre + half))
 
 
-def _difference(changes: pd.Series, clusters: pd.Series | None) -> dict[str, float]:
+def _difference(changes: pd.Series, clusters: np.ndarray) -> dict[str, float]:
     """Take items as independent, then as clusters, and keep the more cautious of the two answers."""
     n, mean = len(changes), float(changes.mean())
     if not n:
@@ -121,15 +122,21 @@ def _difference(changes: pd.Series, clusters: pd.Series | None) -> dict[str, flo
     else:
         p = 2 * float(ndtr(-abs(centre) / error))
 
-    if clusters is not None:
-        groups = changes.groupby(clusters, dropna=False, observed=True)
-        if error := _error_between(groups.sum().tolist(), groups.size().tolist()):
-            half = _student_t(groups.ngroups) * error
-            low, high = min(low, mean - half), max(high, mean + half)
-            p = max(p, 2 * float(stdtr(groups.ngroups - 1, -abs(mean) / error)))
+    groups = changes.groupby(clusters)
+    if error := _error_between(groups.sum().tolist(), groups.size().tolist()):
+        half = _student_t(groups.ngroups) * error
+        low, high = min(low, mean - half), max(high, mean + half)
+        p = max(p, 2 * float(stdtr(groups.ngroups - 1, -abs(mean) / error)))
     if p > _LEVEL:  # At the margin the exact test is the stricter, and the two must not disagree.
         low, high = min(low, 0), max(high, 0)
     return {"n": n, "difference": mean, "low": max(low, -1.0), "high": min(high, 1.0), "p": min(p, 1.0)}
+
+
+def _clusters(rows: pd.DataFrame, cluster: Columns | None) -> np.ndarray:
+    """A number for each row, the same for those that share a cluster."""
+    if not cluster:
+        return np.zeros(len(rows))
+    return rows.groupby(cluster, dropna=False, observed=True).ngroup().to_numpy()
 
 
 def _error_between(sums: Sequence[float], sizes: Sequence[int]) -> float:

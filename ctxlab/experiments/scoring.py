@@ -23,28 +23,42 @@ _NUMBER_WORDS = "zero one two three four five six seven eight nine ten eleven tw
 # put no space after a word, so theirs do not.
 _JOINS = r"[^\W_\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]"
 
+_UNITS = "ms|s|min|h|mg|g|kg|mm|cm|km|kb|mb|gb|tb|px|x"  # No "k" or "m", which may multiply.
+
 _DECLINES = re.compile(
-    r"\b(unknown|no (information|mention|record|entry)|please (tell|provide|specify|clarify)|"
-    r"need (to know|more)|(unable|no way) to)\b|(\b(not|cannot|never)|n't) (be )?"
+    r"\b(unknown|no (information|mention|record|entry|one|such)|nobody|please (tell|provide|specify|clarify)|"
+    r"need (to know|more)|(unable|no way) to|depends on (which|what|who|where)|"
+    r"i (do not|don't) (have|see|recall|remember))\b|(\b(not|cannot|never)|n't) (be )?"
     r"(know|known|say|tell|find|determined?|stated?|mention|mentioned|give|given|list|listed|provided?|"
-    r"specify|specified|contain|found|available|sure|in the)\b"
+    r"specify|specified|contain|included?|found|available|sure|in the)\b"
 )
-_ASKS_BACK = re.compile(r"\?\W*$|\byour?\b[^.!\n]*\?")
+_ASKS_BACK = re.compile(r"\?\W*$|\byour?\b[^.!\n]*\?|^\W*which \w+\?")
 _EXPLAINS = re.compile(r"\b(only|others?|else|different)\b")
 _GUESSES = re.compile(r"\b(maybe|perhaps|probably|possibly|likely|guess|might|could be)\b")
-# Words just before a value that deny it, and words that put it in the past.
+# Words just before or after a value that deny it, and words that put it in the past.
 _DENIED = re.compile(r"(\bnot|n't|\bno longer|\binstead of|\brather than)( (in|an?|the|on|at))?\W*$")
+_THEN_DENIED = re.compile(r"[*_`\"']* (is|was)( not|n't| no longer) (the|it|right|correct|current)\b")
 _FORMER = re.compile(
     r"\b((changed?|moved|updated|switched|went|up|down)( \w+){0,3} from|was|were|used to( \w+){1,2}|"
-    r"replac(ing|es)|(previous(ly)?|formerly|earlier|old|original(ly)?)( \w+){0,3})\W*$"
+    r"(replac|supersed)(ing|es|ed)|(started|began) (as|at)|"
+    r"(previous(ly)?|formerly|earlier|old|original(ly)?|initial(ly)?)( \w+){0,3})\W*$"
 )
-_IN_A_QUESTION = re.compile(r"([^.!?;—。\n]|\.\w)*\?")
-_LISTED = re.compile(r"(\W|\d\.|\b(and|nor)\b|[とや和或])*|.*(\bor\b|または|或者).*", re.DOTALL)
+_THEN_FORMER = re.compile(
+    r"[*_`\"' ]*(→|->|(is|was|has been) (the (old|previous|former|earlier|original)|"
+    r"(replaced|superseded) (by|with)|changed to)\b)"
+)
+# A value is not asked about if the question only begins after it: "4821, do you need anything else?"
+_IN_A_QUESTION = re.compile(r"((?!, (do|would|can|shall|is) (you|i|there)\b)[^.!?;—。\n]|\.\w)*\?")
+_LISTED = re.compile(r"([^\w→>]|\d\.|\b(and|nor)\b|[とやか和或])*|.*(\bor\b|または|或者).*", re.DOTALL)
+_ASIDE, _GOES_ON = re.compile(r"[*_`]*(, | \()[*_`]*"), re.compile(r"[*_`),]* \w")
+_NUMBER = r"\d+(?:[.,]\d+)*"
+_NUMBERS_TO_CHOOSE_FROM = re.compile(rf"(?<![\d.,])(?:{_NUMBER},? ){{1,20}}or {_NUMBER}")
 
 
 class _Mention(NamedTuple):
     value: Value
     start: int
+    end: int
     stance: str  # "claimed", "former", "denied" or "asked".
     listed: bool  # Whether it goes on a list that the mention before it is in.
 
@@ -103,9 +117,19 @@ def score_value(
     if any(m.value != answer and m.value in rivals for m in claims):
         return "wrong"
     if any(m.value == answer for m in claims):
-        guesses = any(b.listed and (a.value == answer) != (b.value == answer) for a, b in pairwise(claims))
-        return "wrong" if guesses else "correct"
+        return "wrong" if _is_one_of_several(text, answer, claims) else "correct"
     return "abstained" if abstains or not text.strip() else "wrong"
+
+
+def _is_one_of_several(text: str, answer: Value, claims: list[_Mention]) -> bool:
+    if any(_whole(answer).search(numbers) for numbers in _NUMBERS_TO_CHOOSE_FROM.findall(text)):
+        return True
+    pairs = [(a, b) for a, b in pairwise(claims) if b.listed]
+    if len(pairs) == 1:
+        first, second = pairs[0]
+        if _ASIDE.fullmatch(text, first.end, second.start) and _GOES_ON.match(text, second.end):
+            return False  # "In Leeds, Priya approves refunds" is a sentence.
+    return any((a.value == answer) != (b.value == answer) for a, b in pairs)
 
 
 def _mentions(text: str, values: list[Value]) -> list[_Mention]:
@@ -118,13 +142,17 @@ def _mentions(text: str, values: list[Value]) -> list[_Mention]:
             continue
         before = text[end : match.start()]
         listed = bool(found and _LISTED.fullmatch(before))
-        if listed:
+        if _THEN_FORMER.match(text, match.end()):
+            stance = "former"
+        elif _THEN_DENIED.match(text, match.end()):
+            stance = "denied"
+        elif listed:
             stance = found[-1].stance
         elif _IN_A_QUESTION.match(text, match.end()):
             stance = "asked"
         else:
             stance = "denied" if _DENIED.search(before) else "former" if _FORMER.search(before) else "claimed"
-        found.append(_Mention(value, match.start(), stance, listed))
+        found.append(_Mention(value, match.start(), match.end(), stance, listed))
         end = match.end()
     return found
 
@@ -140,7 +168,7 @@ def _whole(value: Value) -> re.Pattern[str]:
     else:
         number = Decimal(str(value)).normalize()
         spellings = re.escape(f"{number:,f}").replace(",", ",?") + (r"0*" if number % 1 else r"(\.0+)?")
-        spellings = rf"(?<!\W-)(?<!^-){spellings}"
+        spellings = rf"(?<!\W-)(?<!^-){spellings}" + ("" if isinstance(value, str) else f"({_UNITS})?")
         if value in range(len(_NUMBER_WORDS)):
             spellings += f"|{_NUMBER_WORDS[int(value)]}"
     return re.compile(rf"(?<!{_JOINS})(?<!\d[.,])({spellings})(?!{_JOINS}|[.,]\d)")

@@ -22,7 +22,8 @@ def difference(row: Any, items: str = "questions") -> str:
         ends = f"{low:.0f} points lower to {high:.0f} higher"
         if not (round(low) and round(high)):
             ends = f"no change to {max(low, high):.0f} points {'lower' if low > high else 'higher'}"
-        return f"not clearly different (anything from {ends}; {count})"
+        measured = f"{round(row['difference'] * 100):+}".replace("-", "−") if round(size) else "0"
+        return f"not clearly different (measured {measured}, but anything from {ends}; {count})"
     direction = "higher" if row["difference"] > 0 else "lower"
     return (
         f"{size:.0f} points {direction} (95% interval {min(low, high):.0f} to {max(low, high):.0f}; {count})"
