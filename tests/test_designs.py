@@ -3,7 +3,7 @@
 import json
 
 import ctxlab
-from ctxlab.course.rot_costs import remedy_trials
+from ctxlab.course.rot.costs import remedy_trials
 from ctxlab.experiments import rot
 from ctxlab.paths import SHIPPED_RECORDINGS
 from ctxlab.sources.recordings import Recordings

@@ -13,7 +13,7 @@ from loopback import message
 import ctxlab
 from ctxlab import views
 from ctxlab.course import evidence, rot, skills, tool_search
-from ctxlab.course.rot_costs import remedy_trials
+from ctxlab.course.rot.costs import remedy_trials
 from ctxlab.experiments import triggers
 from ctxlab.views.results import Shown, parts_of
 

@@ -55,6 +55,14 @@ def test_equal_clusters_give_the_t_test_of_their_means():
     assert (row.low, row.high, row.p) == pytest.approx((*expected.confidence_interval(), expected.pvalue))
 
 
+def test_a_cluster_may_be_named_by_several_columns():
+    after = [number < gain for gain in (9, 1, 8, 0, 7, 2) for number in range(10)]
+    document = np.repeat(range(6), 10)
+    rows = table([False] * 60, after, document=document, book=document // 2, page=document % 2)
+    assert compare(rows, cluster=["book", "page"]) == pytest.approx(compare(rows, cluster="document"))
+    assert accuracy(rows, "arm", ["book", "page"]).equals(accuracy(rows, "arm", "document"))
+
+
 def test_an_unscored_reply_drops_its_pair_and_repeats_are_one_item():
     rows = table(["wrong", "correct", "error"], ["correct", "truncated", "correct"])
     assert (compare(rows).n, compare(rows).difference) == (1, 1)

@@ -6,7 +6,7 @@ import sys
 
 import pandas as pd
 import pytest
-from executed import figures_in, try_the_ends
+from executed import try_the_ends
 from IPython.core.interactiveshell import InteractiveShell
 from matplotlib.figure import Figure
 from traitlets.config import Config
@@ -228,7 +228,10 @@ def test_a_paired_difference_in_words_and_as_a_figure():
     ).assign(source="recorded", model="invented")
     clear, null = (views.difference(row) for _, row in table.iterrows())
     assert clear == "45 points lower (95% interval 30 to 60; 80 questions)"
-    assert null.startswith("not clearly different") and figures_in(null) == [8, 12, 80]
+    assert (
+        null
+        == "not clearly different (measured +2, but anything from 8 points lower to 12 higher; 80 questions)"
+    )
     one_sided = views.difference({"n": 59, "difference": 0.08, "low": 0, "high": 0.16})
     assert "anything from no change to 16 points higher" in one_sided
     made = views.difference_figure(table, "short")

@@ -16,9 +16,9 @@ from ctxlab.course.evidence import key_in as key_in
 from ctxlab.course.exercise import CLAUDE, Exercise, usd
 from ctxlab.experiments.delegation import OWN_PROMPT, PARENT_TURNS, Case, Job
 from ctxlab.experiments.intervals import accuracy, paired
-from ctxlab.experiments.scoring import SCORED
+from ctxlab.experiments.scoring import SCORED, declines
 from ctxlab.experiments.settings import settings as settings
-from ctxlab.experiments.verifiers import Order
+from ctxlab.experiments.verifiers import Order, parse
 from ctxlab.views import style
 from ctxlab.views.differences import difference
 from ctxlab.views.results import Shown, code, say, table
@@ -186,11 +186,13 @@ def handoff(rows: pd.DataFrame, cases: Sequence[Case]) -> tuple[Any, ...]:
         inline=against("inline", "fact included"),
     )
     blind = rows[(rows["way"] == "fact left out") & rows["outcome"].isin(SCORED)].to_dict("records")
-    named = sum(any(depot in row["reply"] for depot in cases[row["case"]].depots.values()) for row in blind)
+    flagged = sum(declines(row["reply"]) for row in blind)
     guessed = say(
-        "Not knowing the city, **{named} of {all}** replies still named a depot, as an answer or an example.",
-        named=named,
+        "Not knowing the city, **{flagged} of {all}** replies said that they could not tell, and {guessed} "
+        "answered anyway.",
+        flagged=flagged,
         all=len(blind),
+        guessed=len(blind) - flagged,
     )
     own = rows[rows["way"] == OWN_PROMPT].to_dict("records")
     stops = [getattr(row["message"], "stop_reason", None) for row in own]
@@ -256,6 +258,13 @@ def verdicts(rows: pd.DataFrame) -> tuple[Shown, ...]:
     return *sentences, checks
 
 
+def by_kind(rows: pd.DataFrame) -> Shown:
+    """Right drafts after the last round, by what the order needed converting."""
+    scores = accuracy(_last_round(rows), ["kind", "verifier"]).set_index(["kind", "verifier"])
+    counts = scores["correct"].astype(str) + " of " + scores["n"].astype(str)
+    return table(counts.unstack(sort=False).rename_axis(index="order", columns=None))
+
+
 def slipped_through(rows: pd.DataFrame, orders: Sequence[Order]) -> tuple[Shown, str | None]:
     """The drafts that are still wrong under the schema, and two that it accepts."""
     wrong = _last_round(rows).query("verifier == 'schema' and outcome == 'wrong'")
@@ -268,8 +277,18 @@ def slipped_through(rows: pd.DataFrame, orders: Sequence[Order]) -> tuple[Shown,
         flagged=len(wrong) - len(slipped),
         slipped=len(slipped),
     )
-    examples = [f"{orders[row['task']].text}\n{' '.join(row['draft'].split())}" for row in slipped[:2]]
+    examples = (_mistakes(orders[row["task"]], parse(row["draft"])) for row in slipped[:2])
     return sentence, "\n\n".join(examples) or None
+
+
+def _mistakes(order: Order, draft: dict[str, Any]) -> str:
+    wanted = order.answer
+    faults = (
+        f"  {key} is {draft.get(key, 'missing')}, and should be {wanted.get(key, 'left out')}"
+        for key in wanted | draft
+        if draft.get(key) != wanted.get(key)
+    )
+    return "\n".join([order.text, *faults])
 
 
 SPARED = 80_000 - 600

@@ -6,8 +6,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
-from ctxlab.accounting import models
-from ctxlab.accounting.session import described, usd_in_traffic
+from ctxlab.accounting.session import Turn, described, run_session, usd_in_traffic
 from ctxlab.agent.skills import EXAMPLES, Skill, levels, problems, read_skills
 from ctxlab.course.evidence import credit, credited, gates, key_in, percent
 from ctxlab.course.exercise import CLAUDE, Exercise
@@ -57,22 +56,25 @@ def three_ways(
     model: str = CLAUDE,
 ) -> dict[str, float]:
     """The dollars of one task. Other tasks keep the prefix warm, so with none a day it starts cold."""
+    sessions = _sessions(skills, metadata, body, used, steps, model)
+    return {
+        way: usd_in_traffic(turns, tasks_a_day, ttl="5m" if "cached" in way else None)
+        for way, turns in sessions.items()
+    }
 
-    def usd(base: float, loads: int, *, cached: bool) -> float:
+
+def _sessions(
+    skills: int, metadata: float, body: float, used: int, steps: int, model: str
+) -> dict[str, list[Turn]]:
+    def task(base: float, loads: int) -> list[Turn]:
         # Each Skill that is loaded takes one more request, whose tool result is its body.
         results = [round(body)] * loads + [RESULT] * steps
-        turns = described(
+        return described(
             len(results), model, base=SYSTEM + round(base), task=REQUEST, output=OUTPUT, result=results
         )
-        return usd_in_traffic(turns, tasks_a_day, ttl="5m" if cached else None)
 
-    pasted = skills * (metadata + body)
-    bills = (
-        usd(pasted, 0, cached=False),
-        usd(pasted, 0, cached=True),
-        usd(skills * metadata, min(used, skills), cached=True),
-    )
-    return dict(zip(WAYS, bills, strict=True))
+    pasted = task(skills * (metadata + body), 0)
+    return dict(zip(WAYS, (pasted, pasted, task(skills * metadata, min(used, skills))), strict=True))
 
 
 def library_figure(bills: dict[int, dict[str, float]]) -> Figure:
@@ -105,25 +107,32 @@ def advice(
     """What a library costs each way, which to choose, and the code."""
     if skills_used > skills:
         raise ValueError(f"A task cannot use {skills_used:,} Skills of {skills:,}.")
-    bills = three_ways(skills, metadata_tokens, body_tokens, skills_used, steps, tasks_a_day, priced_as)
+    task = skills, metadata_tokens, body_tokens, skills_used, steps
+    _, *cached_ways = _sessions(*task, priced_as).values()
+    pasted_fits, on_demand_fits = (run_session(turns, ttl=None)[-1].fits for turns in cached_ways)
+    if not (pasted_fits or on_demand_fits):
+        raise ValueError(f"This task outgrows the window of {priced_as} either way. See lesson 07.")
+    bills = three_ways(*task, tasks_a_day, priced_as)
     pasted = skills * (metadata_tokens + body_tokens)
     tokens = [pasted, pasted, skills * metadata_tokens + skills_used * body_tokens]
     ways = pd.DataFrame(
         {"Skill tokens in context": [round(count) for count in tokens], "a task": bills.values()}, WAYS
     )
     ways["30 days"] = ways["a task"] * 30 * tasks_a_day
-    fits = SYSTEM + pasted + steps * (OUTPUT + RESULT) <= models.model(priced_as).window
     cached, on_demand = ways["30 days"].iloc[1:]
-    is_pasting = fits and cached < on_demand
+    is_pasting = pasted_fits and (cached < on_demand or not on_demand_fits)
     sentence = say(
-        "**{choice}.** In 30 days these tasks cost **{on_demand:$}** with Skills on demand, and "
+        "**{choice}.** In 30 days these tasks cost **{on_demand:$}** with Skills on demand{too_long}, and "
         "**{cached:$}** with all of them pasted and cached{warning}.\n\n"
         "Simulated, with a {system:,}-token system prompt, "
         "steps that write {output} tokens and get {result} back, and tasks at random times.",
-        choice="Pasting is cheaper" if is_pasting else "Load them on demand",
+        choice=("Pasting is cheaper" if on_demand_fits else "Paste them")
+        if is_pasting
+        else "Load them on demand",
         on_demand=on_demand,
         cached=cached,
-        warning="" if fits else ", which would outgrow the window",
+        too_long="" if on_demand_fits else ", which would outgrow the window",
+        warning="" if pasted_fits else ", which would outgrow the window",
         system=SYSTEM,
         output=OUTPUT,
         result=RESULT,
@@ -171,7 +180,7 @@ def trigger_figure(rows: pd.DataFrame) -> Figure:
     return style.finish(made, title, caption)
 
 
-def verdict(rows: pd.DataFrame, loading: pd.DataFrame, declining: pd.DataFrame) -> tuple[Shown, Shown, Shown]:
+def verdict(rows: pd.DataFrame, loading: pd.DataFrame, declining: pd.DataFrame) -> tuple[Shown, ...]:
     """`loading` and `declining` are `paired` against the vague style, where a Skill is needed and is not."""
     loads, declines = (
         {str(row["style"]): difference(row, "requests") for _, row in changes.iterrows()}
@@ -188,6 +197,11 @@ def verdict(rows: pd.DataFrame, loading: pd.DataFrame, declining: pd.DataFrame) 
             "With broad ones it is **{broad}**.",
             **declines,
         ),
+        say(
+            "In counts, broad descriptions fired on {false[wrong]:.0f} of the {false[n]:.0f} requests that "
+            "needed nothing, and missed {missed[wrong]:.0f} of the {missed[n]:.0f} that needed a Skill.",
+            **{str(name): row for name, row in mistake_rates(rows).xs("broad", level=1).iterrows()},
+        ),
         gates(rows, easiest=rows[rows["style"] == "precise"]),
     )
 
@@ -199,7 +213,7 @@ def mistakes(rows: pd.DataFrame, descriptions: str, mistake: str) -> tuple[Shown
     is_wrong = scored["outcome"] == "wrong"
     counts = [f"{wrong.sum()} of {len(wrong)} ({kind})" for kind, wrong in is_wrong.groupby(scored["kind"])]
     sentence = say(
-        "Wrong: {counts}. {origin}.",
+        "Wrong: {counts}. {origin}." + " Here are the first eight." * bool(is_wrong.sum() > 8),
         counts=", ".join(counts) or "no request was answered",
         origin=style.origin(asked),
     )
@@ -210,19 +224,14 @@ def on_claude() -> tuple[Figure, Shown, Shown]:
     trials = study("skill_triggers")
     loaded = accuracy(trials.rows, "description").set_index("description")["accuracy"]
     changes = paired(trials.rows, "description", on="item", baseline="passive")
-    title = (
-        f"Claude loaded a Skill {loaded['passive']:.0%} of the time with passive descriptions, "
-        f"{loaded['expanded']:.0%} with expanded ones and {loaded['directive']:.0%} with directive ones"
-    )
     sentence = say(
+        "Claude loaded a Skill {passive:.0%} of the time with passive descriptions, {expanded:.0%} with "
+        "expanded ones and {directive:.0%} with directive ones. "
         "Request by request, directive against passive is **{change}**.",
+        **{str(name): share for name, share in loaded.items()},
         change=difference(changes.set_index("description").loc["directive"], "requests"),
     )
-    return (
-        difference_figure(credited(changes, trials), "passive descriptions", title),
-        sentence,
-        credit(trials),
-    )
+    return difference_figure(credited(changes, trials), "passive descriptions"), sentence, credit(trials)
 
 
 tokens_in_context = Exercise(

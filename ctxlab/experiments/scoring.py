@@ -91,6 +91,11 @@ def mentions(text: str, value: Value) -> bool:
     return bool(_whole(value).search(_plain(text)))
 
 
+def declines(text: str) -> bool:
+    """Whether a reply says that it cannot tell, or asks back, whatever else it goes on to say."""
+    return bool(_DECLINES.search(plain := _plain(text)) or _ASKS_BACK.search(plain))
+
+
 def score_value(
     text: str, answer: Value | None, rivals: Collection[Value] = (), others: Collection[Value] = ()
 ) -> Outcome:
@@ -107,11 +112,10 @@ def score_value(
     claims = [m for m in found if m.stance == "claimed"]
     if not any(m.value in candidates for m in claims):  # "It was 4821" is an answer if no later one follows.
         claims = [m for m in found if m.stance in ("claimed", "former")]
-    declines = _DECLINES.search(text)
-    abstains = bool(declines or _ASKS_BACK.search(text)) and not claims
+    abstains = declines(text) and not claims
     if answer is None:
         # Having declined, a reply may go on to say what the notes do hold.
-        if declines and claims and declines.start() < claims[0].start:
+        if claims and _DECLINES.search(text, 0, claims[0].start):
             abstains = bool(_EXPLAINS.search(text)) and not _GUESSES.search(text)
         return "correct" if abstains else "wrong" if text.strip() else "abstained"
     if any(m.value != answer and m.value in rivals for m in claims):

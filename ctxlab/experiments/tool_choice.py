@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -159,6 +160,15 @@ def score(tool: str, message: Any) -> Outcome:
     # A search that the service could not run says nothing about the model.
     failures = {getattr(result, "error_code", None) for result in _search_results(message)}
     return "error" if failures & {"unavailable", "too_many_requests"} else "abstained"
+
+
+def counting_text(rows: pd.DataFrame) -> pd.DataFrame:
+    """A sweep's rows, with a reply that made no call counted right if it wrote the right one out as JSON."""
+    written = [
+        outcome == "abstained" and bool(re.search(rf'"name":\s*"{re.escape(tool)}"', reply))
+        for outcome, tool, reply in zip(rows["outcome"], rows["tool"], rows["reply"], strict=True)
+    ]
+    return rows.assign(outcome=rows["outcome"].mask(pd.Series(written, rows.index), "correct"))
 
 
 def well_formed(rows: pd.DataFrame) -> list[bool]:

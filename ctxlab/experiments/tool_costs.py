@@ -9,7 +9,7 @@ from typing import Literal
 import pandas as pd
 
 from ctxlab.accounting import models
-from ctxlab.accounting.session import described, run_session, total_usd
+from ctxlab.accounting.session import Row, described, run_session, total_usd
 from ctxlab.accounting.tokens import FRAMING, Uncountable, tool_tokens
 from ctxlab.agent.catalogue import EXAMPLE, Catalogue
 from ctxlab.agent.tool_search import RESULTS, server_search
@@ -76,16 +76,9 @@ def compare(
     `tokens_saved` and `usd_saved` are what search saves. The columns that end in `_share` give the same as a
     share of the figure with everything loaded.
     """
-    if cache not in CACHE_STATES:
-        raise ValueError(f"cache must be one of {', '.join(CACHE_STATES)}, not {cache!r}.")
-    if tools < 1 or tokens_each <= 0:
-        raise ValueError("The catalogue needs at least one tool, of at least one token.")
-    found = [
-        round(max(0, min(RESULTS, tools - RESULTS * earlier)) * tokens_each)
-        for earlier in range(task.searches)
-    ]
-    loaded, overhead = round(tools * tokens_each), search_overhead(model)
-    loaded_usd, searched_usd = _usd(loaded, [], model, cache, task), _usd(overhead, found, model, cache, task)
+    loaded, overhead, found = _definitions(tools, tokens_each, model, task)
+    loaded_usd = total_usd(_session(loaded, [], model, cache, task))
+    searched_usd = total_usd(_session(overhead, found, model, cache, task))
     return {
         "tools": tools,
         "loaded_tokens": loaded,
@@ -99,6 +92,14 @@ def compare(
     }
 
 
+def fits(tools: int, tokens_each: float, model: str, task: Task = TASK) -> tuple[bool, bool]:
+    """Whether the task ends inside the window with every tool loaded, and with search."""
+    loaded, overhead, found = _definitions(tools, tokens_each, model, task)
+    return _session(loaded, [], model, "off", task)[-1].fits, _session(overhead, found, model, "off", task)[
+        -1
+    ].fits
+
+
 def break_even(tokens_each: float, model: str, cache: CacheState, task: Task = TASK) -> int | None:
     """The fewest tools at which search is cheaper, or None if that is more than the window holds."""
     counts = range(1, int(models.model(model).window / max(tokens_each, 1)) + 1)
@@ -108,8 +109,21 @@ def break_even(tokens_each: float, model: str, cache: CacheState, task: Task = T
     return counts[place] if place < len(counts) else None
 
 
-def _usd(definitions: int, found: list[int], model: str, cache: CacheState, task: Task) -> float:
+def _definitions(tools: int, tokens_each: float, model: str, task: Task) -> tuple[int, int, list[int]]:
+    """The tokens of the whole catalogue, of the search tool, and of what each search loads."""
+    if tools < 1 or tokens_each <= 0:
+        raise ValueError("The catalogue needs at least one tool, of at least one token.")
+    found = [
+        round(max(0, min(RESULTS, tools - RESULTS * earlier)) * tokens_each)
+        for earlier in range(task.searches)
+    ]
+    return round(tools * tokens_each), search_overhead(model), found
+
+
+def _session(definitions: int, found: list[int], model: str, cache: CacheState, task: Task) -> list[Row]:
     """A search is one more pass over the prompt, after which the definitions that it found stay in it."""
+    if cache not in CACHE_STATES:
+        raise ValueError(f"cache must be one of {', '.join(CACHE_STATES)}, not {cache!r}.")
     steps = []
     for step in range(task.steps):
         due = [tokens for number, tokens in enumerate(found) if number * task.steps // len(found) == step]
@@ -119,4 +133,4 @@ def _usd(definitions: int, found: list[int], model: str, cache: CacheState, task
     turns = described(
         len(steps), model, base=base, task=task.request, output=outputs, result=results, warm=cache == "warm"
     )
-    return total_usd(run_session(turns, ttl=None if cache == "off" else "5m"))
+    return run_session(turns, ttl=None if cache == "off" else "5m")

@@ -1,3 +1,7 @@
+import json
+import re
+from contextlib import suppress
+
 import pytest
 from executed import figures_in
 
@@ -71,9 +75,34 @@ def test_the_recorded_choices(lesson):
         35,
     ]
     assert "among 60 similar tools against 5 is 45 points lower (95% interval 28 to 60; 49" in lesson.output
-    assert "not clearly different (anything from 2 points lower to 29 higher; 49 requests)" in lesson.output
-    assert "19 of 49 replies held no call" in lesson.output and "16 of those named the right" in lesson.output
+    assert "Among 5, searched against all loaded is 24 points lower" in lesson.output
+    assert "(measured +14, but anything from 2 points lower to 29 higher; 49 requests)" in lesson.output
     assert lesson.output.count(": passed") == 2
+
+
+def test_most_of_the_fall_is_calls_written_as_text(lesson):
+    def names_in_json(reply):
+        for brace in re.finditer("{", reply):
+            with suppress(ValueError):
+                yield json.JSONDecoder().raw_decode(reply, brace.start())[0].get("name")
+
+    silent = lesson.rows.query("size == 60 and arm == 'all loaded' and outcome == 'abstained'")
+    written = sum(row.tool in names_in_json(row.reply) for row in silent.itertuples())
+    assert f"{len(silent)} of 49 replies held no call" in lesson.output
+    assert f"{written} of those wrote the right call as plain text" in lesson.output
+    assert f"against 5 is {(49 - 27 - written) / 0.49:.0f} points lower" in lesson.output
+    assert "Among 60, searched against all loaded is 18 points lower" in lesson.output
+
+
+def test_a_way_that_outgrows_the_window_is_never_advised():
+    def advice(tools, steps):
+        return tool_search.advice(tools, 400, steps, 2, 100, "warm", "claude-haiku-4-5")
+
+    # 100 steps add 180,000 tokens, which leaves room for 10 definitions and not for 100.
+    assert advice(100, 100)[0].text.startswith("With search, this task fits")
+    assert "defer_loading" in advice(100, 100)[1].text
+    with pytest.raises(ValueError, match="outgrows the window"):
+        advice(100, 200)
 
 
 def test_the_searched_model_was_offered_what_the_search_found(lesson):

@@ -45,7 +45,7 @@ def test_the_primary_comparison_and_the_gates(lesson):
 
 def test_the_published_result_is_told_as_a_null_one(lesson):
     assert "85% of the time with passive descriptions" in lesson.output
-    assert "directive against passive is not clearly different (anything from 6 points" in lesson.output
+    assert "directive against passive is not clearly different (measured +13," in lesson.output
     assert "Ivan Seleznov" in lesson.output
 
 
@@ -61,3 +61,13 @@ def test_the_figures_in_the_solutions():
     assert skills.tokens_in_context.expected() == count * metadata + body + printed
     percent, window, tokens = figures_in(skills.listing_budget.working)
     assert window * percent / 100 == tokens == 100 * skills.listing_budget.expected()
+
+
+def test_a_way_that_outgrows_the_window_is_never_advised():
+    def advice(body_tokens, steps):
+        return skills.advice(6, 100, body_tokens, 1, steps, 100, "claude-haiku-4-5")[0].text
+
+    # A step adds 700 tokens, and the window is 200,000.
+    assert advice(30_000, 50).startswith("Load them on demand") and "outgrow" in advice(30_000, 50)
+    with pytest.raises(ValueError, match="outgrows the window"):
+        advice(2_500, 500)

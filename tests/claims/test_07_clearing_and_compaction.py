@@ -5,7 +5,8 @@ from playwright.sync_api import expect
 
 import ctxlab
 from ctxlab.accounting.models import model
-from ctxlab.course import clearing, forgetting
+from ctxlab.course import clearing
+from ctxlab.course.clearing import forgetting
 from ctxlab.experiments import recall
 from ctxlab.paths import PACKAGE
 
@@ -243,3 +244,10 @@ def test_in_a_browser_the_reader_types_a_session_and_changes_numbers(reader):
     reader.command("notebook:run-all-cells")
     expect(reader.cell("guess.reveal")).not_to_contain_text("Result: It rises")
     assert reader.page.locator("[data-mime-type='application/vnd.jupyter.stderr']").all_inner_texts() == []
+
+
+def test_notes_hold_paths_that_cannot_be_used(lesson):
+    paths = lesson.probes.query("turns == 20 and policy == 'compact + memory' and kind == 'file path'")
+    missed = sum(row.answer not in row.reply for row in paths.itertuples())
+    assert paths["in_context"].all() and missed > len(paths) / 2
+    assert f"0 of 8 {missed} of {len(paths)}" in lesson.output

@@ -76,6 +76,17 @@ def test_the_schema_mends_drafts_that_a_second_look_does_not(lesson):
     assert lesson.output.count(": passed") == 4 and ": failed" not in lesson.output
 
 
+def test_the_schema_mends_one_kind_of_order_and_misses_a_missing_phone(lesson):
+    assert "reference 0 of 15 0 of 15 13 of 15" in lesson.output
+    assert "phone 3 of 15 4 of 15 3 of 15" in lesson.output and "phone is missing" in lesson.output
+
+
+def test_no_subagent_guessed_without_the_city(lesson):
+    replies = lesson.handoffs.query("way == 'fact left out'")["reply"]
+    flagged = replies.str.contains("depends on which city|not specified").sum()
+    assert f"{flagged} of 40 replies said that they could not tell, and 0 answered" in lesson.output
+
+
 def test_leaving_the_fact_out_clearly_costs_accuracy(lesson):
     effect = ctxlab.paired(lesson.handoffs, "way", on="case", baseline="fact included").set_index("way")
     assert effect.at["fact left out", "high"] < 0
@@ -162,12 +173,12 @@ def test_how_the_two_verifiers_are_paid_for(lesson):
 
 
 def test_the_findings_follow_the_run(lesson):
-    """The same cells under other outcomes: every draft is right, and the subagent asks for the city."""
+    """The same cells under other outcomes: every draft is right, and the subagent guesses."""
     perfect = lesson.rounds.assign(outcome="correct")
     assert all("fixed 0 of the drafts" in verdict.text for verdict in agents.verdicts(perfect)[:2])
     assert agents.slipped_through(perfect, lesson.orders)[0].text.startswith("No draft was still wrong")
-    asking = lesson.handoffs.assign(outcome="abstained", reply="Which city?")
-    assert "0 of 40 replies still named a depot" in agents.handoff(asking, lesson.cases)[2].text
+    guessing = lesson.handoffs.assign(outcome="wrong", reply="Depot 123.")
+    assert "and 40 answered anyway" in agents.handoff(guessing, lesson.cases)[2].text
 
 
 def test_the_figures_in_the_solutions(lesson):

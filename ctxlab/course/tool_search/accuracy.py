@@ -1,6 +1,6 @@
 """The second half of lesson 04: whether the search finds the tool, and the model chooses it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import anthropic
@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from ctxlab.agent.catalogue import all_tools, load_catalogue
 from ctxlab.agent.tool_search import ToolIndex
-from ctxlab.course.evidence import credit, credited, gates, listed, percent, span
+from ctxlab.course.evidence import credit, credited, gates, listed, percent, share_right, span
 from ctxlab.experiments import tool_choice
 from ctxlab.experiments.intervals import accuracy, paired
 from ctxlab.experiments.published import study
@@ -63,36 +63,66 @@ def run(
 
 
 def choice(rows: pd.DataFrame) -> tuple[Any, ...]:
-    points = accuracy(rows, ["distractors", "arm", "size"], cluster="tool")
-    similar = rows[rows["distractors"] == "similar"]
-    loaded, fewest, most = similar[similar["arm"] == LOADED], similar["size"].min(), similar["size"].max()
+    loaded = _similar(rows, LOADED)
+    fewest, most = loaded["size"].min(), loaded["size"].max()
     first, last = accuracy(loaded, "size")["accuracy"].iloc[[0, -1]]
     title = (
-        f"With all loaded, the model scores {percent(first)} among {fewest} tools, "
+        f"With all loaded, the right tool is called {percent(first)} of the time among {fewest} tools, "
         f"and {percent(last)} among {most}"
     )
+    drawn, lenient = rows, tool_choice.counting_text(rows[rows["arm"] == LOADED])
+    if not lenient["outcome"].equals(rows["outcome"][lenient.index]):
+        drawn = pd.concat([rows, lenient.assign(arm=f"{LOADED}, counting calls written as text")])
+        title += f" ({percent(share_right(_largest(lenient)))} counting calls written as text)"
+    points = accuracy(drawn, ["distractors", "arm", "size"], cluster="tool")
     caption = f"{style.origin(rows)}. {span(points['n'])} model-labelled requests a point"
-    growth = paired(loaded, "size", on="text", baseline=fewest, cluster="tool").iloc[-1]
-    arms = paired(similar[similar["size"] == most], "arm", on="text", baseline=LOADED, cluster="tool")
     return (
         _accuracy_figure(points, "arm", "right tool called", title, caption),
-        say(
-            "With every tool loaded, accuracy among {most} similar tools against {fewest} is **{growth}**.",
-            most=most,
-            fewest=fewest,
-            growth=difference(growth, "requests"),
-        ),
-        *(
-            say(
-                "Among {most}, *{arm}* against *all loaded* is **{change}**.",
-                most=most,
+        *_comparisons(rows, [fewest, most]),
+        gates(rows, easiest=loaded[loaded["size"] == fewest]),
+    )
+
+
+def missing_calls(rows: pd.DataFrame) -> tuple[Shown, ...]:
+    """To choose rightly and write the call as text is another failure than to choose wrongly."""
+    loaded = _largest(_similar(rows, LOADED))[lambda own: own["outcome"].isin(SCORED)]
+    silent = loaded[loaded["outcome"] == "abstained"]
+    if silent.empty:
+        return (say("With the largest catalogue loaded, every finished reply held a call."),)
+    written = (tool_choice.counting_text(silent)["outcome"] == "correct").sum()
+    sentence = say(
+        "With the largest catalogue loaded, {silent} of {all} replies held no call that an agent could run, "
+        "and **{written} of those wrote the right call as plain text**."
+        + " The design did not foresee that. Counting them as right:"
+        * bool(written),
+        silent=len(silent),
+        all=len(loaded),
+        written=written,
+    )
+    return sentence, *(
+        _comparisons(tool_choice.counting_text(rows), [loaded["size"].max()]) if written else ()
+    )
+
+
+def _comparisons(rows: pd.DataFrame, sizes: Sequence[int]) -> Iterator[Shown]:
+    """The largest catalogue against the smallest, then each search against loading, at each of `sizes`."""
+    loaded, similar = _similar(rows, LOADED), rows[rows["distractors"] == "similar"]
+    growth = paired(loaded, "size", on="text", baseline=loaded["size"].min(), cluster="tool").iloc[-1]
+    yield say(
+        "With every tool loaded, accuracy among {most} similar tools against {fewest} is **{growth}**.",
+        most=growth["size"],
+        fewest=loaded["size"].min(),
+        growth=difference(growth, "requests"),
+    )
+    for size in sizes:
+        arms = paired(similar[similar["size"] == size], "arm", on="text", baseline=LOADED, cluster="tool")
+        for _, arm in arms.iterrows():
+            yield say(
+                "Among {size}, *{arm}* against *all loaded* is **{change}**.",
+                size=size,
                 arm=arm["arm"],
                 change=difference(arm, "requests"),
             )
-            for _, arm in arms.iterrows()
-        ),
-        gates(rows, easiest=loaded[loaded["size"] == fewest]),
-    )
 
 
 def recall_and_choice(rows: pd.DataFrame) -> Shown:
@@ -107,24 +137,6 @@ def recall_and_choice(rows: pd.DataFrame) -> Shown:
         "right, with valid arguments": scored.groupby("arm")["valid"].mean(),
     }
     return table(pd.DataFrame(split), ".0%")
-
-
-def missing_calls(rows: pd.DataFrame) -> Shown:
-    """Choosing rightly and writing the choice as prose is another failure than choosing wrongly."""
-    loaded = _largest(rows)[lambda own: (own["arm"] == LOADED) & own["outcome"].isin(SCORED)]
-    silent = loaded[loaded["outcome"] == "abstained"]
-    if silent.empty:
-        return say("With the largest catalogue loaded, every finished reply held a call.")
-    named = sum(tool in reply for tool, reply in zip(silent["tool"], silent["reply"], strict=True))
-    return say(
-        "With the largest catalogue loaded, **{silent} of {all} replies held no call** that an agent could "
-        "run, and {named} of those named the right tool in their text. Counting these would give "
-        "{lenient:.0%}.",
-        silent=len(silent),
-        all=len(loaded),
-        named=named,
-        lenient=((loaded["outcome"] == "correct").sum() + named) / len(loaded),
-    )
 
 
 def mistakes(rows: pd.DataFrame) -> tuple[Shown, Shown | None]:
@@ -144,6 +156,10 @@ def mistakes(rows: pd.DataFrame) -> tuple[Shown, Shown | None]:
     ), table(wrong[["text", "tool", "called"]].head(6).rename(columns={"text": "request", "tool": "wanted"}))
 
 
+def _similar(rows: pd.DataFrame, arm: str) -> pd.DataFrame:
+    return rows[(rows["distractors"] == "similar") & (rows["arm"] == arm)]
+
+
 def _largest(rows: pd.DataFrame) -> pd.DataFrame:
     similar = rows[rows["distractors"] == "similar"]
     return similar.nlargest(1, "size", keep="all")
@@ -157,12 +173,14 @@ def on_claude() -> tuple[Figure, Shown, Shown]:
         paired(rows, "tools", on="item", baseline=12).assign(tools=name) for name, rows in groups.items()
     )
     few, many = accuracy(ends, "tools")["accuracy"]
-    title = f"Claude chose the right tool {few:.0%} of the time among 12, and {many:.0%} among 34"
     sentence = say(
-        "Over the three models, accuracy among 34 tools against 12 is **{growth}**.",
+        "The three models chose the right tool {few:.0%} of the time among 12, and {many:.0%} among 34. "
+        "Request by request, 34 tools against 12 is **{growth}**.",
+        few=few,
+        many=many,
         growth=difference(changes.iloc[-1], "requests"),
     )
-    return difference_figure(credited(changes, trials), "12 tools", title), sentence, credit(trials)
+    return difference_figure(credited(changes, trials), "12 tools"), sentence, credit(trials)
 
 
 def _accuracy_figure(points: pd.DataFrame, lines: str, measure: str, title: str, caption: str) -> Figure:

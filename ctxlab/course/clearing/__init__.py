@@ -13,12 +13,11 @@ from ctxlab.accounting.policies import MIN_COMPACTION_TRIGGER, ClearToolResults,
 from ctxlab.accounting.prompt import TTL
 from ctxlab.accounting.session import Row, Turn, described, each_row, run_session, starts_to_pay, total_usd
 from ctxlab.accounting.usage import rates, split_by_class
-from ctxlab.course.evidence import key_in
-from ctxlab.course.exercise import CLAUDE, Exercise, usd
-from ctxlab.course.forgetting import (
+from ctxlab.course.clearing.forgetting import (
     KEEP,
     about,
     claude_figure,
+    present_but_missed,
     quote,
     scorecard,
     split_at_trigger,
@@ -27,13 +26,15 @@ from ctxlab.course.forgetting import (
     what_is_left,
     what_was_written,
 )
+from ctxlab.course.evidence import key_in
+from ctxlab.course.exercise import CLAUDE, Exercise, usd
 from ctxlab.views import style
 from ctxlab.views.results import Shown, code, say, table
 from ctxlab.views.text import dollars
 
 __all__ = [
-    "about", "claude_figure", "key_in", "quote", "scorecard", "split_at_trigger", "stale_notes",
-    "what_is_answered", "what_is_left", "what_was_written",
+    "about", "claude_figure", "key_in", "present_but_missed", "quote", "scorecard", "split_at_trigger",
+    "stale_notes", "what_is_answered", "what_is_left", "what_was_written",
 ]  # fmt: skip
 
 type Sessions = Mapping[str, Sequence[Row]]

@@ -1,4 +1,4 @@
-"""Lesson 07: what clearing and compaction forget. What they cost is in clearing.py."""
+"""Lesson 07: what clearing and compaction forget."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +13,7 @@ from ctxlab.experiments.intervals import accuracy, paired
 from ctxlab.experiments.published import Study
 from ctxlab.experiments.recall import SMALL, holds, standard_policies
 from ctxlab.experiments.recall_history import Story, story
+from ctxlab.experiments.scoring import SCORED
 from ctxlab.views import style
 from ctxlab.views.differences import difference, difference_figure
 from ctxlab.views.results import Shown, say, show, table
@@ -80,10 +81,16 @@ def what_was_written(writings: pd.DataFrame) -> Shown:
             )
     if not kinds:
         return say("No summary was written.")
+    failed = int((writings["outcome"] == "failed").sum())
     return say(
-        "Of the ten facts, a summary kept {kinds}. {failed} of the summaries and notes were unfinished.",
+        "Of the ten facts, a summary kept {kinds}. "
+        + (
+            "Summaries and notes left unfinished: {failed}."
+            if failed
+            else "Every summary and note ran to its end."
+        ),
         kinds="; ".join(kinds),
-        failed=int((writings["outcome"] == "failed").sum()) or "None",
+        failed=failed,
     )
 
 
@@ -119,6 +126,14 @@ def what_is_answered(probes: pd.DataFrame) -> tuple[Any, ...]:
             template = "Accuracy under **{policy}**, against {baseline}, is {words}."
             sentences.append(say(template, policy=policy, baseline=baseline, words=words))
     return difference_figure(differences, KEEP, title), *sentences
+
+
+def present_but_missed(probes: pd.DataFrame) -> Shown:
+    """Wrong answers to questions whose fact was still in the context, by policy and kind of fact."""
+    rows = _longest(probes)[lambda own: own["in_context"].eq(True) & own["outcome"].isin(SCORED)]
+    missed = (rows["outcome"] != "correct").groupby([rows["policy"], rows["kind"]], sort=False)
+    counts = missed.sum().astype(str) + " of " + missed.size().astype(str)
+    return table(counts.unstack(sort=False).fillna("gone").rename_axis(columns=None))
 
 
 def stale_notes(probes: pd.DataFrame) -> tuple[Shown, str | None]:

@@ -16,7 +16,7 @@ from ctxlab.accounting.models import model as facts_of
 from ctxlab.accounting.policies import check_counts
 from ctxlab.course.evidence import credit, gates, key_in, listed
 from ctxlab.course.exercise import CLAUDE, Exercise
-from ctxlab.course.rot_costs import (
+from ctxlab.course.rot.costs import (
     budget_for,
     cost_figure,
     priced_like,
@@ -24,7 +24,7 @@ from ctxlab.course.rot_costs import (
     remedy,
     usd_per_question,
 )
-from ctxlab.course.rot_figures import as_written, curves_figure, depth_figure, published_figure
+from ctxlab.course.rot.figures import as_written, curves_figure, depth_figure, published_figure
 from ctxlab.experiments import needles, rot
 from ctxlab.experiments.intervals import accuracy, paired
 from ctxlab.experiments.needles import Item

@@ -6,13 +6,12 @@ import anthropic
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ctxlab.accounting import models
 from ctxlab.accounting.usage import cost
 from ctxlab.agent.catalogue import EXAMPLE, load_catalogue
 from ctxlab.agent.tool_search import server_search
 from ctxlab.course.evidence import key_in
 from ctxlab.course.exercise import CLAUDE, Exercise, usd
-from ctxlab.course.tool_search_accuracy import (
+from ctxlab.course.tool_search.accuracy import (
     by_size,
     choice,
     example_tools,
@@ -30,6 +29,7 @@ from ctxlab.experiments.tool_costs import (
     Task,
     break_even,
     compare,
+    fits,
     real_sizes,
     sizes,
 )
@@ -132,16 +132,21 @@ def advice(
     tasks_a_day: int,
     cache: CacheState,
     priced_as: str,
-) -> tuple[Shown, Shown, Shown]:
+) -> tuple[Shown, ...]:
     """Whether to search, what it is worth, and the code."""
     task = Task(steps=steps, searches=searches)
+    loaded_fits, searched_fits = fits(tools, tokens_a_tool, priced_as, task)
+    if not (loaded_fits or searched_fits):
+        raise ValueError(f"This task outgrows the window of {priced_as}, even with search. See lesson 07.")
+    if not (loaded_fits and searched_fits):
+        way, paste = ("With search", _SEARCHED) if searched_fits else ("With every tool loaded", _LOADED)
+        return say("**{way}**, this task fits the window. The other way, it does not.", way=way), code(paste)
     dollars = by_cache(tools, tokens_a_tool, priced_as, task)
     saved, share = (float(dollars[column][cache]) for column in ("usd_saved", "usd_saved_share"))
     pays_from = break_even(tokens_a_tool, priced_as, cache, task)
-    final_context = task.system + tools * tokens_a_tool + steps * (task.output + task.result)
     sentence = say(
         "**{verb} {saved:$4} a task**, which is {share:.0%} of the bill with every tool loaded, or "
-        "**{month:$} in 30 days**. It is cheaper {pays}. {warning}\n\n"
+        "**{month:$} in 30 days**. It is cheaper {pays}.\n\n"
         "Simulated, with a {task.system:,}-token system prompt, "
         "and steps that write {task.output:,} tokens and get {task.result:,} back.",
         verb="Search saves" if saved > 0 else "Load them all: search adds",
@@ -149,17 +154,16 @@ def advice(
         share=abs(share),
         month=abs(saved) * 30 * tasks_a_day,
         pays=f"from {pays_from:,} tools" if pays_from else "at no size that fits the window",
-        warning="With every tool loaded, this task outgrows the window."
-        * (final_context > models.model(priced_as).window),
         task=task,
     )
-    paste = 'tools = [*my_tools[:-1], my_tools[-1] | {"cache_control": {"type": "ephemeral"}}]'
-    if saved > 0:
-        paste = (
-            f"search = {json.dumps(server_search('bm25'))}\n"
-            'tools = [search, *(tool | {"defer_loading": True} for tool in my_tools)]'
-        )
-    return sentence, table(dollars, SAVINGS), code(paste)
+    return sentence, table(dollars, SAVINGS), code(_SEARCHED if saved > 0 else _LOADED)
+
+
+_LOADED = 'tools = [*my_tools[:-1], my_tools[-1] | {"cache_control": {"type": "ephemeral"}}]'
+_SEARCHED = (
+    f"search = {json.dumps(server_search('bm25'))}\n"
+    'tools = [search, *(tool | {"defer_loading": True} for tool in my_tools)]'
+)
 
 
 _DEFINITIONS = 55_000

@@ -13,7 +13,7 @@ from ctxlab.accounting import models
 from ctxlab.accounting.session import described, run_session, total_usd
 from ctxlab.accounting.usage import Usage, price
 from ctxlab.course.exercise import CLAUDE
-from ctxlab.course.rot_figures import as_written, dollars_figure, remedy_figure
+from ctxlab.course.rot.figures import as_written, dollars_figure, remedy_figure
 from ctxlab.experiments import rot
 from ctxlab.experiments.intervals import accuracy, paired
 from ctxlab.experiments.plan import Trial
