@@ -37,6 +37,8 @@ def main(argv: list[str] | None = None) -> int:
         return 2
     try:
         status: int = import_module(_COMMANDS[command]).main(arguments)
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        return 141
     except (ValueError, OSError) as error:
         print(f"ctxlab {command}: {error}", file=sys.stderr)
         return 1

@@ -1,7 +1,10 @@
 """The cause comes first, and the advice is something that this user can set."""
 
 import json
+import random
 import re
+import sys
+from datetime import date
 
 import pytest
 from claude_code_logs import MODEL, Log, agent, main
@@ -13,7 +16,7 @@ from ctxlab.audit import advice, compactions
 from ctxlab.audit.levers import Change, change_of
 from ctxlab.audit.read import read_bill, read_threads
 from ctxlab.audit.replay import Replay
-from ctxlab.audit.report import audit
+from ctxlab.audit.report import audit, full_report
 from ctxlab.audit.text import as_text
 
 RULES = " ".join(f"Rule {number} is to check the order before you answer." for number in range(400))
@@ -125,6 +128,136 @@ def test_identical_requests_that_miss_are_unexplained_and_have_no_mend():
     report = audit([first, second | {"response": first["response"]}])
     assert list(report["misses"]["by_cause"]) == ["unexplained"]
     assert not any("keep" in lever for option in report["replay"]["options"] for lever in option["levers"])
+
+
+def document(number, words=1_500):
+    draw = random.Random(number)
+    return " ".join(
+        draw.choices([f"{a}{b}" for a in "bdgklmnprst" for b in ("an", "el", "ix", "o")], k=words)
+    )
+
+
+def with_documents(system, question="Where is my order?"):
+    """One-shot requests that each bring a document, which `system` and `question` place."""
+    for number in range(8):
+        text = document(number)
+        blocks = [{"type": "text", "text": block.format(text), **marker} for block, marker in system]
+        yield {"system": blocks, "messages": [{"role": "user", "content": question.format(text)}]}
+
+
+@pytest.mark.parametrize(
+    ("system", "lever"),
+    [
+        ([(RULES, {}), ("{}", MARKER)], "move the cache markers"),
+        ([(RULES + " {}", MARKER)], "keep system.0 the same"),
+    ],
+    ids=["in a block of its own", "at the end of the rules"],
+)
+def test_a_document_that_each_request_brings_is_never_counted_as_cached(system, lever):
+    broken, mended = sent(with_documents(system)), sent(with_documents([(RULES, MARKER)], "{} Where is it?"))
+    pick = audit(broken)["replay"]["recommended"]
+    saved = usd(broken) - usd(mended)
+    assert pick["levers"][0] == lever and 0.8 * saved < pick["saved_usd"] < 1.02 * saved
+
+
+def test_requests_sent_together_to_a_cold_cache_are_told_to_warm_it_first():
+    in_turn = sent(one_shots(RULES), gap=0.1)
+    together = [
+        each | {"response": each["response"] | {"usage": in_turn[0]["response"]["usage"]}} for each in in_turn
+    ]
+    report = audit(together)
+    pick = report["replay"]["recommended"]
+    assert list(report["misses"]["by_cause"]) == ["sent together"] and "Nothing was lost" not in as_text(
+        report
+    )
+    assert pick["levers"] == ["warm the cache first"]
+    assert pick["saved_usd"] == pytest.approx(usd(together) - usd(in_turn), rel=0.01)
+
+
+def test_markers_that_need_only_last_longer_are_not_said_to_move():
+    pick = audit(sent(chat(6), gap=400))["replay"]["recommended"]
+    assert (pick["levers"], pick["parameters"]["cache_control"]["ttl"]) == (["1h cache"], "1h")
+
+
+def uncached(sizes, day=0):
+    return [
+        {
+            "timestamp": 1.78e9 + day * 86_400 + 20 * number,
+            "response": {"id": f"{day}-{number}", "model": MODEL, "usage": Usage(size, output=100).to_api()},
+        }
+        for number, size in enumerate(sizes)
+    ]
+
+
+def test_counts_that_could_be_of_unrelated_prompts_get_no_sure_advice_to_cache():
+    sizes = random.Random(0).sample(range(20_000, 60_000), 40)
+    report = audit(uncached(sizes))
+    caching = next(each for each in report["replay"]["options"] if each["levers"] == ["5m cache"])
+    assert report["replay"]["recommended"] is None
+    assert caching["saved_usd_range"][0] == pytest.approx(-sum(sizes) * (6.25 - 5) / 1e6)
+    assert "If these requests are conversations: 5m cache" in as_text(report)
+    assert "No request used the cache" in as_text(report)
+
+    growing = audit(uncached(range(20_000, 35_000, 1_000)))["replay"]["recommended"]
+    assert growing["levers"] == ["5m cache"] and growing["saved_usd_range"][0] > 0
+    assert [step[:10] for step in growing["by_hand"]] == ["check that"]
+
+
+def test_a_falling_bill_over_an_odd_number_of_days_is_not_called_a_rise():
+    days = [each for day, n in enumerate([10, 10, 9, 8, 7]) for each in uncached([100_000] * n, day)]
+    change = audit(days)["change"]
+    assert [(change[each]["days"], change[each]["requests"]) for each in ("before", "after")] == [
+        (2, 20),
+        (2, 15),
+    ]
+    assert (
+        change["usd"] == pytest.approx(change["usd_by_cause"]["more_requests"]) == pytest.approx(-5 * 0.5025)
+    )
+
+
+def test_a_period_that_opens_with_an_expired_cache_has_that_miss(tmp_path, capsys):
+    log = Log()
+    log.user()
+    log.reply(Usage(cache_write_5m=50_000, output=10))
+    log.result("done", after=86_400)
+    log.reply(Usage(cache_write_5m=50_100, output=10))
+    log.save(tmp_path)
+    found = []
+    for period in ([], ["--since", "2026-05-02"]):
+        assert main([str(tmp_path), "--json", *period]) == 0
+        misses = json.loads(capsys.readouterr().out)["misses"]
+        found.append((misses["by_cause"], misses["long_pauses"]))
+    assert found[0] == found[1] and found[0][1]["usd"] == pytest.approx(50_000 * (6.25 - 0.5) / 1e6)
+
+
+def test_test_runs_are_found_whatever_folder_the_audit_is_run_in(tmp_path, monkeypatch):
+    log = Log()
+    log.user()
+    call = {"type": "tool_use", "id": "t", "name": "Bash", "input": {"command": "pytest -q"}}
+    log.reply(Usage(cache_write_5m=20_000, output=10), message={"content": [call]})
+    log.result("." * 90_000)
+    log.reply(Usage(cache_read=20_000, cache_write_5m=30_000, output=10))
+    log.save(tmp_path / "logs")
+    (tmp_path / "pytest.ini").write_text("[pytest]\naddopts = --json\n")
+    monkeypatch.chdir(tmp_path)
+    assert audit("logs")["test_output_usd"] > 0.15
+    assert main(["logs", "--try", "hook", "--try", "bash_cap=9000", "--html", "page.html"]) == 0
+    page = (tmp_path / "page.html").read_text(encoding="utf-8")
+    assert "BASH_MAX_OUTPUT_LENGTH" in page and "hook --settings" in page
+    assert sys.prefix not in page and "output_filter" not in page
+
+
+@pytest.mark.parametrize(
+    ("usage", "options", "said"),
+    [
+        ({"prompt_tokens": 5}, [], "No response could be read"),
+        ({"input_tokens": 5}, ["--totals", "--try", "ttl=1h"], "--totals only adds up"),
+        ({"input_tokens": 5}, ["--try", "clear_at_least=5k"], "needs a size to clear at"),
+    ],
+)
+def test_a_run_that_could_answer_nothing_asked_is_an_error(tmp_path, capsys, usage, options, said):
+    (tmp_path / "calls.jsonl").write_text(json.dumps({"response": {"model": MODEL, "usage": usage}}))
+    assert main([str(tmp_path), *options]) == 1 and said in capsys.readouterr().err
 
 
 def test_a_longer_ttl_is_not_credited_with_a_miss_that_a_change_would_still_cause():
@@ -336,9 +469,10 @@ def test_the_first_screen_owns_up_to_unequal_periods_and_to_a_sample(tmp_path, m
     for day in range(3):
         agent(40, session=f"s{day}", timestamp=f"2026-05-0{day + 1}T10:00:00Z").save(tmp_path)
     monkeypatch.setattr(advice, "MOST_REPLAYED", 40)
-    report = audit(tmp_path)
+    report = full_report(read_bill(tmp_path), split=date(2026, 5, 2))
     words, each = " ".join(as_text(report).split()), report["total"]["usd"] / 3
-    assert f"${each:.2f} in the 1 day before 2026-05-02 to ${2 * each:.2f} in the 2 days" in words
+    assert f"${each:.2f} in the 1 day from 2026-05-01 to ${2 * each:.2f} in the 2 days" in words
+    assert f"a day cost ${each:.2f}, and then ${each:.2f}" in words
     assert f"on the ${each:.2f} of the bill that was replayed" in words
 
 

@@ -196,6 +196,18 @@ def test_the_example_is_green_and_a_timestamp_turns_it_red(tmp_path):
     assert "Request 2 missed the cache. The first change is to system.0" in result.stdout
 
 
+def test_the_guides_test_passes_on_a_recorded_agent(tmp_path, server):
+    request = ask(system="Be brief. " * 2_000, cache_control={"type": "ephemeral"})
+    server.connect(recordings=tmp_path / "tests" / "recorded").messages.create(**request)
+    agent = (
+        f"def run_my_agent():\n    for _ in range(5): anthropic.Anthropic().messages.create(**{request})\n"
+    )
+    guide = (PACKAGE.parent / "docs" / "test-your-agent.md").read_text(encoding="utf-8")
+    example = guide.partition("```py\n")[2].partition("```")[0]
+    (tmp_path / "test_it.py").write_text(f"import anthropic\n{agent}{example}")
+    assert "1 passed" in run_pytest(tmp_path, "--ctxlab-save-baselines").stdout
+
+
 USERS_TESTS = """
 import os, anthropic, pytest
 REQUEST = dict(model="claude-haiku-4-5", max_tokens=100, messages=[{"role": "user", "content": "Hi"}])

@@ -11,6 +11,7 @@ from loopback import message
 
 import ctxlab
 from ctxlab.paths import PACKAGE
+from ctxlab.sources.client import adapter_of
 
 DOCS = PACKAGE.parent / "docs"
 
@@ -40,6 +41,17 @@ def test_the_hand_built_experiment_compares_two_prompts(server, capsys):
     exec(example.replace("http://127.0.0.1:8080", server.url), names)
     assert len(example.splitlines()) <= 15
     assert re.search(r"careful +40 +1\.0 ", capsys.readouterr().out)
+
+
+def test_the_four_ways_to_connect(server, monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", server.url)
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "dummy")
+    (example,) = blocks(DOCS / "recordings.md", "py")
+    sources, names = [], {"ctxlab": ctxlab}
+    for line in example.replace("http://127.0.0.1:8080", server.url).splitlines():
+        exec(line, names)
+        sources.append(adapter_of(names["client"]).source.name)
+    assert sources == ["recorded", "simulated", "live", "live"]
 
 
 def test_the_index_and_dir_show_the_same_documented_names():

@@ -103,7 +103,7 @@ def test_the_interval_covers_the_truth_and_agrees_with_p(documents, before, afte
     for _ in range(runs):
         chances = np.repeat(after + dice.uniform(-spread, spread, groups), 10)
         changes = 1.0 * (dice.random(10 * groups) < chances) - (dice.random(10 * groups) < before)
-        row = _difference(pd.Series(changes), clusters if documents else None)
+        row = _difference(pd.Series(changes), clusters if documents else np.zeros(len(changes)))
         covered += row["low"] <= after - before <= row["high"]
         assert (row["low"] <= 0 <= row["high"]) == (row["p"] > 0.05)
     assert 0.93 <= covered / runs < 1

@@ -133,7 +133,7 @@ def test_a_live_server_refuses_what_it_could_not_read_back(server):
 
 def test_a_body_saved_on_windows_is_in_the_report(tmp_path):
     body = json.dumps(ask(), indent=1).replace("\n", "\r\n").encode("utf-8-sig")
-    with (tmp_path / "log.jsonl").open("wb") as file, serving(listener=serve.Log(file).add) as served:
+    with (tmp_path / "log.jsonl").open("wb") as file, serving(listener=serve.TrafficLog(file).add) as served:
         for _ in range(2):
             served.http.post("/v1/messages", content=body)
     assert audit(tmp_path / "log.jsonl")["total"]["requests"] == 2
@@ -241,7 +241,10 @@ def test_memory_stays_level_as_conversations_come_and_go(tmp_path, monkeypatch):
         gc.collect()
         return tracemalloc.get_traced_memory()[0]
 
-    with (tmp_path / "log").open("wb") as file, serving(listener=serve.Log(file).add, clock=clock) as served:
+    with (
+        (tmp_path / "log").open("wb") as file,
+        serving(listener=serve.TrafficLog(file).add, clock=clock) as served,
+    ):
         held_after(range(10), served)
         tracemalloc.start()
         try:

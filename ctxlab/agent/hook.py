@@ -72,7 +72,7 @@ ADDOPTS = re.compile(r"^addopts *=(.*(?:\n[ \t].*)*)", re.MULTILINE)
 PYTEST_CONFIGS = ("pytest.ini", "pytest.toml", "pyproject.toml", "tox.ini", "setup.cfg")
 
 
-def is_plain_test_run(command: str, folder: Path) -> bool:
+def is_plain_test_run(command: str, folder: Path | None) -> bool:
     if len(command) > MAX_COMMAND_CHARACTERS or not PLAIN_COMMAND.fullmatch(command):
         return False
     words = shlex.split(command)
@@ -88,7 +88,7 @@ def is_plain_test_run(command: str, folder: Path) -> bool:
     return not watching.search(" ".join(options)) and not any(map(NOT_A_TEST_RUN.fullmatch, words + options))
 
 
-def pytest_options(words: list[str], folder: Path) -> list[str]:
+def pytest_options(words: list[str], folder: Path | None) -> list[str]:
     """The command's words, and those that PYTEST_ADDOPTS or the project's `addopts` adds."""
     added = [word.partition("=")[2] for word in words if word.startswith("PYTEST_ADDOPTS=")]
     for name in PYTEST_CONFIGS:
@@ -96,11 +96,11 @@ def pytest_options(words: list[str], folder: Path) -> list[str]:
     return words + re.findall(r"[^\s\"',\[\]]+", " ".join(added))
 
 
-def script_options(line: str, manager: str, folder: Path) -> list[str]:
+def script_options(line: str, manager: str, folder: Path | None) -> list[str]:
     """The command's words, and those of each script in package.json that it leads to."""
     own, _, passed_on = line.partition(" -- ")
     if manager == "npm" and (workspace := WORKSPACE.search(own)):  # To npm itself, -w means a workspace.
-        own, folder = WORKSPACE.sub("", own), folder / workspace[1]
+        own, folder = WORKSPACE.sub("", own), folder and folder / workspace[1]
     words = ["test" if word in ("t", "tst") else word for word in f"{own} {passed_on}".split()]
     try:
         scripts = dict(json.loads(nearest("package.json", folder))["scripts"])
@@ -111,19 +111,22 @@ def script_options(line: str, manager: str, folder: Path) -> list[str]:
     return words
 
 
-def nearest(name: str, folder: Path) -> str:
+def nearest(name: str, folder: Path | None) -> str:
     """The text of the file with this name in `folder` or the closest one above it, if there is one."""
-    for place in (folder, *folder.parents):
+    for place in (folder, *folder.parents) if folder else ():
         if (place / name).is_file():
             with (place / name).open(encoding="utf-8-sig", errors="replace") as file:
                 return file.read(MAX_CONFIG_CHARACTERS)
     return ""
 
 
-def rewrite(command: str, folder: str | Path = ".") -> str | None:
-    """The command, to be run in `folder`, with its output filtered; or None if it is to be left alone."""
+def rewrite(command: str, folder: str | Path | None = ".") -> str | None:
+    """The command with its output filtered, or None if it is to be left alone.
+
+    `folder` is where it will run, whose configuration may make it watch. With None, no file is read.
+    """
     command = command.strip(" \t\n").removesuffix(" 2>&1")
-    if not is_plain_test_run(command, Path(folder).absolute()):
+    if not is_plain_test_run(command, None if folder is None else Path(folder).absolute()):
         return None
     # The test stays a command of its own, word for word, so the user's rules for it apply as before.
     return f"{KEEP_STATUS} && {command} 2>&1 | {FILTER}"

@@ -7,12 +7,13 @@ from ctxlab.accounting import models
 from ctxlab.accounting.content import Json
 from ctxlab.audit.causes import MOST_MARKED
 from ctxlab.audit.compactions import back_test
-from ctxlab.audit.levers import API, CLAUDE_CODE, MARKERS, Change
+from ctxlab.audit.levers import ACTIONS, API, CLAUDE_CODE, MARKERS, WARM_FIRST, Change
 from ctxlab.audit.read import with_progress
 from ctxlab.audit.replay import AS_LOGGED, REREAD, Replay, Scenario
 from ctxlab.audit.threads import Thread
 
 NEARLY_BEST = 0.9  # A further lever is worth its trouble only if it adds a tenth of the saving.
+AS_GOOD = 0.99
 WORTHWHILE = 0.005  # Dollars.
 MOST_REPLAYED = 30_000  # Requests. Beyond this, a sample of the threads stands for them all.
 
@@ -42,6 +43,7 @@ def advise(threads: Sequence[Thread], tried: Change | None = None) -> Json:
         "agent": "Claude Code" if replay.claude_code else "API",
         "models": sorted({request.model for thread in replay.threads for request in thread.requests}),
         "unpriced_threads": sorted(thread.name for thread in threads if not thread.priced),
+        "may_be_unrelated": replay.may_be_unrelated,
         "threads_left_out": len(threads) - len(replay.threads),
         "peak_context": replay.unchanged.peak_context,
         "compactions": replay.unchanged.compactions,
@@ -68,12 +70,12 @@ def _mends(replay: Replay) -> Iterator[Change]:
     requests = [request for thread in replay.threads for request in thread.requests]
     needed = dict.fromkeys(request.cause.mend for request in requests if request.cause)
     names = tuple(dict.fromkeys(name for mend in needed for name in mend))
-    each_and_all = [*needed, names]
+    changes = [Change(mends=mends) for mends in (*needed, names)]
     if any(request.remarked for request in requests):
-        each_and_all.append((*names, MARKERS))
-    for mends in each_and_all:
-        if replay.saved(Change(mends=mends)) >= WORTHWHILE:
-            yield Change(mends=mends)
+        # Where the markers need only last longer, that is the simpler thing to say, and can be pasted.
+        moved, longer = Change(mends=(*names, MARKERS)), Change(mends=names, ttl="1h")
+        changes.append(longer if replay.saved(longer) >= AS_GOOD * replay.saved(moved) else moved)
+    yield from (change for change in changes if replay.saved(change) >= WORTHWHILE)
 
 
 def _pays(replay: Replay, before: Change, added: Change) -> bool:
@@ -105,28 +107,7 @@ def _other_models(replay: Replay) -> Iterator[Change]:
 def option(replay: Replay, change: Change) -> Json:
     """What a change saves, and how to make it."""
     saved, middle = [replay.saved(change, case) for case in REREAD], replay.outcome(change)
-    by_hand, pasted = [], change
-    if MARKERS in change.mends:
-        markers = max(thread.better_markers for thread in replay.threads)  # Those with requests share one.
-        places = " and ".join(f"{place} ({ttl})" for place, ttl in markers)
-        by_hand.append(
-            f"put cache_control on {places}, and nowhere else" if places else "remove cache_control"
-        )
-        if sum(len(thread.requests) for thread in replay.threads) > MOST_MARKED:
-            by_hand[-1] += f" (which is priced on the first {MOST_MARKED} requests only)"
-    if kept := [name for name in change.mends if name != MARKERS]:
-        by_hand.insert(
-            0, f"send {' and '.join(kept)} unchanged, with whatever varies after the last cache marker"
-        )
-    if change.ttl and not replay.claude_code:  # The API refuses a one-hour marker after a five-minute one.
-        by_hand.append(f'put "ttl": "{change.ttl}" in every cache_control that you already send')
-    if change.cap:
-        by_hand.append("apply the cap in your tools")
-    if change.compact and not replay.claude_code:
-        latest = next(r.model for r in reversed(replay.threads[0].requests) if r.usd is not None)
-        if not models.model(change.model or latest).compaction:
-            by_hand.append("compact in your own code, since this model's server cannot")
-            pasted = replace(change, compact=None)
+    pasted = change if _server_compacts(replay, change) else replace(change, compact=None)
     return {
         "levers": change.levers(),
         "model": change.model or change.subagent_model,
@@ -141,5 +122,38 @@ def option(replay: Replay, change: Change) -> Json:
         "compactions": middle.compactions,
         "parameters": {} if replay.claude_code else pasted.parameters(),
         "settings": change.settings() if replay.claude_code else {},
-        "by_hand": by_hand,
+        "by_hand": list(_by_hand(replay, change)),
     }
+
+
+def _server_compacts(replay: Replay, change: Change) -> bool:
+    if replay.claude_code or not change.compact:
+        return True
+    latest = next(r.model for r in reversed(replay.threads[0].requests) if r.usd is not None)
+    return bool(models.model(change.model or latest).compaction)
+
+
+def _by_hand(replay: Replay, change: Change) -> Iterator[str]:
+    """The parts of a change that have nothing to paste."""
+    if kept := [name for name in change.mends if name not in ACTIONS]:
+        is_text = any(name.startswith(("system", "earlier")) for name in kept)
+        moved = ", and put whatever varies in the newest user message" * is_text
+        yield f"send {' and '.join(kept)} unchanged{moved}"
+    if WARM_FIRST in change.mends:
+        yield "send one request, and hold the rest until its response has begun"
+    if MARKERS in change.mends:
+        markers = max(thread.better_markers for thread in replay.threads)  # Those with requests share one.
+        places = " and ".join(f"{place} ({ttl})" for place, ttl in markers)
+        is_sample = sum(len(thread.requests) for thread in replay.threads) > MOST_MARKED
+        words = f"put cache_control on {places}, and nowhere else" if places else "remove cache_control"
+        yield words + f" (which is priced on the first {MOST_MARKED} requests only)" * is_sample
+    if change.ttl and not replay.claude_code:
+        if any(thread.is_guess for thread in replay.threads):
+            yield "check that each prompt begins with an earlier one, which token counts alone cannot show"
+        # The API refuses a one-hour marker after a five-minute one.
+        if MARKERS in change.mends or any(r.usage.cached for each in replay.threads for r in each.requests):
+            yield f'put "ttl": "{change.ttl}" in every cache_control that you already send'
+    if change.cap:
+        yield "apply the cap in your tools"
+    if not _server_compacts(replay, change):
+        yield "compact in your own code, since this model's server cannot"

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise, product
 from typing import Any
 
+from ctxlab.accounting import models
 from ctxlab.accounting.cache import SECONDS, Cache
 from ctxlab.accounting.content import Json
 from ctxlab.accounting.diagnose import (
@@ -20,13 +22,18 @@ from ctxlab.accounting.diagnose import (
 )
 from ctxlab.accounting.parts import parse
 from ctxlab.accounting.prompt import TTL
+from ctxlab.accounting.tokens import text_tokens
 from ctxlab.accounting.usage import Usage
 from ctxlab.audit.exchange import EXCERPT, Exchange, words_of
 from ctxlab.audit.explain import SMALLEST_MISS
+from ctxlab.audit.levers import WARM_FIRST
 from ctxlab.audit.read import with_progress
 from ctxlab.audit.threads import Cause, Step, Thread, thread_of
 
 ALIKE = 0.8  # The share of their words that two conversations' tools and system prompts have in common.
+LONG_OPENING = 4_000  # Characters of tools and first system block that mark an agent, whatever follows them.
+FEW_WORDS = 50  # Up to this many new words in a system block are a stamp, such as a time or an id.
+TOGETHER_SECONDS = 5  # An entry can be read only once the response that writes it has begun.
 MOST_AGENTS = 50  # How many different such openings are remembered.
 MOST_MARKED = 500  # The search for markers prices every request under hundreds of rules.
 WORTH_MOVING = 0.02  # Of the input bill.
@@ -42,6 +49,7 @@ class _Sent:
     kept: Json
     before: "_Sent | None"  # In its own conversation.
     opener: "_Sent | None" = None  # The first request of that conversation, if this is a later one.
+    varying: int = 0  # Tokens of its system prompt that are its own, and that no mend would get cached.
     last_used: float = 0.0  # Of an opener: when its conversation last sent a request.
 
     @cached_property
@@ -86,8 +94,8 @@ def diagnose(conversations: Sequence[Sequence[Exchange]], text: bool) -> list[Th
 
 def _same_agent(now: _Sent, openers: list[_Sent]) -> _Sent | None:
     """The latest conversation that opened much like this one, whose place it takes among the `openers`."""
-    for index, other in reversed(list(enumerate(openers))):
-        if other.logged.model == now.logged.model and _alike(other, now):
+    for is_same, (index, other) in product((_alike, _opens_alike), reversed(list(enumerate(openers)))):
+        if other.logged.model == now.logged.model and is_same(other, now):
             openers.append(now)
             return openers.pop(index)
     openers[:] = [*openers[-MOST_AGENTS:], now]
@@ -100,10 +108,29 @@ def _alike(one: _Sent, other: _Sent) -> bool:
     return (one.words & other.words).total() >= ALIKE * max(one.words.total(), other.words.total())
 
 
+def _opens_alike(one: _Sent, other: _Sent) -> bool:
+    mine, theirs = ([each.head["tools"], each.head.get("system.0", "")] for each in (one, other))
+    return mine == theirs and sum(map(len, mine)) >= LONG_OPENING
+
+
+def _new_share(old: str, new: str) -> float:
+    """How much of a text is new, going by its runs of four words. Nothing, if that is only a stamp."""
+    known, runs = (list(pairwise(pairwise(pairwise(text.split())))) for text in (old, new))
+    fresh = (Counter(runs) - Counter(known)).total()
+    return fresh / len(runs) if fresh > FEW_WORDS else 0.0
+
+
 def _compare(earlier: _Sent, now: _Sent, text: bool) -> None:
     """Note the cause of a miss on `now`, and what it would have sent had that been mended."""
     changed = [key for key in earlier.head | now.head if earlier.head.get(key) != now.head.get(key)]
-    kept = now.request | {key: earlier.kept.get(key, []) for key in ("tools", "system")}
+    texts = {key: now.head.get(key, "") for key in changed if key != "tools"}
+    new = {key: _new_share(earlier.head.get(key, ""), block) for key, block in texts.items()}
+    if earlier is not now.before and any(share > 0.5 for share in new.values()):
+        kept = now.request  # It opens with a document of its own, so only the marker can move.
+    else:
+        kept = now.request | {key: earlier.kept.get(key, []) for key in ("tools", "system")}
+        model = now.logged.model
+        now.varying = sum(round(share * _tokens(texts[key], model)) for key, share in new.items() if share)
     was, cause = earlier.logged.usage, None
     hoped = was.cached or was.prompt
     if not now.logged.compacted and now.logged.opening.cache_read < hoped - SMALLEST_MISS:
@@ -117,6 +144,10 @@ def _compare(earlier: _Sent, now: _Sent, text: bool) -> None:
     vars(earlier).pop("words", None)
 
 
+def _tokens(text: str, model: str) -> int:
+    return text_tokens(text, facts) if (facts := models.find(model)) else 0
+
+
 def _cause(earlier: _Sent, now: _Sent, kept: Json, changed: list[str]) -> Cause | None:
     was, continues = earlier.logged.usage, earlier is now.before
     pause = now.at - (earlier.at if continues else earlier.last_used)
@@ -128,26 +159,32 @@ def _cause(earlier: _Sent, now: _Sent, kept: Json, changed: list[str]) -> Cause 
         why, misplaced = f"The first change is to {changed[0]}, as in the request before.", False
     else:
         miss = why_miss(earlier.request, now.request, pause, sizes=0)
-        why, misplaced = miss.cause, miss.level is not None
+        misplaced = miss.level is not None
+        why = miss.cause if misplaced else "Nothing in the requests explains it."
     difference = first_difference(first, second)
     shared = difference.offset if difference else first.prompt.ends[-2]
     marked = [first.prompt.ends[index] for index, _ in first.prompt.markers]
     readable = max((end for end in marked if end <= shared), default=0)
+    can_keep = kept is not now.request
     cached = was.cached if continues else 0  # In a conversation, the log has the exact figure.
     if not cached and shared < second.model.min_cacheable:
         return None
     uncounted = any(block.uncounted for block in second.prompt.blocks)
     scale = 1 if uncounted else now.logged.usage.prompt / second.prompt.tokens
     mended_read = cached if cached and readable == max(marked, default=0) else round(readable * scale)
-    cause = Cause("unexplained", why, cached or round(shared * scale), mended_read=mended_read)
+    could_read = (cached or round(shared * scale)) - now.varying
+    cause = Cause("unexplained", why, could_read, mended_read=max(mended_read - now.varying, 0))
     if changed:
-        where, mend = changed[0], tuple(changed)
+        where, mend = changed[0], tuple(changed) * can_keep
         texts = earlier.head.get(where, ""), now.head.get(where, "")
         cause = cause._replace(name=f"{where} changed", where=where, mend=mend, texts=texts)
     elif continues and difference and shared < max(marked, default=0):
         cause = _after_the_head(cause, earlier, now, difference)
     elif misplaced:
         cause = cause._replace(name="misplaced cache marker")
+    elif not continues and pause < TOGETHER_SECONDS and was.written:
+        why = "It was sent just after the same prefix, which cannot be read until that response has begun."
+        cause = cause._replace(name="sent together", why=why, mend=(WARM_FIRST,))
     if not marked or not second.prompt.markers:
         cause = cause._replace(name="no cache marker")
     if not continues and pause >= SECONDS["1h" if was.cache_write_1h else "5m"]:
@@ -200,6 +237,8 @@ def _move_markers(in_order: Sequence[_Sent]) -> tuple[tuple[str, TTL], ...]:
     for (each, logged), request in zip(served, best.requests, strict=True):
         usage = moved.serve(*Served.of(request), each.at)
         if usage != as_sent.serve(*logged, each.at):
+            own = min(each.varying, usage.cache_read)
+            usage = usage.plus(Usage(input=own, cache_read=-own))
             each.logged = replace(each.logged, remarked=_in_proportion(usage, each.logged.usage))
     return best.markers
 

@@ -39,6 +39,10 @@ def main(argv: list[str]) -> int:
 
 
 def _report(options: argparse.Namespace) -> Json:
+    if options.totals and (options.tried or options.split or options.thread or options.turn or options.text):
+        raise ValueError(
+            "--totals only adds up. Leave it out to use --try, --split, --thread, --turn or --text."
+        )
     tried = None
     if options.tried:
         from ctxlab.audit.levers import change_of

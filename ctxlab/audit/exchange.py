@@ -78,6 +78,7 @@ class Detail:
     arrived: list[Piece] = field(default_factory=list)
     compacted: bool = False
     request: Json | None = None
+    before: tuple[float | None, Usage] | None = None  # The time and counts of the request that it follows.
 
 
 class Exchange(msgspec.Struct, gc=False, array_like=True):
@@ -209,7 +210,7 @@ def _purpose(call: Json) -> tuple[int, bool]:
         case {"name": "Bash", "input": {"command": str(command)}} if "test" in command:
             from ctxlab.agent.hook import rewrite
 
-            return 0, rewrite(command) is not None
+            return 0, rewrite(command, folder=None) is not None
     return 0, False
 
 

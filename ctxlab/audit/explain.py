@@ -178,7 +178,7 @@ def cache_misses(thread: Thread) -> list[Json]:
         lost = min(found.could_read if found else cached, usage.prompt) - usage.cache_read
         if lost <= (0 if request.reason else SMALLEST_MISS):
             continue
-        pause = request.at - before.at
+        pause = request.at - before.at if index or not found else found.pause
         if request.compacted:
             cause = "compaction"
         elif request.model != before.model:

@@ -24,6 +24,7 @@ CHANGES = {
     "more_output": ("more output", "less output"),
     "dearer_models": ("dearer models", "cheaper models"),
 }
+_CACHED = ("cache_read", "cache_write_5m", "cache_write_1h")
 NOTABLE = 0.02  # Of the bill.
 NOTHING_TO_TRY = "On the same model, none of the settings that were replayed is sure to save a cent."
 SURE_WINDOW = 200_000  # Some versions of Claude Code are reported never to compact with a smaller window.
@@ -52,6 +53,8 @@ def causes(report: Json) -> Iterator[str]:
         f"the input is the {part}: {dollars(part_usd)}."
     )
     missed = list(misses(report["misses"], total))
+    if not report["misses"]["count"] and not any(report["total"][kind] for kind in _CACHED):
+        missed = ["No request used the cache."]
     yield from [*missed, largest] if report["misses"]["usd"] > total / 4 else [largest, *missed]
     if (advisors := report["advisors"])["calls"]:
         calls = counted(advisors["calls"], "call")
@@ -63,11 +66,15 @@ def causes(report: Json) -> Iterator[str]:
     if change := report["change"]:
         sign, (before, after) = -1 if change["usd"] < 0 else 1, (change["before"], change["after"])
         cause, usd = max(change["usd_by_cause"].items(), key=lambda each: sign * each[1])
-        yield (
-            f"The bill went from {dollars(before['usd'])} in the {counted(before['days'], 'day')} before "
-            f"{change['split']} to {dollars(after['usd'])} in the {counted(after['days'], 'day')} from then "
-            f"on. The largest part of that is {CHANGES[cause][usd < 0]}: {dollars(usd)}."
+        words = (
+            f"The bill went from {dollars(before['usd'])} in the {counted(before['days'], 'day')} from "
+            f"{before['from']} to {dollars(after['usd'])} in the {counted(after['days'], 'day')} from "
+            f"{change['split']}. The largest part of that is {CHANGES[cause][usd < 0]}: {dollars(usd)}."
         )
+        if before["days"] != after["days"]:
+            was, now = (dollars(each["usd"] / each["days"]) for each in (before, after))
+            words += f" The periods differ in length: a day cost {was}, and then {now}."
+        yield words
 
 
 def misses(found: Json, total: float) -> Iterator[str]:

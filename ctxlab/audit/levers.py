@@ -10,7 +10,8 @@ from ctxlab.accounting.policies import MIN_COMPACTION_TRIGGER, ClearToolResults,
 from ctxlab.accounting.prompt import TTL
 from ctxlab.views.text import typed_number
 
-MARKERS = "cache markers"  # The one mend that moves something. The others keep something the same.
+# Any other mend is the name of something to keep the same.
+MARKERS, WARM_FIRST = ACTIONS = "move the cache markers", "warm the cache first"
 SMALLEST_WINDOW, LARGEST_WINDOW = 100_000, 1_000_000
 
 # The values that the replay tries, for each lever that this kind of agent has.
@@ -84,7 +85,7 @@ class Change:
         def short(value: Any) -> str:
             return f"{value / 1000:g}k" if isinstance(value, int) else str(value)
 
-        mends = [f"move the {MARKERS}" if name == MARKERS else f"keep {name} the same" for name in self.mends]
+        mends = [name if name in ACTIONS else f"keep {name} the same" for name in self.mends]
         stated, least = self.stated(), short(self.clear_at_least)
         return mends + [
             _WORDS[key].format(short(stated[key]), least=least) for key in _WORDS if key in stated
@@ -146,4 +147,6 @@ def change_of(settings: list[str]) -> Change:
             stated[key] = int(number)
         else:
             raise ValueError(f"{setting!r} is not like compact=150k, ttl=1h, model=claude-haiku-5-5 or hook.")
+    if "clear_at_least" in stated and "clear" not in stated:
+        raise ValueError("clear_at_least needs a size to clear at as well, such as clear=100k.")
     return Change(**stated)

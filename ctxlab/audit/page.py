@@ -1,6 +1,6 @@
 """The report as one HTML file with its figures inside: no script, and nothing to fetch."""
 
-import re
+import json
 from html import escape
 from pathlib import Path
 
@@ -24,7 +24,9 @@ tr > :first-child { text-align: left; padding-left: 0; white-space: normal; over
 tr > :first-child { min-width: 9rem; }
 pre { background: #f5f5f5; padding: .7rem; white-space: pre-wrap; overflow-wrap: anywhere; }
 """
-_HOOK_PATH = re.compile(r'(?<="command": ").*(?= hook")')
+_OWN_LINES = (
+    "The hook's lines name the folder that ctxlab is in. <code>ctxlab hook --settings</code> prints them."
+)
 
 
 def write_page(report: Json, path: Path) -> None:
@@ -58,6 +60,11 @@ def _html(item: text.Element) -> str:
     if isinstance(item, tables.Table):
         return f"<h3>{escape(item.title)}</h3>{html_table(item.rows)}"
     if isinstance(item, text.Code):
-        return f"<pre>{escape(_HOOK_PATH.sub('ctxlab', item))}</pre>"
+        return _without_the_hook(json.loads(item)) if '"PreToolUse"' in item else f"<pre>{escape(item)}</pre>"
     tag = "h2" if isinstance(item, text.Heading) else "p"
     return f"<{tag}>{escape(item)}</{tag}>"
+
+
+def _without_the_hook(settings: Json) -> str:
+    rest = {key: value for key, value in settings.items() if key not in ("hooks", "permissions")}
+    return f"<pre>{escape(json.dumps(rest, indent=2))}</pre>" * bool(rest) + f"<p>{_OWN_LINES}</p>"

@@ -4,6 +4,7 @@ A period's bill is its requests, times the tokens of a mean request, times the p
 weighed as one model prices them, so that a change of model shows in the price alone.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from datetime import date, timedelta
 from math import sumprod
@@ -11,7 +12,7 @@ from typing import NamedTuple
 
 from ctxlab.accounting.content import Json
 from ctxlab.accounting.usage import Usage
-from ctxlab.audit.bill import day_of
+from ctxlab.audit.bill import day_of, grouped
 from ctxlab.audit.exchange import Exchange
 from ctxlab.audit.explain import cache_misses
 from ctxlab.audit.threads import Thread
@@ -30,30 +31,29 @@ def change(
     exchanges: Sequence[Exchange], threads: Sequence[Thread], split: date | None = None
 ) -> Json | None:
     """Compare the days before `split` with the rest; by default, the two halves. None if there is one day."""
-    priced = [each for each in exchanges if each.at is not None and each.usd]
-    days = sorted({day_of(each.at) for each in priced})
-    if split is None:
-        if len(days) < 2:
-            return None
-        first, last = date.fromisoformat(days[0]), date.fromisoformat(days[-1])
-        split = first + timedelta(((last - first).days + 1) // 2)
-    if not days or not days[0] < str(split) <= days[-1]:
+    priced = grouped((each for each in exchanges if each.at is not None and each.usd), lambda e: day_of(e.at))
+    if split is None and len(priced) < 2:
+        return None
+    if not priced or (split and not min(priced) < str(split) <= max(priced)):
         raise ValueError(f"The logs need priced requests both before {split} and from that day on.")
-    missed = [0.0, 0.0]
-    for thread in threads:
-        for miss in cache_misses(thread):
-            if miss["time"] is not None and miss["usd"]:
-                usage = thread.requests[miss["request"] - 1].opening
-                hit = usage.reading(usage.cache_read + miss["tokens"])
-                missed[day_of(miss["time"]) >= str(split)] += sumprod(usage, WEIGHTS) - sumprod(hit, WEIGHTS)
-    a = _period([each for each in priced if day_of(each.at) < str(split)], missed[0])
-    b = _period([each for each in priced if day_of(each.at) >= str(split)], missed[1])
+    first, last = date.fromisoformat(min(priced)), date.fromisoformat(max(priced))
+    span = (last - first).days + 1
+    # Of an odd number of days the middle one is left out, or the longer half would seem to have grown.
+    lengths = ((split - first).days, (last - split).days + 1) if split else (span // 2, span // 2)
+    starts = first, last - timedelta(lengths[1] - 1)
+    missed = _missed_by_day(threads)
+
+    def period(start: date, length: int) -> _Period:
+        days = [day for day in sorted(priced) if 0 <= (date.fromisoformat(day) - start).days < length]
+        return _period([each for day in days for each in priced[day]], sum(missed[day] for day in days))
+
+    a, b = map(period, starts, lengths)
     requests, prices = (a.requests, b.requests), (a.price, b.price)
     tokens = sum(a.parts.values()), sum(b.parts.values())
     return {
-        "split": str(split),
-        "before": a.facts | {"days": (split - date.fromisoformat(days[0])).days},
-        "after": b.facts | {"days": (date.fromisoformat(days[-1]) - split).days + 1},
+        "split": str(starts[1]),
+        "before": a.facts | {"days": lengths[0]},
+        "after": b.facts | {"days": lengths[1]},
         "usd": b.facts["usd"] - a.facts["usd"],
         "usd_by_cause": {
             "more_requests": (b.requests - a.requests) * _mean_product(prices, tokens),
@@ -61,6 +61,18 @@ def change(
             "dearer_models": (b.price - a.price) * _mean_product(requests, tokens),
         },
     }
+
+
+def _missed_by_day(threads: Sequence[Thread]) -> dict[str, float]:
+    """The weighed tokens that cache misses added."""
+    missed: dict[str, float] = defaultdict(float)
+    for thread in threads:
+        for miss in cache_misses(thread):
+            if miss["usd"]:
+                usage = thread.requests[miss["request"] - 1].opening
+                hit = usage.reading(usage.cache_read + miss["tokens"])
+                missed[day_of(miss["time"])] += sumprod(usage, WEIGHTS) - sumprod(hit, WEIGHTS)
+    return missed
 
 
 def _period(exchanges: Sequence[Exchange], missed: float) -> _Period:

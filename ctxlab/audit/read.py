@@ -61,6 +61,8 @@ def read_bill(*paths: Path | str, workers: int = 1) -> Bill:
     for path, within in files.items():
         if all(file in refused for file in within):
             raise NotALog(refused.get(path) or f"{path} holds no Claude Code log, API log or recording.")
+    if not sightings and (damaged := next((each for each in bill.skipped if each.line), None)):
+        raise NotALog(f"No response could be read. {damaged.file}, line {damaged.line}: {damaged.why}")
     for file, why in refused.items():
         if sizes[file] and _may_hide_cost(file):
             bill.skipped.append(Skipped(str(file), 0, why.removeprefix(f"{file} ")))
@@ -129,7 +131,7 @@ def _conversations(lines: Lines, billed: Sequence[Exchange], depth: Depth) -> It
     paid = {(each.id, each.mark): each for each in billed}
     for thread in grouped(_reader(lines.path)(lines, depth), attrgetter("session", "thread")).values():
         history: list[Piece] = []
-        kept, compacted = [], False
+        kept, compacted, before = [], False, None
         for exchange in thread:
             assert exchange.detail
             history = ([] if exchange.detail.compacted else history) + exchange.detail.arrived
@@ -138,8 +140,11 @@ def _conversations(lines: Lines, billed: Sequence[Exchange], depth: Depth) -> It
             if (charge := paid.pop((exchange.id, exchange.mark), None)) and any(charge.usage):
                 exchange.take_counts(charge)
                 exchange.detail.arrived, exchange.detail.compacted = history, compacted
+                exchange.detail.before = before
                 kept.append(exchange)
                 history, compacted = [], False
+            elif any(exchange.usage):
+                before = exchange.detail.sent_at, exchange.usage
         if kept:
             yield kept
 

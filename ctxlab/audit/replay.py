@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import count, pairwise
+from math import sqrt
+from operator import itemgetter
 from statistics import median
 from typing import Literal, NamedTuple
 
@@ -42,6 +44,7 @@ class _Rules(NamedTuple):
     caps: tuple[tuple[str, int], ...]  # By tool.
     policy: Policy
     reread: float
+    unrelated: bool = False  # Whether to suppose that no prompt begins with an earlier one.
 
 
 class Replay:
@@ -53,6 +56,7 @@ class Replay:
         self.threads = [thread for thread in priced if thread.claude_code == self.claude_code]
         self.logged_usd = sum(thread.usd for thread in self.threads)
         self.calibration = calibration(self.threads)
+        self.may_be_unrelated = _may_be_unrelated([thread for thread in self.threads if thread.is_guess])
         self._versions = {AS_LOGGED.mends: [_Replayed(thread) for thread in self.threads]}
         self._usual_prefix = median([each.prefix for each in self._versions[()]] or [0])
         self._outcomes: dict[tuple[Change, Scenario], Repriced] = {}
@@ -101,6 +105,8 @@ class Replay:
         ttl = change.subagent_ttl if thread.subagent else change.ttl
         if replayed.ttls == {ttl} or thread.started is None:  # With no times, no expiry can be foreseen.
             ttl = None
+        if case == "harsh" and thread.is_guess and self.may_be_unrelated:
+            return _Rules(model, ttl, (), Policy(), 0.0, unrelated=True)
         bash = change.bash_cap and round(change.bash_cap / CHARS_PER_TOKEN)
         hook = change.hook and round(MAX_CHARACTERS / CHARS_PER_TOKEN)
         limits = {"Bash": [bash], _TESTS: [bash, hook], "Read": [change.read_cap], _MCP: [change.mcp_cap]}
@@ -160,6 +166,7 @@ class _Replayed:
             turns = _capped(turns, dict(rules.caps), rules.reread) if rules.caps else turns
             turns = on_model(turns, rules.model) if rules.model else turns
             turns = _without_outlived_hits(turns, rules.ttl) if rules.ttl else turns
+            turns = _without_reads(turns) if rules.unrelated else turns
             rows = run_session(turns, rules.policy, rules.ttl or "logged", rules.reread)
             usd, peak, fits, compactions = self.total(rows, rules.ttl)
             self._outcomes[rules] = Repriced(usd - sum(spared), peak, fits, compactions - len(spared))
@@ -185,6 +192,16 @@ class _Replayed:
             all(row.fits for row in rows),
             sum("compact" in row.edit for row in rows) + sum(request.compacted for request in requests),
         )
+
+
+def _may_be_unrelated(guessed: Sequence[Thread]) -> bool:
+    """Whether these prompts grow, from one to the next, no more often than unrelated ones would.
+
+    Among n sizes in a random order, the number of rises has mean (n - 1) / 2 and variance (n + 1) / 12.
+    """
+    sent = [((each.started or 0) + r.at, r.line, r.usage.prompt) for each in guessed for r in each.requests]
+    rises = sum(earlier[2] < later[2] for earlier, later in pairwise(sorted(sent, key=itemgetter(0, 1))))
+    return bool(sent) and rises < (len(sent) - 1) / 2 + 3 * sqrt((len(sent) + 1) / 12)
 
 
 def _usd(request: Step, usage: Usage) -> float:
@@ -255,6 +272,12 @@ def _capped(turns: Sequence[Turn], caps: dict[str, int], reread: float) -> list[
         return block._replace(tokens=block.tokens - round(excess * (1 - reread))) if excess > 0 else block
 
     return [turn._replace(blocks=[cut(block) for block in turn.blocks]) for turn in turns]
+
+
+def _without_reads(turns: Sequence[Turn]) -> list[Turn]:
+    return [
+        turn._replace(observed=turn.observed and turn.observed._replace(read_at_most=0)) for turn in turns
+    ]
 
 
 def _without_outlived_hits(turns: Sequence[Turn], ttl: TTL) -> list[Turn]:

@@ -100,6 +100,8 @@ def _advice(replay: Json) -> Iterator[Element]:
         wanted = alone and option["saved_usd"] > findings.NOTABLE * replay["logged_usd"]
         if wanted and not (pick and "hooks" in pick["settings"]):
             shown["For the test output"] = option
+        if replay["may_be_unrelated"] and not pick and not option["model"] and option["saved_usd"] > 0:
+            shown.setdefault("If these requests are conversations", option)
     for title, option in shown.items():
         if option:
             yield Heading(f"{title}: {' + '.join(option['levers'])}")

@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 import msgspec
 
 from ctxlab.accounting import models
+from ctxlab.accounting.cache import SECONDS
 from ctxlab.accounting.content import Json
 from ctxlab.accounting.models import api_id
 from ctxlab.accounting.prompt import TTL
 from ctxlab.accounting.usage import Pass, Rates, Usage, multiplier_of, passes, priced_passes, rates
-from ctxlab.audit.exchange import FRAME_TOKENS, Exchange, Piece
+from ctxlab.audit.exchange import FRAME_TOKENS, Detail, Exchange, Piece
 from ctxlab.paths import DATA
 
 PROFILES = DATA / "profiles"
@@ -34,6 +35,7 @@ class Cause(NamedTuple):
     where: str | None = None  # The first block that differs.
     mend: tuple[str, ...] = ()  # What to keep the same, if that would help.
     mended_read: int = 0  # What it would read then, with its markers where they are.
+    pause: float = 0.0  # Seconds since a request that is not in the thread, being before the period.
     texts: tuple[str, ...] = ()  # The block before and after, around the difference. Only if asked for.
 
 
@@ -78,6 +80,7 @@ class Thread:
     subagent: bool = False
     simulated: bool = False
     better_markers: tuple[tuple[str, TTL], ...] = ()
+    is_guess: bool = False  # Only their sizes link its requests: no text, and no use of the cache.
 
     @property
     def usd(self) -> float:
@@ -158,6 +161,7 @@ def thread_of(exchanges: Sequence[Exchange]) -> Thread:
             multiplier_of(detail.response["usage"], answer.model) if answer.usd else 0.0,
             detail.line,
             tuple(others),
+            None if requests else _expiry_before(detail),
         )
         requests.append(request)
     first = exchanges[0]
@@ -170,7 +174,26 @@ def thread_of(exchanges: Sequence[Exchange]) -> Thread:
         first.claude_code,
         first.subagent,
         first.simulated,
+        is_guess=not (first.claude_code or any(_shows_its_prompt(each) for each in exchanges)),
     )
+
+
+def _shows_its_prompt(exchange: Exchange) -> bool:
+    return bool(exchange.usage.cached or (exchange.detail and exchange.detail.request))
+
+
+def _expiry_before(opening: Detail) -> Cause | None:
+    """A thread that goes on from an earlier period or session may open with a miss."""
+    match opening:
+        case Detail(sent_at=float(now), before=(float(then), Usage() as was)):
+            if now - then >= SECONDS["1h" if was.cache_write_1h else "5m"]:
+                return Cause(
+                    "expiry",
+                    "The request before it is in another period or session.",
+                    was.cached,
+                    pause=now - then,
+                )
+    return None
 
 
 def _passes(exchange: Exchange, response: Json) -> tuple[Pass, list[Pass]]:

@@ -29,7 +29,7 @@ _STOPS = [
 ]
 
 
-class Log:
+class TrafficLog:
     """The traffic for the report, on disk. Once the file is large, it takes only what the bill needs."""
 
     def __init__(self, file: BinaryIO) -> None:
@@ -57,7 +57,7 @@ def main(argv: list[str]) -> int:
         path = Path(folder, "serve", "traffic.jsonl")
         path.parent.mkdir()
         with path.open("wb") as file:
-            log = Log(file)
+            log = TrafficLog(file)
             watched = Watched(adapter_of(client), log.add)
             handlers = {number: signal.getsignal(number) for number in _STOPS}
             try:
@@ -145,7 +145,7 @@ def _wait(server: Server, source: str) -> int:
     return 0
 
 
-def _report(path: Path, log: Log) -> str:
+def _report(path: Path, log: TrafficLog) -> str:
     if not log.requests:
         return "No message was answered. Does the program take its address from ANTHROPIC_BASE_URL?"
     from ctxlab.audit.report import audit

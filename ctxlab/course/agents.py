@@ -14,7 +14,7 @@ from ctxlab.agent.subagents import DELEGATE, Agent, Tree
 from ctxlab.course.evidence import gates
 from ctxlab.course.evidence import key_in as key_in
 from ctxlab.course.exercise import CLAUDE, Exercise, usd
-from ctxlab.experiments.delegation import OWN_PROMPT, PARENT_TURNS, Case, Job
+from ctxlab.experiments.delegation import OWN_PROMPT, PARENT_TURNS, Enquiry, Job
 from ctxlab.experiments.intervals import accuracy, paired
 from ctxlab.experiments.scoring import SCORED, declines
 from ctxlab.experiments.settings import settings as settings
@@ -158,7 +158,7 @@ def trip_limits(create: Create, *, max_depth: int, max_concurrent: int, budget_u
     return pd.DataFrame(rows)
 
 
-def handoff(rows: pd.DataFrame, cases: Sequence[Case]) -> tuple[Any, ...]:
+def handoff(rows: pd.DataFrame, cases: Sequence[Enquiry]) -> tuple[Any, ...]:
     """Accuracy each way, what the missing fact costs, and whether the subagent said that it was missing."""
     scores = accuracy(rows, "way")
     made, ax = style.figure(size=(8.5, 3.1))

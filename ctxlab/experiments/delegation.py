@@ -95,7 +95,7 @@ def bills(counts: Iterable[int], model: str, job: Job, *, cached: bool = True) -
 
 
 @dataclass(frozen=True)
-class Case:
+class Enquiry:
     """A customer tells the parent where they are. A subagent knows which depot serves each city."""
 
     depots: dict[str, str]
@@ -128,18 +128,18 @@ class Case:
         return score_value(text_of(message), self.depots[self.city], rivals)
 
 
-def cases(count: int, seed: int = 0) -> list[Case]:
+def cases(count: int, seed: int = 0) -> list[Enquiry]:
     """The customer's city takes each place in the table in turn, so that no fixed guess beats chance."""
     check_counts(case_count=count)
     draw, made = random.Random(seed), []
     for number in range(count):
         cities, depots = draw.sample(CITIES, len(CITIES)), draw.sample(range(100, 1000), len(CITIES))
         table = dict(zip(cities, map(str, depots), strict=True))
-        made.append(Case(table, cities[number % len(cities)], parcel=draw.randrange(10_000, 100_000)))
+        made.append(Enquiry(table, cities[number % len(cities)], parcel=draw.randrange(10_000, 100_000)))
     return made
 
 
-def trials(model: str, chosen: Iterable[Case]) -> list[Trial]:
+def trials(model: str, chosen: Iterable[Enquiry]) -> list[Trial]:
     """Each case three ways: answered within the conversation, and delegated with each of its two prompts."""
     made = []
     for number, case in enumerate(chosen):
@@ -151,14 +151,14 @@ def trials(model: str, chosen: Iterable[Case]) -> list[Trial]:
     return made
 
 
-def handoffs(client: anthropic.Anthropic, model: str, chosen: Sequence[Case]) -> pd.DataFrame:
+def handoffs(client: anthropic.Anthropic, model: str, chosen: Sequence[Enquiry]) -> pd.DataFrame:
     """The rows of `trials`, and a fourth way: the model, as the parent, decides what to tell the subagent.
 
     Those rows hold the parent's last reply, and in `asked` the prompts that it wrote.
     """
     fixed, rows = sweep(client, trials(model, chosen)), []
 
-    def run(number: int, case: Case) -> Steps[None]:
+    def run(number: int, case: Enquiry) -> Steps[None]:
         asked: list[str] = []
         row = yield from _parent(settings(model, ANSWER_TOKENS), case, asked)
         rows.append(row | {"case": number, "way": OWN_PROMPT, "asked": asked})
@@ -167,7 +167,7 @@ def handoffs(client: anthropic.Anthropic, model: str, chosen: Sequence[Case]) ->
     return pd.concat([fixed, pd.DataFrame(rows).sort_values("case")], ignore_index=True)
 
 
-def _parent(limits: Json, case: Case, asked: list[str]) -> Steps[Json]:
+def _parent(limits: Json, case: Enquiry, asked: list[str]) -> Steps[Json]:
     """Returns the row of the parent's answer, or of the call that left it without one."""
     messages = [*case.conversation[:-1], {"role": "user", "content": f"{QUESTION} {USE_A_TOOL}"}]
     request = limits | {"system": PARENT, "tools": [ASK_DEPOTS], "messages": messages}

@@ -61,7 +61,7 @@ class Scale(NamedTuple):
 
 
 SMALL = Scale(1, 1_500, 1_000)
-CLAUDE = Scale(80, 70_000, 16_000)
+FULL_SIZE = Scale(80, 70_000, 16_000)
 
 
 class Recall(NamedTuple):
@@ -70,7 +70,7 @@ class Recall(NamedTuple):
 
 
 def scale_for(model: str) -> Scale:
-    return CLAUDE if models.model(model).is_claude else SMALL
+    return FULL_SIZE if models.model(model).is_claude else SMALL
 
 
 def request_for(model: str, reply_tokens: int) -> Json:
