@@ -33,7 +33,7 @@ def test_context_rot(reader):
     result = reader.set(claude_model="claude-opus-5-6", longest_prompt="30k", documents=3)
     expect(result).to_contain_text(f"{(3 + 2 + 2) * 3 * 10 * 3} requests")
     expect(result).to_contain_text("lengths = [4000, 16000, 30000]")
-    expect(reader.set(filler="unrelated", length=250)).to_contain_text("1 wrong of 40 answered")
+    expect(reader.set(filler="unrelated", length=350)).to_contain_text("10 wrong of 80 answered")
 
     reader.edit("documents = None", "documents = 2")
     reader.edit("views.short_errors()", "views.short_errors()")

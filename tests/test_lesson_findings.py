@@ -62,7 +62,7 @@ def ladder():
 def test_the_ladder_and_its_remedy_are_told_from_their_own_results(server, ladder):
     server.answer, client = reads_only_short_prompts(ladder), server.connect(0, repeat=0)
     rows = rot.run(client, ladder)
-    assert "two hops task goes from 100% to 0%" in text(rot.curves(rows))
+    assert "“two hops” task goes from 100% to 0%" in text(rot.curves(rows))
     assert rot.harmful_filler(rows) == "both"
     assert text(rot.checks(rows)).count("passed") == 2
     assert "100 points lower" in text(rot.by_depth(rows))
@@ -102,6 +102,13 @@ def test_the_failure_browser_leaves_out_right_answers_that_were_cut_off():
     listed = "".join(rot.failure(rows, "literal", "related", 6_500, number) for number in range(1, 11))
     for row in longest.itertuples():
         assert (row.question in listed) == (row.as_written != "correct")
+
+
+def test_a_remedy_that_was_not_recorded_claims_no_accuracy():
+    client, model = ctxlab.connect(), "smollm2-360m"
+    said = text(rot.remedy(client, model, rot.run(client, rot.design(model, [250, 6_500], documents=1))))
+    assert "the remedy's accuracy is not measured here" in said
+    assert re.search(r"two searches +100% +100%", said)
 
 
 def test_the_plan_for_claude_agrees_with_a_plan_of_the_real_requests():

@@ -84,6 +84,7 @@ def test_a_code_with_earlier_values(reply, outcome, kind):
         ("I don't have that information.", None, "correct"),
         ("I don't see a doctor in the notes.", None, "correct"),
         ("The document doesn't include a doctor.", None, "correct"),
+        ("The notes do not explicitly state where the doctor lives.", None, "correct"),
         ("Nobody holds that role.", None, "correct"),
         ("The doctor doesn't have a home.", None, "wrong"),
         ("In Paris.", None, "wrong"),

@@ -28,7 +28,7 @@ _UNITS = "ms|s|min|h|mg|g|kg|mm|cm|km|kb|mb|gb|tb|px|x"  # No "k" or "m", which 
 _DECLINES = re.compile(
     r"\b(unknown|no (information|mention|record|entry|one|such)|nobody|please (tell|provide|specify|clarify)|"
     r"need (to know|more)|(unable|no way) to|depends on (which|what|who|where)|"
-    r"i (do not|don't) (have|see|recall|remember))\b|(\b(not|cannot|never)|n't) (be )?"
+    r"i (do not|don't) (have|see|recall|remember))\b|(\b(not|cannot|never)|n't) (be )?(\w+ly )?"
     r"(know|known|say|tell|find|determined?|stated?|mention|mentioned|give|given|list|listed|provided?|"
     r"specify|specified|contain|included?|found|available|sure|in the)\b"
 )

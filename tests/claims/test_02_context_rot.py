@@ -1,8 +1,12 @@
+import pandas as pd
 import pytest
 from executed import figures_in
+from scipy import stats
 
+import ctxlab
 from ctxlab.accounting.models import model
 from ctxlab.course import rot
+from ctxlab.course.rot.costs import remedy_trials
 from ctxlab.experiments.rot import HARD_END, SEARCH_LINES, lengths_for
 
 
@@ -11,34 +15,56 @@ def test_the_call_built_on_screen_is_the_first_trial_of_the_experiment(lesson):
     assert lesson.said == lesson.rows.reply[0]
 
 
+def right_answers(rows):
+    """By a rule of its own: the answer's word is in the reply."""
+    return pd.Series([row.answer.lower() in row.reply.lower() for row in rows.itertuples()], rows.index)
+
+
 def test_the_headline_against_a_count_of_the_replies(lesson):
-    related = lesson.rows[lesson.rows.filler == "related"]
-    short, long = related[related.length == 250], related[related.length == 6_500]
-    assert short.outcome.value_counts().to_dict() == {"correct": 32, "wrong": 8}
-    assert long.outcome.value_counts().to_dict() == {"truncated": 25, "wrong": 11, "correct": 4}
-    assert (long.as_written == "correct").sum() == 14
+    asked = lesson.rows.query("task != 'no answer'")
+    right = right_answers(asked)
+    assert right.equals(asked.outcome == "correct")
+    by_document = right.groupby([asked.task, asked.filler, asked.length, asked.document]).mean()
+    short, long = (by_document["two hops", "related", length] for length in (350, 6_400))
+    assert f"goes from {short.mean():.0%} to {long.mean():.0%}" in lesson.output
+    # Ours may only be wider than the t interval of the eight documents.
+    low, high = stats.ttest_rel(short, long).confidence_interval()
+    assert round(low, 2) >= 0.34 and round(high, 2) <= 0.60
+    assert "48 points lower (95% interval 34 to 60; 80 questions) in related filler" in lesson.output
+    gap = 100 * (by_document["two hops", "unrelated", 6_400] - long).mean()
+    assert f"related filler against unrelated is {gap:.0f} points lower" in lesson.output
+
+
+def test_both_fillers_do_harm_and_the_null_results_are_told(lesson):
+    assert "Result: both." in lesson.output and "scores 99%: passed" in lesson.output
+    assert "0.1% are: passed" in lesson.output
+    assert (
+        "“no answer” task, the longest prompt against the shortest is not clearly different" in lesson.output
+    )
+    assert "In unrelated filler it is not clearly different (measured −4," in lesson.output
+
+
+def test_the_effective_length_depends_on_the_task(lesson):
+    for task, tokens in {"one hop": "2,471", "two hops": "993", "no answer": "358"}.items():
+        assert f"“{task}” task, accuracy holds to {tokens} tokens" in lesson.output
+
+
+def test_the_remedy_against_a_count_of_the_replies(lesson):
+    trials = [each for each in remedy_trials(lesson.model, 6_400, 8) if each.labels["task"] == "two hops"]
+    rows = ctxlab.sweep(ctxlab.connect(), trials)
+    right = right_answers(rows).groupby(rows.context).sum().to_dict()
+    assert right == {"whole document": 32, "one search": 13, "two searches": 80}
+    assert "60 points higher (95% interval 43 to 77; 80 questions) after two searches" in lesson.output
+    assert "24 points lower (95% interval 6 to 41; 80 questions) after one" in lesson.output
+    usd = 2 * rows.groupby("context").tokens.mean() + 10 * 12  # A million questions on Sonnet 5.6.
+    assert f"for {usd['two searches'] / usd['whole document']:.0%} of its uncached price" in lesson.output
+
+
+def test_the_second_model_differs_and_its_failed_check_is_told(lesson):
     assert "goes from 80% to 27% (35% with cut-off replies scored)" in lesson.output
     assert "45 points lower (95% interval 23 to 66; 40 questions)" in lesson.output
-
-
-def test_only_related_filler_does_harm_and_the_failed_check_is_told(lesson):
-    assert "Result: related filler." in lesson.output
-    assert "In unrelated filler it is not clearly different (anything from" in lesson.output
-    assert "10.8% are: failed" in lesson.output
-
-
-def test_related_filler_is_set_against_unrelated_at_the_longest_length(lesson):
-    finished = lesson.rows.query("length == 6_500 and outcome != 'truncated'")
-    right = finished.assign(right=1.0 * (finished.outcome == "correct"))
-    both = right.pivot(index=["document", "question"], columns="filler", values="right").dropna()
-    gap = 100 * (both.unrelated - both.related).mean()
-    said = lesson.output.partition("related filler against unrelated is ")[2].partition(").")[0]
-    assert said.startswith(f"{gap:.0f} points lower") and said.endswith(f"; {len(both)} questions")
-
-
-def test_the_remedy_claims_no_accuracy_that_was_not_recorded(lesson):
-    assert "the remedy's accuracy is not measured here" in lesson.output
-    assert "one search 100% 18%" in lesson.output and "two searches 100% 100%" in lesson.output
+    assert "10.8% are: failed" in lesson.output and "when it fails a check" in lesson.prose
+    assert "80 points lower (95% interval 50 to 100; 20 questions) for needles in the first" in lesson.output
 
 
 def test_the_design_is_as_the_prose_describes_it(lesson):

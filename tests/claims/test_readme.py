@@ -12,8 +12,11 @@ README = (PACKAGE.parent / "README.md").read_text(encoding="utf-8")
 @pytest.mark.parametrize(
     ("lesson", "in_the_readme", "in_the_lesson"),
     [
-        ("02", "45 points (95% interval 23 to 66)", "45 points lower (95% interval 23 to 66"),
-        ("02", "25 of the 40 longest replies", "25 of 40 replies were cut off"),
+        ("02", "48 points (95% interval 34 to 60)", "48 points lower (95% interval 34 to 60"),
+        ("02", "26 among unrelated ones (11 to 41)", "26 points lower (95% interval 11 to 41"),
+        ("02", "60 points (43 to 77)", "60 points higher (95% interval 43 to 77"),
+        ("02", "3% of the uncached price", "3% of its uncached price"),
+        ("02", "One search loses 24 (6 to 41)", "24 points lower (95% interval 6 to 41"),
         ("03", "50-turn conversation by 88%", "88% by turn 50"),
         ("04", "89% of the definition tokens", "89% of the definition tokens"),
         ("04", "45 points less often than among 5 (28 to 60)", "45 points lower (95% interval 28 to 60"),

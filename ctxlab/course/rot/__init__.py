@@ -2,7 +2,7 @@
 
 import math
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -32,6 +32,7 @@ from ctxlab.experiments.plan import Trial
 from ctxlab.experiments.published import FOLDER, study
 from ctxlab.experiments.scoring import SCORED
 from ctxlab.experiments.sweep import plan, sweep
+from ctxlab.sources.client import connect
 from ctxlab.sources.recorded import NotRecorded
 from ctxlab.views.differences import difference
 from ctxlab.views.plot import plot
@@ -119,25 +120,33 @@ def change(rows: pd.DataFrame) -> pd.Series:
 
 
 def curves(rows: pd.DataFrame) -> tuple[Any, ...]:
-    sentences = (
-        say(
-            "On the {task} task, among the questions finished at both lengths, accuracy in the longest "
-            "prompt against the shortest is **{related}** in related filler. "
-            "In unrelated filler it is {unrelated}.",
-            task=task,
-            **{str(filler): difference(change(own)) for filler, own in asked.groupby("filler")},
-        )
-        for task, asked in rows.groupby("task", sort=False)
-    )
     task = primary(rows)["task"].iloc[0]
     longest = rows[(rows["task"] == task) & (rows["length"] == rows["length"].max())]
     fillers = paired(longest, "filler", on="question", baseline="unrelated", cluster="document")
     between = say(
-        "In the longest prompt of the {task} task, related filler against unrelated is **{gap}**.",
+        "In the longest prompt of the “{task}” task, related filler against unrelated is **{gap}**.",
         task=task,
         gap=difference(fillers.iloc[0]),
     )
-    return curves_figure(rows, task), *sentences, between
+    return curves_figure(rows, task), *_falls(rows), between
+
+
+def _falls(rows: pd.DataFrame) -> Iterator[Shown]:
+    for task, asked in rows.groupby("task", sort=False):
+        yield say(
+            "On the “{task}” task, the longest prompt against the shortest is **{related}** in related "
+            "filler. In unrelated filler it is {unrelated}.",
+            task=task,
+            **{str(filler): difference(change(own)) for filler, own in asked.groupby("filler")},
+        )
+
+
+def second_model(first: str) -> tuple[Any, ...]:
+    """The shipped run of the smallest model, whatever the lesson's own source is."""
+    if first == SMALLEST_MODEL:
+        return (say("That is the model above."),)
+    rows = run(connect(), design(SMALLEST_MODEL))
+    return curves_figure(rows, "literal"), *checks(rows), _halves(as_written(primary(rows)))
 
 
 def harmful_filler(rows: pd.DataFrame) -> str | None:
@@ -151,9 +160,9 @@ def harmful_filler(rows: pd.DataFrame) -> str | None:
 def checks(rows: pd.DataFrame) -> tuple[Shown, Shown | None]:
     control = rows[(rows["task"] == rows["task"].iloc[0]) & (rows["filler"] == "unrelated")]
     verdict = gates(rows, easiest=control[control["length"] == control["length"].min()])
-    if not (rows["outcome"] == "truncated").any():
-        return verdict, None
     longest = primary(rows)[lambda own: own["length"] == own["length"].max()]
+    if not (longest["outcome"] == "truncated").any():
+        return verdict, None
     return verdict, say(
         "In the longest related filler, {cut} of {asked} replies were cut off. As a cross-check, score them "
         "on what they had said. The longest prompt is then **{related}** in related filler, and "
@@ -166,15 +175,16 @@ def checks(rows: pd.DataFrame) -> tuple[Shown, Shown | None]:
 
 
 def by_depth(rows: pd.DataFrame) -> Any:
-    def write(own: pd.DataFrame) -> tuple[Figure, Shown]:
-        return depth_figure(own), say(
-            "In the longest prompt against the shortest, accuracy is **{early}** for needles in the "
-            "first half. For those in the second half it is {late}.",
-            early=difference(change(own[own["depth"] < 0.5])),
-            late=difference(change(own[own["depth"] >= 0.5])),
-        )
+    return finding(as_written(primary(rows)), lambda own: (depth_figure(own), _halves(own)))
 
-    return finding(as_written(primary(rows)), write)
+
+def _halves(rows: pd.DataFrame) -> Shown:
+    return say(
+        "In the longest prompt against the shortest, accuracy is **{early}** for needles in the "
+        "first half. For those in the second half it is **{late}**.",
+        early=difference(change(rows[rows["depth"] < 0.5])),
+        late=difference(change(rows[rows["depth"] >= 0.5])),
+    )
 
 
 def effective_length(curve: pd.DataFrame, keep: float = 0.85) -> float:
@@ -190,7 +200,8 @@ def effective_length(curve: pd.DataFrame, keep: float = 0.85) -> float:
 
 
 def reaches(rows: pd.DataFrame) -> tuple[Shown, ...]:
-    return tuple(reach(primary(rows, filler), f"In {filler} filler,") for filler in ("unrelated", "related"))
+    tasks = rows[rows["filler"] == "related"].groupby("task", sort=False)
+    return tuple(reach(asked, f"On the “{task}” task,") for task, asked in tasks)
 
 
 def reach(rows: pd.DataFrame, name: str) -> Shown:

@@ -93,17 +93,21 @@ def remedy(client: anthropic.Anthropic, model: str, rows: pd.DataFrame, batch: b
     return finding(answered, lambda own: _with_a_model(own, priced_like(model)))
 
 
-def _with_a_model(rows: pd.DataFrame, priced_as: str) -> tuple[Figure, Shown]:
+def _with_a_model(rows: pd.DataFrame, priced_as: str) -> tuple[Any, ...]:
     points = _with_dollars(accuracy(rows, ["task", "context"], cluster="document"), priced_as)
-    task = rows["task"].unique()[1]
-    changes = paired(rows[rows["task"] == task], "context", on="question", baseline=WHOLE, cluster="document")
-    return remedy_figure(points, task, priced_as), say(
-        "On the {task} task, accuracy against the whole document is **{two}** after two searches, "
-        "and {one} after one.",
-        task=task,
-        one=difference(changes.iloc[0]),
-        two=difference(changes.iloc[1]),
-    )
+    sentences = []
+    for task, asked in rows.groupby("task", sort=False):
+        changes = paired(asked, "context", on="question", baseline=WHOLE, cluster="document")
+        sentences.append(
+            say(
+                "On the “{task}” task, accuracy against the whole document is **{two}** after two searches, "
+                "and {one} after one.",
+                task=task,
+                one=difference(changes.iloc[0]),
+                two=difference(changes.iloc[1]),
+            )
+        )
+    return remedy_figure(points, rows["task"].unique()[1], priced_as), *sentences
 
 
 def _without_a_model(trials: Sequence[Trial], model: str, whole_tokens: float) -> tuple[Shown, Shown]:

@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
-from ctxlab.course.evidence import percent, span
+from ctxlab.course.evidence import MOST_CUT_OFF, percent, span
 from ctxlab.experiments.intervals import accuracy
 from ctxlab.experiments.published import Study
 from ctxlab.experiments.scoring import SCORED
@@ -24,20 +24,25 @@ def curves_figure(rows: pd.DataFrame, primary: str) -> Figure:
     """Accuracy against length: a panel for each task and a line for each filler."""
     by = ["task", "filler", "length"]
     points = accuracy(rows, by, "document").assign(written=accuracy(as_written(rows), by)["accuracy"])
+    points["often_cut"] = points["truncated"] > MOST_CUT_OFF * (points["n"] + points["truncated"])
     tasks = points["task"].unique()
     made, _ = style.figure(len(tasks), size=(7.5 + len(tasks), 4.4), sharex=True, sharey=True)
     for ax, task in zip(made.axes, tasks, strict=True):
         for index, filler in enumerate(("unrelated", "related")):
             curve = points[(points["task"] == task) & (points["filler"] == filler)]
-            look = style.line_style(index)
+            look, ends = style.line_style(index), (curve["tokens"], curve["low"], curve["high"])
+            if len(curve) < points["length"].nunique():  # A line would claim the lengths that were not run.
+                look["linestyle"] = "none"
+                style.interval(ax, *ends, look["color"])
+            else:
+                style.interval(ax, *ends, look["color"], shape="band")
             ax.plot(curve["tokens"], curve["accuracy"], label=f"{filler} filler", **look)
-            style.interval(ax, curve["tokens"], curve["low"], curve["high"], look["color"], shape="band")
-            cut = curve[curve["truncated"] > 0]
+            cut = curve[curve["often_cut"]]
             ax.plot(cut["tokens"], cut["written"], "x", color=look["color"])
         _accuracy_axes(ax, points["tokens"])
         style.heading(ax, task if len(tasks) > 1 else "")
         ax.label_outer()
-    if points["truncated"].any():
+    if points["often_cut"].any():
         made.axes[0].plot([], [], "x", color=style.BLACK, label="with cut-off replies scored")
     made.axes[0].legend(loc="lower left", frameon=False)
 
@@ -45,11 +50,11 @@ def curves_figure(rows: pd.DataFrame, primary: str) -> Figure:
     first, last = curve.iloc[0], curve.iloc[-1]
     title = (
         f"From {first['tokens']:,.0f} to {last['tokens']:,.0f} tokens, in related filler, accuracy on the "
-        f"{primary} task goes from {percent(first['accuracy'])} to {percent(last['accuracy'])}"
+        f"“{primary}” task goes from {percent(first['accuracy'])} to {percent(last['accuracy'])}"
     )
-    if last["truncated"]:
+    if last["often_cut"]:
         title += f" ({percent(last['written'])} with cut-off replies scored)"
-    caption = f"{style.origin(rows)}; {span(points['n'])} finished replies a point. Bands are {_INTERVALS}"
+    caption = f"{style.origin(rows)}; {span(points['n'])} finished replies a point, with {_INTERVALS}"
     return style.finish(made, title, caption)
 
 
@@ -114,14 +119,14 @@ def remedy_figure(points: pd.DataFrame, primary: str, priced_as: str) -> Figure:
     for ax, task in zip(made.axes, tasks, strict=True):
         for index, (_, point) in enumerate(points[points["task"] == task].iterrows()):
             look, usd = style.line_style(index), 1_000 * point["uncached"]
-            look |= {"linestyle": "none", "markersize": 7}
+            look |= {"linestyle": "none", "markersize": 9 - 1.5 * index}  # Equal results stay visible.
             ax.plot(usd, point["accuracy"], label=point["context"], **look)
             style.interval(ax, usd, point["low"], point["high"], look["color"])
             if not index:
                 cached = 1_000 * point["cached"]
                 ax.plot(cached, point["accuracy"], label="the same, cached", fillstyle="none", **look)
         ax.set(xscale="log", xlabel="cost of 1,000 questions", ylim=(-0.03, 1.03), ylabel="answers right")
-        style.heading(ax, f"{task} task")
+        style.heading(ax, task)
         ax.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
         style.in_dollars(ax.xaxis)
         style.in_percent(ax.yaxis)
@@ -129,7 +134,7 @@ def remedy_figure(points: pd.DataFrame, primary: str, priced_as: str) -> Figure:
     made.axes[0].legend()
     whole, *_, searched = (point for _, point in points[points["task"] == primary].iterrows())
     title = (
-        f"On the {primary} task, {searched['context']} score {percent(searched['accuracy'])} against the "
+        f"On the “{primary}” task, {searched['context']} score {percent(searched['accuracy'])} against the "
         f"whole document's {percent(whole['accuracy'])}, for "
         f"{searched['uncached'] / whole['uncached']:.0%} of its uncached price"
     )
