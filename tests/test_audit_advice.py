@@ -148,16 +148,44 @@ def with_documents(system, question="Where is my order?"):
 @pytest.mark.parametrize(
     ("system", "lever"),
     [
-        ([(RULES, {}), ("{}", MARKER)], "move the cache markers"),
+        ([(RULES, {}), ("{}", MARKER)], "change the cache markers"),
         ([(RULES + " {}", MARKER)], "keep system.0 the same"),
+        ([("{}", {}), (RULES, MARKER)], "keep system.0 the same"),
     ],
-    ids=["in a block of its own", "at the end of the rules"],
+    ids=["in a block of its own", "at the end of the rules", "before the rules"],
 )
 def test_a_document_that_each_request_brings_is_never_counted_as_cached(system, lever):
     broken, mended = sent(with_documents(system)), sent(with_documents([(RULES, MARKER)], "{} Where is it?"))
     pick = audit(broken)["replay"]["recommended"]
     saved = usd(broken) - usd(mended)
     assert pick["levers"][0] == lever and 0.8 * saved < pick["saved_usd"] < 1.02 * saved
+
+
+def test_a_conversation_that_brings_a_document_each_turn_saves_what_it_was_told():
+    def broken():
+        for number, request in enumerate(chat(20)):
+            yield request | {"system": [{"type": "text", "text": text} for text in (RULES, document(number))]}
+
+    def followed():
+        for number, request in enumerate(chat(20, marker={})):
+            *history, question = request["messages"]
+            blocks = [
+                {"type": "text", "text": question["content"], **MARKER},
+                {"type": "text", "text": document(number)},
+            ]
+            yield request | {"messages": [*history, {"role": "user", "content": blocks}]}
+
+    log = sent(broken())
+    pick = audit(log)["replay"]["recommended"]
+    assert "one more block at the very end" in pick["by_hand"][0]
+    assert pick["saved_usd"] == pytest.approx(usd(log) - usd(sent(followed())), rel=0.15)
+
+
+def test_writes_that_were_never_read_are_no_proof_of_a_shared_prefix():
+    log = sent(with_documents([("{}" + RULES[:5_000], MARKER)]), gap=900)
+    report = audit({"timestamp": each["timestamp"], "response": each["response"]} for each in log)
+    assert report["replay"]["may_be_unrelated"] and report["replay"]["recommended"] is None
+    assert "written and never read" in as_text(audit(sent(one_shots(RULES), gap=900)))
 
 
 def test_requests_sent_together_to_a_cold_cache_are_told_to_warm_it_first():
@@ -172,6 +200,8 @@ def test_requests_sent_together_to_a_cold_cache_are_told_to_warm_it_first():
     )
     assert pick["levers"] == ["warm the cache first"]
     assert pick["saved_usd"] == pytest.approx(usd(together) - usd(in_turn), rel=0.01)
+    untimed = audit({"request": each["request"], "response": each["response"]} for each in together)
+    assert list(untimed["misses"]["by_cause"]) == ["unexplained"]
 
 
 def test_markers_that_need_only_last_longer_are_not_said_to_move():
@@ -205,7 +235,9 @@ def test_counts_that_could_be_of_unrelated_prompts_get_no_sure_advice_to_cache()
 
 def test_a_falling_bill_over_an_odd_number_of_days_is_not_called_a_rise():
     days = [each for day, n in enumerate([10, 10, 9, 8, 7]) for each in uncached([100_000] * n, day)]
-    change = audit(days)["change"]
+    report = audit(days)
+    change = report["change"]
+    assert f"cost ${9 * 0.5025:.2f} and is in neither" in " ".join(as_text(report).split())
     assert [(change[each]["days"], change[each]["requests"]) for each in ("before", "after")] == [
         (2, 20),
         (2, 15),
@@ -432,7 +464,7 @@ def test_slow_traffic_with_a_tenant_id_needs_both_the_mend_and_the_longer_ttl():
     )
     pick = audit(log)["replay"]["recommended"]
     assert (
-        pick["levers"] == ["keep system.0 the same", "move the cache markers"]
+        pick["levers"] == ["keep system.0 the same", "change the cache markers"]
         and "(1h)" in pick["by_hand"][1]
     )
     assert pick["saved_usd"] == pytest.approx(usd(log) - usd(hourly), rel=0.01)

@@ -66,7 +66,7 @@ def test_the_ladder_and_its_remedy_are_told_from_their_own_results(server, ladde
     assert rot.harmful_filler(rows) == "both"
     assert text(rot.checks(rows)).count("passed") == 2
     assert "100 points lower" in text(rot.by_depth(rows))
-    assert "has fallen by" in text(rot.reaches(rows))
+    assert "is below the mark at" in text(rot.reaches(rows))
     assert "right answer" not in text(rot.cost_figure(rot.primary(rows), LOCAL))
     remedy = text(rot.remedy(client, LOCAL, rows))
     assert "two searches score 100% against the whole document's 0%" in remedy
@@ -132,7 +132,7 @@ def test_own_text_ends_in_a_curve_from_a_server_that_needs_a_key(server, tmp_pat
     monkeypatch.setenv("MY_SERVER_KEY", "dummy-key")
     client = ctxlab.connect("live", budget_usd=0, base_url=server.url, api_key=rot.key_in("MY_SERVER_KEY"))
     figure, sentence = rot.own_curve(client, LOCAL, path, items, [300, 2_000], documents=2)
-    assert list(figure.axes[0].lines[0].get_ydata()) == [1, 0] and "has fallen by" in sentence.text
+    assert list(figure.axes[0].lines[0].get_ydata()) == [1, 0] and "is below the mark at" in sentence.text
     assert all("dummy-key" in str(list(headers.values())) for _, headers, _ in server.requests)
     offline = rot.own_curve(ctxlab.connect(), LOCAL, path, items, [300, 3_000], documents=2).text
     assert "On claude-sonnet-5-6" in offline and "$0.00" not in offline

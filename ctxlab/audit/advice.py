@@ -108,6 +108,8 @@ def option(replay: Replay, change: Change) -> Json:
     """What a change saves, and how to make it."""
     saved, middle = [replay.saved(change, case) for case in REREAD], replay.outcome(change)
     pasted = change if _server_compacts(replay, change) else replace(change, compact=None)
+    if replay.may_be_unrelated and any(each.requests[0].usage.written for each in replay.threads):
+        pasted = replace(pasted, ttl=None)  # One more marker, beside those it has, might only add writes.
     return {
         "levers": change.levers(),
         "model": change.model or change.subagent_model,
@@ -136,9 +138,15 @@ def _server_compacts(replay: Replay, change: Change) -> bool:
 def _by_hand(replay: Replay, change: Change) -> Iterator[str]:
     """The parts of a change that have nothing to paste."""
     if kept := [name for name in change.mends if name not in ACTIONS]:
-        is_text = any(name.startswith(("system", "earlier")) for name in kept)
-        moved = ", and put whatever varies in the newest user message" * is_text
-        yield f"send {' and '.join(kept)} unchanged{moved}"
+        words = f"send {' and '.join(kept)} unchanged"
+        if any(r.cause and r.cause.own for each in replay.threads for r in each.requests):
+            words += (
+                ", put the text that varies in one more block at the very end, with the last cache marker on "
+                "the block before it, and leave that text out of the history"
+            )
+        elif any(name.startswith(("system", "earlier")) for name in kept):
+            words += ", and put whatever varies in the newest user message"
+        yield words
     if WARM_FIRST in change.mends:
         yield "send one request, and hold the rest until its response has begun"
     if MARKERS in change.mends:
@@ -148,11 +156,11 @@ def _by_hand(replay: Replay, change: Change) -> Iterator[str]:
         words = f"put cache_control on {places}, and nowhere else" if places else "remove cache_control"
         yield words + f" (which is priced on the first {MOST_MARKED} requests only)" * is_sample
     if change.ttl and not replay.claude_code:
-        if any(thread.is_guess for thread in replay.threads):
-            yield "check that each prompt begins with an earlier one, which token counts alone cannot show"
         # The API refuses a one-hour marker after a five-minute one.
         if MARKERS in change.mends or any(r.usage.cached for each in replay.threads for r in each.requests):
             yield f'put "ttl": "{change.ttl}" in every cache_control that you already send'
+        if any(thread.is_guess for thread in replay.threads):
+            yield "check that each prompt begins with an earlier one, which token counts alone cannot show"
     if change.cap:
         yield "apply the cap in your tools"
     if not _server_compacts(replay, change):

@@ -31,7 +31,7 @@ from ctxlab.audit.read import with_progress
 from ctxlab.audit.threads import Cause, Step, Thread, thread_of
 
 ALIKE = 0.8  # The share of their words that two conversations' tools and system prompts have in common.
-LONG_OPENING = 4_000  # Characters of tools and first system block that mark an agent, whatever follows them.
+LONG_TEXT = 4_000  # Characters.
 FEW_WORDS = 50  # Up to this many new words in a system block are a stamp, such as a time or an id.
 TOGETHER_SECONDS = 5  # An entry can be read only once the response that writes it has begun.
 MOST_AGENTS = 50  # How many different such openings are remembered.
@@ -49,6 +49,7 @@ class _Sent:
     kept: Json
     before: "_Sent | None"  # In its own conversation.
     opener: "_Sent | None" = None  # The first request of that conversation, if this is a later one.
+    is_timed: bool = True
     varying: int = 0  # Tokens of its system prompt that are its own, and that no mend would get cached.
     last_used: float = 0.0  # Of an opener: when its conversation last sent a request.
 
@@ -77,7 +78,9 @@ def diagnose(conversations: Sequence[Sequence[Exchange]], text: bool) -> list[Th
             if request := exchange.detail and exchange.detail.request:
                 at, before = (thread.started or 0) + logged.at, sent.get((number, index - 1))
                 opener = before and (before.opener or before)
-                sent[number, index] = _Sent(logged, at, request, request, before, opener)
+                sent[number, index] = _Sent(
+                    logged, at, request, request, before, opener, thread.started is not None
+                )
     in_order = sorted(sent.values(), key=lambda each: each.at)
     openers: list[_Sent] = []
     for now in with_progress("Comparing requests", in_order, len(in_order)):
@@ -94,7 +97,8 @@ def diagnose(conversations: Sequence[Sequence[Exchange]], text: bool) -> list[Th
 
 def _same_agent(now: _Sent, openers: list[_Sent]) -> _Sent | None:
     """The latest conversation that opened much like this one, whose place it takes among the `openers`."""
-    for is_same, (index, other) in product((_alike, _opens_alike), reversed(list(enumerate(openers)))):
+    latest_first = reversed(list(enumerate(openers)))
+    for is_same, (index, other) in product((_alike, _shares_a_long_text), latest_first):
         if other.logged.model == now.logged.model and is_same(other, now):
             openers.append(now)
             return openers.pop(index)
@@ -108,9 +112,13 @@ def _alike(one: _Sent, other: _Sent) -> bool:
     return (one.words & other.words).total() >= ALIKE * max(one.words.total(), other.words.total())
 
 
-def _opens_alike(one: _Sent, other: _Sent) -> bool:
-    mine, theirs = ([each.head["tools"], each.head.get("system.0", "")] for each in (one, other))
-    return mine == theirs and sum(map(len, mine)) >= LONG_OPENING
+def _shares_a_long_text(one: _Sent, other: _Sent) -> bool:
+    """The same tools, and a system block that begins or ends the same, whatever documents come with it."""
+    blocks = [(text, other.head.get(key, "")) for key, text in one.head.items() if key != "tools"]
+    return one.head["tools"] == other.head["tools"] and any(
+        len(mine) >= LONG_TEXT and (theirs.startswith(mine[:LONG_TEXT]) or theirs.endswith(mine[-LONG_TEXT:]))
+        for mine, theirs in blocks
+    )
 
 
 def _new_share(old: str, new: str) -> float:
@@ -125,8 +133,11 @@ def _compare(earlier: _Sent, now: _Sent, text: bool) -> None:
     changed = [key for key in earlier.head | now.head if earlier.head.get(key) != now.head.get(key)]
     texts = {key: now.head.get(key, "") for key in changed if key != "tools"}
     new = {key: _new_share(earlier.head.get(key, ""), block) for key, block in texts.items()}
-    if earlier is not now.before and any(share > 0.5 for share in new.values()):
-        kept = now.request  # It opens with a document of its own, so only the marker can move.
+    last = next(reversed(now.head))
+    if earlier is not now.before and changed == [last] and new.get(last, 0) > 0.9:
+        kept = (
+            now.request
+        )  # Its own document already comes after all that is shared, so only the marker is wrong.
     else:
         kept = now.request | {key: earlier.kept.get(key, []) for key in ("tools", "system")}
         model = now.logged.model
@@ -173,7 +184,9 @@ def _cause(earlier: _Sent, now: _Sent, kept: Json, changed: list[str]) -> Cause 
     scale = 1 if uncounted else now.logged.usage.prompt / second.prompt.tokens
     mended_read = cached if cached and readable == max(marked, default=0) else round(readable * scale)
     could_read = (cached or round(shared * scale)) - now.varying
-    cause = Cause("unexplained", why, could_read, mended_read=max(mended_read - now.varying, 0))
+    cause = Cause(
+        "unexplained", why, could_read, mended_read=max(mended_read - now.varying, 0), own=now.varying
+    )
     if changed:
         where, mend = changed[0], tuple(changed) * can_keep
         texts = earlier.head.get(where, ""), now.head.get(where, "")
@@ -182,7 +195,7 @@ def _cause(earlier: _Sent, now: _Sent, kept: Json, changed: list[str]) -> Cause 
         cause = _after_the_head(cause, earlier, now, difference)
     elif misplaced:
         cause = cause._replace(name="misplaced cache marker")
-    elif not continues and pause < TOGETHER_SECONDS and was.written:
+    elif not continues and now.is_timed and pause < TOGETHER_SECONDS and was.written:
         why = "It was sent just after the same prefix, which cannot be read until that response has begun."
         cause = cause._replace(name="sent together", why=why, mend=(WARM_FIRST,))
     if not marked or not second.prompt.markers:

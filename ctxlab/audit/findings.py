@@ -24,7 +24,6 @@ CHANGES = {
     "more_output": ("more output", "less output"),
     "dearer_models": ("dearer models", "cheaper models"),
 }
-_CACHED = ("cache_read", "cache_write_5m", "cache_write_1h")
 NOTABLE = 0.02  # Of the bill.
 NOTHING_TO_TRY = "On the same model, none of the settings that were replayed is sure to save a cent."
 SURE_WINDOW = 200_000  # Some versions of Claude Code are reported never to compact with a smaller window.
@@ -53,8 +52,9 @@ def causes(report: Json) -> Iterator[str]:
         f"the input is the {part}: {dollars(part_usd)}."
     )
     missed = list(misses(report["misses"], total))
-    if not report["misses"]["count"] and not any(report["total"][kind] for kind in _CACHED):
-        missed = ["No request used the cache."]
+    if not report["misses"]["count"] and not report["total"]["cache_read"]:
+        is_written = report["total"]["cache_write_5m"] or report["total"]["cache_write_1h"]
+        missed = ["The cache was written and never read." if is_written else "No request used the cache."]
     yield from [*missed, largest] if report["misses"]["usd"] > total / 4 else [largest, *missed]
     if (advisors := report["advisors"])["calls"]:
         calls = counted(advisors["calls"], "call")
@@ -63,18 +63,26 @@ def causes(report: Json) -> Iterator[str]:
         yield f"Subagents cost {dollars(subagents['usd'])}, or {subagents['share']:.0%} of the bill."
     if report["test_output_usd"] > NOTABLE * total:
         yield f"The output of test runs cost {dollars(report['test_output_usd'])}."
-    if change := report["change"]:
-        sign, (before, after) = -1 if change["usd"] < 0 else 1, (change["before"], change["after"])
-        cause, usd = max(change["usd_by_cause"].items(), key=lambda each: sign * each[1])
-        words = (
-            f"The bill went from {dollars(before['usd'])} in the {counted(before['days'], 'day')} from "
-            f"{before['from']} to {dollars(after['usd'])} in the {counted(after['days'], 'day')} from "
-            f"{change['split']}. The largest part of that is {CHANGES[cause][usd < 0]}: {dollars(usd)}."
-        )
-        if before["days"] != after["days"]:
-            was, now = (dollars(each["usd"] / each["days"]) for each in (before, after))
-            words += f" The periods differ in length: a day cost {was}, and then {now}."
-        yield words
+    if report["change"]:
+        yield " ".join(_between_periods(report["change"], report["by_day"]))
+
+
+def _between_periods(change: Json, days: Json) -> Iterator[str]:
+    before, after = change["before"], change["after"]
+    yield (
+        f"The bill went from {dollars(before['usd'])} in the {counted(before['days'], 'day')} from "
+        f"{before['from']} to {dollars(after['usd'])} in the {counted(after['days'], 'day')} from "
+        f"{change['split']}."
+    )
+    if abs(change["usd"]) >= 0.005:
+        cause, usd = max(change["usd_by_cause"].items(), key=lambda each: each[1] * change["usd"])
+        yield f"The largest part of that is {CHANGES[cause][usd < 0]}: {dollars(usd)}."
+    if before["days"] != after["days"]:
+        was, now = (dollars(each["usd"] / each["days"]) for each in (before, after))
+        yield f"The periods differ in length: a day cost {was}, and then {now}."
+    for day, row in days.items():
+        if before["to"] < day < change["split"] and row["usd"]:
+            yield f"The day in the middle, {day}, cost {dollars(row['usd'])} and is in neither."
 
 
 def misses(found: Json, total: float) -> Iterator[str]:

@@ -11,7 +11,7 @@ from ctxlab.accounting.prompt import TTL
 from ctxlab.views.text import typed_number
 
 # Any other mend is the name of something to keep the same.
-MARKERS, WARM_FIRST = ACTIONS = "move the cache markers", "warm the cache first"
+MARKERS, WARM_FIRST = ACTIONS = "change the cache markers", "warm the cache first"
 SMALLEST_WINDOW, LARGEST_WINDOW = 100_000, 1_000_000
 
 # The values that the replay tries, for each lever that this kind of agent has.

@@ -35,6 +35,7 @@ class Cause(NamedTuple):
     where: str | None = None  # The first block that differs.
     mend: tuple[str, ...] = ()  # What to keep the same, if that would help.
     mended_read: int = 0  # What it would read then, with its markers where they are.
+    own: int = 0  # Tokens of a document that came with this request, and that stay uncached after the mend.
     pause: float = 0.0  # Seconds since a request that is not in the thread, being before the period.
     texts: tuple[str, ...] = ()  # The block before and after, around the difference. Only if asked for.
 
@@ -80,7 +81,7 @@ class Thread:
     subagent: bool = False
     simulated: bool = False
     better_markers: tuple[tuple[str, TTL], ...] = ()
-    is_guess: bool = False  # Only their sizes link its requests: no text, and no use of the cache.
+    is_guess: bool = False  # Only their sizes link its requests: no text, and no read from the cache.
 
     @property
     def usd(self) -> float:
@@ -179,7 +180,7 @@ def thread_of(exchanges: Sequence[Exchange]) -> Thread:
 
 
 def _shows_its_prompt(exchange: Exchange) -> bool:
-    return bool(exchange.usage.cached or (exchange.detail and exchange.detail.request))
+    return bool(exchange.usage.cache_read or (exchange.detail and exchange.detail.request))
 
 
 def _expiry_before(opening: Detail) -> Cause | None:

@@ -26,7 +26,8 @@ _JOINS = r"[^\W_\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]"
 _UNITS = "ms|s|min|h|mg|g|kg|mm|cm|km|kb|mb|gb|tb|px|x"  # No "k" or "m", which may multiply.
 
 _DECLINES = re.compile(
-    r"\b(unknown|no (information|mention|record|entry|one|such)|nobody|please (tell|provide|specify|clarify)|"
+    r"\b(unknown|no (information|mention|record|entry|such)|(nobody|no one) (is|was|holds|has|in)|"
+    r"please (tell|provide|specify|clarify)|"
     r"need (to know|more)|(unable|no way) to|depends on (which|what|who|where)|"
     r"i (do not|don't) (have|see|recall|remember))\b|(\b(not|cannot|never)|n't) (be )?(\w+ly )?"
     r"(know|known|say|tell|find|determined?|stated?|mention|mentioned|give|given|list|listed|provided?|"
@@ -37,7 +38,9 @@ _EXPLAINS = re.compile(r"\b(only|others?|else|different)\b")
 _GUESSES = re.compile(r"\b(maybe|perhaps|probably|possibly|likely|guess|might|could be)\b")
 # Words just before or after a value that deny it, and words that put it in the past.
 _DENIED = re.compile(r"(\bnot|n't|\bno longer|\binstead of|\brather than)( (in|an?|the|on|at))?\W*$")
-_THEN_DENIED = re.compile(r"[*_`\"']* (is|was)( not|n't| no longer) (the|it|right|correct|current)\b")
+_THEN_DENIED = re.compile(
+    r"[*_`\"']* (is|was)( not|n't| no longer) (the|it|right|correct|current)( \w+){0,2}([.!;:,\n]|$)"
+)
 _FORMER = re.compile(
     r"\b((changed?|moved|updated|switched|went|up|down)( \w+){0,3} from|was|were|used to( \w+){1,2}|"
     r"(replac|supersed)(ing|es|ed)|(started|began) (as|at)|"
@@ -48,11 +51,11 @@ _THEN_FORMER = re.compile(
     r"(replaced|superseded) (by|with)|changed to)\b)"
 )
 # A value is not asked about if the question only begins after it: "4821, do you need anything else?"
-_IN_A_QUESTION = re.compile(r"((?!, (do|would|can|shall|is) (you|i|there)\b)[^.!?;—。\n]|\.\w)*\?")
+_IN_A_QUESTION = re.compile(r"((?!, (\w+ you (need|want|like)|(can|shall) i)\b)[^.!?;—。\n]|\.\w)*\?")
 _LISTED = re.compile(r"([^\w→>]|\d\.|\b(and|nor)\b|[とやか和或])*|.*(\bor\b|または|或者).*", re.DOTALL)
-_ASIDE, _GOES_ON = re.compile(r"[*_`]*(, | \()[*_`]*"), re.compile(r"[*_`),]* \w")
+_ASIDE, _GOES_ON = re.compile(r"[*_`]*(, | \()[*_`]*"), re.compile(r"[*_`),]* (?!(or|and|are|maybe)\b)\w")
 _NUMBER = r"\d+(?:[.,]\d+)*"
-_NUMBERS_TO_CHOOSE_FROM = re.compile(rf"(?<![\d.,])(?:{_NUMBER},? ){{1,20}}or {_NUMBER}")
+_NUMBERS_TO_CHOOSE_FROM = re.compile(rf"(?<![\d.,])(?:{_NUMBER},? ){{1,20}}or {_NUMBER}(?![.,]?\w)")
 
 
 class _Mention(NamedTuple):

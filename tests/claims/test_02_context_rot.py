@@ -56,6 +56,11 @@ def test_the_remedy_against_a_count_of_the_replies(lesson):
     assert right == {"whole document": 32, "one search": 13, "two searches": 80}
     assert "60 points higher (95% interval 43 to 77; 80 questions) after two searches" in lesson.output
     assert "24 points lower (95% interval 6 to 41; 80 questions) after one" in lesson.output
+    once = [each for each in trials if each.labels["context"] == "one search"]
+    kept = sum(each.labels["needle"] in each.request["messages"][0]["content"] for each in once)
+    assert (
+        f"for {kept} of the 80 “two hops” questions. The model got 13 of those right, and 0" in lesson.output
+    )
     usd = 2 * rows.groupby("context").tokens.mean() + 10 * 12  # A million questions on Sonnet 5.6.
     assert f"for {usd['two searches'] / usd['whole document']:.0%} of its uncached price" in lesson.output
 

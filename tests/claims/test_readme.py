@@ -17,6 +17,7 @@ README = (PACKAGE.parent / "README.md").read_text(encoding="utf-8")
         ("02", "60 points (43 to 77)", "60 points higher (95% interval 43 to 77"),
         ("02", "3% of the uncached price", "3% of its uncached price"),
         ("02", "One search loses 24 (6 to 41)", "24 points lower (95% interval 6 to 41"),
+        ("02", "29 points more often than one (17 to 39)", "29 points lower (95% interval 17 to 39"),
         ("03", "50-turn conversation by 88%", "88% by turn 50"),
         ("04", "89% of the definition tokens", "89% of the definition tokens"),
         ("04", "45 points less often than among 5 (28 to 60)", "45 points lower (95% interval 28 to 60"),

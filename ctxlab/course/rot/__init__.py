@@ -215,7 +215,7 @@ def reach(rows: pd.DataFrame, name: str) -> Shown:
             "{name} accuracy holds to the longest scored, **{tokens:,.0f} tokens**.", name=name, tokens=tokens
         )
     return say(
-        "{name} accuracy holds to **{tokens:,.0f} tokens**, and has fallen by {next:,.0f}.",
+        "{name} accuracy holds to **{tokens:,.0f} tokens**, and is below the mark at {next:,.0f}.",
         name=name,
         tokens=tokens,
         next=curve["tokens"][curve["tokens"] > tokens].min(),
@@ -229,7 +229,8 @@ def failure(rows: pd.DataFrame, task: str, filler: str, length: int, number: int
         return "This task was never run in this filler at this length."
     scored = asked[asked["as_written"].isin(SCORED)]
     failed = scored[scored["as_written"] != "correct"]
-    heading = f"{len(failed)} wrong of {len(scored)} answered. {origin(asked)}."
+    declined = (failed["as_written"] == "abstained").sum()
+    heading = f"{len(failed)} wrong of {len(scored)} answered, {declined} by declining. {origin(asked)}."
     if unanswered := len(asked) - len(scored):
         reason = next(filter(None, asked["error"]), "refused, or cut off before any text")
         heading += f" {unanswered} got no answer: {textwrap.shorten(reason, 300)}"
@@ -237,11 +238,18 @@ def failure(rows: pd.DataFrame, task: str, filler: str, length: int, number: int
         return heading + f" Give a number from 1 to {len(failed)}." * bool(len(failed))
     row = failed.iloc[number - 1]
     fields = {
+        **({"Link": _link(row)} if task == "two hops" else {}),
         "Needle": f"{row['needle']} ({row['depth']:.0%} of the way in)" if row["needle"] else "none",
         "Question": row["question"],
         "Reply": textwrap.shorten(row["reply"], 300) + " [cut off]" * (row["outcome"] == "truncated"),
     }
     return "\n".join([heading, *(f"{name + ':':10}{text}" for name, text in fields.items())])
+
+
+def _link(row: pd.Series) -> str:
+    """The sentence that says who has the role."""
+    asked = needles.items(row["task"], int(row["document"]))
+    return next(item.elsewhere[0] for item in asked if item.question == row["question"])
 
 
 def published() -> pd.DataFrame:

@@ -1,7 +1,7 @@
 """The dollars of lesson 02: of a long prompt, of cutting it down by search, and of running it on Claude."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -80,7 +80,13 @@ def remedy_trials(model: str, length: int, documents: int) -> list[Trial]:
     """The ladder's questions on its longest documents: whole, after one search and after two."""
     whole = [trial for trial in rot.ladder(model, [length], documents) if trial.labels["filler"] == "related"]
     arms = {WHOLE: whole, "one search": rot.searched(whole, 1), "two searches": rot.searched(whole, 2)}
-    return [replace(t, labels={**t.labels, "context": name}) for name, trials in arms.items() for t in trials]
+    return [
+        replace(
+            trial, labels={**trial.labels, "context": name, "kept": trial.labels["needle"] in _text_of(trial)}
+        )
+        for name, trials in arms.items()
+        for trial in trials
+    ]
 
 
 def remedy(client: anthropic.Anthropic, model: str, rows: pd.DataFrame, batch: bool = False) -> Any:
@@ -107,7 +113,30 @@ def _with_a_model(rows: pd.DataFrame, priced_as: str) -> tuple[Any, ...]:
                 two=difference(changes.iloc[1]),
             )
         )
-    return remedy_figure(points, rows["task"].unique()[1], priced_as), *sentences
+    primary = rows["task"].unique()[1]
+    return remedy_figure(points, primary, priced_as), *sentences, *_how_search_fails(rows, primary)
+
+
+def _how_search_fails(rows: pd.DataFrame, primary: str) -> Iterator[Shown]:
+    once = rows[(rows["task"] == primary) & (rows["context"] == "one search")]
+    right = once["outcome"] == "correct"
+    yield say(
+        "One search kept the needle for {kept} of the {n} “{task}” questions. The model got {with_it} of "
+        "those right, and {without} of the rest.",
+        kept=once["kept"].sum(),
+        n=len(once),
+        task=primary,
+        with_it=right[once["kept"]].sum(),
+        without=right[~once["kept"]].sum(),
+    )
+    unanswerable = rows[(rows["needle"] == "") & (rows["context"] != WHOLE)]
+    if len(unanswerable):
+        both = paired(unanswerable, "context", on="question", baseline="one search", cluster="document")
+        yield say(
+            "Where there is no answer, two searches against one is **{change}**. The design did not name "
+            "that comparison.",
+            change=difference(both.iloc[0]),
+        )
 
 
 def _without_a_model(trials: Sequence[Trial], model: str, whole_tokens: float) -> tuple[Shown, Shown]:
@@ -116,8 +145,7 @@ def _without_a_model(trials: Sequence[Trial], model: str, whole_tokens: float) -
         for trial in trials
         if trial.labels["needle"]
     )
-    kept = [needle in text for needle, text in zip(asked["needle"], asked["text"], strict=True)]
-    shares = asked.assign(kept=kept).pivot_table("kept", "context", "task", sort=False)
+    shares = asked.pivot_table("kept", "context", "task", sort=False)
     characters = asked["text"].str.len().groupby(asked["context"]).mean()
     tokens = (whole_tokens * characters / characters[WHOLE]).round(-1)
     usd = tokens.map(lambda each: 1_000 * usd_per_question(each, priced_like(model), cached=False))
