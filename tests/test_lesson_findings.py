@@ -162,7 +162,7 @@ def test_catalogue_sizes_that_are_no_list_are_refused_by_name(similar, random):
 def test_a_model_that_never_calls_a_tool_gets_no_sentence_about_the_recorded_one(server):
     rows = tool_search.run(server.connect(50), "claude-haiku-5-5", [5, 10], [], groups=1)
     said = text((tool_search.choice(rows), tool_search.recall_and_choice(rows), tool_search.mistakes(rows)))
-    assert "scores 0% among 5 tools, and 0% among 10" in said
+    assert "called 0% of the time among 5 tools, and 0% among 10" in said
     assert "server bm25" in said and "server regex" in said and "no wrong tool was called" in said
 
 

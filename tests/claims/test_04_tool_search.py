@@ -75,7 +75,7 @@ def test_the_recorded_choices(lesson):
         35,
     ]
     assert "among 60 similar tools against 5 is 45 points lower (95% interval 28 to 60; 49" in lesson.output
-    assert "Among 5, searched against all loaded is 24 points lower" in lesson.output
+    assert "Among 5, *searched* against *all loaded* is 24 points lower" in lesson.output
     assert "(measured +14, but anything from 2 points lower to 29 higher; 49 requests)" in lesson.output
     assert lesson.output.count(": passed") == 2
 
@@ -91,7 +91,7 @@ def test_most_of_the_fall_is_calls_written_as_text(lesson):
     assert f"{len(silent)} of 49 replies held no call" in lesson.output
     assert f"{written} of those wrote the right call as plain text" in lesson.output
     assert f"against 5 is {(49 - 27 - written) / 0.49:.0f} points lower" in lesson.output
-    assert "Among 60, searched against all loaded is 18 points lower" in lesson.output
+    assert "Among 60, *searched* against *all loaded* is 18 points lower" in lesson.output
 
 
 def test_a_way_that_outgrows_the_window_is_never_advised():
