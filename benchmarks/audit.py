@@ -20,6 +20,7 @@ from contextlib import suppress
 from pathlib import Path
 from statistics import median
 
+from ctxlab.accounting.content import Json
 from ctxlab.accounting.usage import Usage
 from ctxlab.audit.levers import Change
 from ctxlab.audit.replay import Replay
@@ -39,7 +40,7 @@ def multiply(logs: Path, files: list[Path], copies: int, target: Path) -> None:
             path.write_bytes(data.replace(b"@COPY@", b"%dx" % copy))
 
 
-def timed(command: list[str], environment: dict[str, str]) -> tuple[float, float, dict]:
+def timed(command: list[str], environment: dict[str, str]) -> tuple[float, float, Json]:
     """Wall seconds, CPU seconds and the printed JSON."""
     before = os.times()
     output = subprocess.run(command, env=environment, capture_output=True, check=True).stdout
@@ -53,8 +54,8 @@ def peak_megabytes(command: list[str], environment: dict[str, str]) -> float:
     peaks, family = {}, {str(process.pid)}
     while process.poll() is None:
         for pid in list(family):
-            with suppress(OSError, TypeError):  # It has just ended.
-                peaks[pid] = int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
+            with suppress(OSError, IndexError):  # It has just ended.
+                peaks[pid] = int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0])
                 for children in Path(f"/proc/{pid}/task").glob("*/children"):
                     family.update(children.read_text().split())
         time.sleep(0.005)

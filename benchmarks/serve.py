@@ -25,7 +25,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
 import ctxlab
-from ctxlab.commands.serve import Log
+from ctxlab.commands.serve import TrafficLog
 from ctxlab.sources import wire
 from ctxlab.sources.client import adapter_of
 from ctxlab.sources.server import Server, listen
@@ -69,7 +69,7 @@ def bare_server() -> Iterator[str]:
 def ctxlab_server(source: str, **options: Any) -> Iterator[Server]:
     """As the command builds it, with the log for the report."""
     client = ctxlab.connect_async(source, **options)
-    with TemporaryFile() as file, Server(client, Watched(adapter_of(client), Log(file).add)) as server:
+    with TemporaryFile() as file, Server(client, Watched(adapter_of(client), TrafficLog(file).add)) as server:
         yield server
 
 

@@ -7,6 +7,7 @@ import json
 import re
 import sys
 import timeit
+from collections.abc import Callable
 from functools import partial
 from itertools import cycle, islice
 from statistics import median
@@ -26,17 +27,17 @@ PATTERNS = [
 ]
 
 
-def milliseconds(function, *arguments):
-    return 1000 * min(timeit.repeat(partial(function, *arguments), number=1, repeat=3))
+def milliseconds(function: Callable[[str], object], query: str) -> float:
+    return 1000 * min(timeit.repeat(partial(function, query), number=1, repeat=3))
 
 
-def main(path=None, count="10000"):
+def main(path: str | None = None, count: str = "10000") -> None:
     originals = all_tools(load_catalogue(path) if path else load_catalogue())
     repeated = enumerate(islice(cycle(originals), int(count)))
     tools = [tool | {"name": f"{tool['name']}_{number}"} for number, tool in repeated]
     texts, index = [json.dumps(tool) for tool in tools], ToolIndex(tools)
 
-    def scan(pattern):
+    def scan(pattern: str) -> list[str]:
         return list(filter(re.compile(pattern, re.IGNORECASE).search, texts))[:5]
 
     built = timeit.timeit(lambda: index.bm25("tool"), number=1)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import ctxlab
 from ctxlab.accounting.usage import Usage
-from ctxlab.audit import read
+from ctxlab.audit import progress, workers
 from ctxlab.audit.exchange import LoggedUsage, billed, billed_plainly
 from ctxlab.audit.read import read_bill, read_threads
 from ctxlab.audit.readers import lines as logs
@@ -140,7 +140,7 @@ def torn_log(tmp_path_factory):
 def test_where_a_file_is_cut_into_shares_changes_nothing(torn_log, share):
     whole = report(torn_log)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(read, "SHARE", share)
+        patch.setattr(workers, "SHARE", share)
         assert report(torn_log) == whole
     assert whole["skipped"][0]["line"] == 14
 
@@ -148,8 +148,9 @@ def test_where_a_file_is_cut_into_shares_changes_nothing(torn_log, share):
 @pytest.mark.filterwarnings("ignore:.*use of fork")
 def test_workers_agree_with_one_process_and_only_a_terminal_shows_progress(torn_log, monkeypatch, capsys):
     alone = report(torn_log)
-    for name, value in {"SHARE": 1_000, "BATCH": 2_000, "LONG_READ": 0, "PROGRESS_AFTER": 0}.items():
-        monkeypatch.setattr(read, name, value)
+    for name, value in {"SHARE": 1_000, "BATCH": 2_000, "LONG_READ": 0}.items():
+        monkeypatch.setattr(workers, name, value)
+    monkeypatch.setattr(progress, "PROGRESS_AFTER", 0)
     assert report(torn_log, workers=2) == alone
     assert capsys.readouterr().err == ""
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
@@ -212,7 +213,7 @@ def test_an_empty_folder_and_a_missing_path_are_errors(tmp_path):
 @pytest.mark.parametrize("share", [700, 10**6])
 def test_an_endless_line_is_skipped_in_a_log_and_is_no_log_by_itself(tmp_path, monkeypatch, share):
     monkeypatch.setattr(logs, "MAX_LINE", 1_000)
-    monkeypatch.setattr(read, "SHARE", share)
+    monkeypatch.setattr(workers, "SHARE", share)
     path = agent(2).save(tmp_path)
     found = report(path)
     assert (found["total"]["requests"], [each["line"] for each in found["skipped"]]) == (2, [3, 5])

@@ -8,7 +8,7 @@ from ctxlab.accounting.content import Json
 from ctxlab.audit.causes import MOST_MARKED
 from ctxlab.audit.compactions import back_test
 from ctxlab.audit.levers import ACTIONS, API, CLAUDE_CODE, MARKERS, WARM_FIRST, Change
-from ctxlab.audit.read import with_progress
+from ctxlab.audit.progress import with_progress
 from ctxlab.audit.replay import AS_LOGGED, REREAD, Replay, Scenario
 from ctxlab.audit.threads import Thread
 

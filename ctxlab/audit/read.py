@@ -1,44 +1,24 @@
 """From the paths that the user names to a bill, and from a bill to its threads."""
 
 import os
-import sys
-import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Iterator, Sequence
 from operator import attrgetter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-import msgspec
+from typing import TYPE_CHECKING
 
 from ctxlab.audit.bill import Bill, counted_once, grouped
 from ctxlab.audit.exchange import Depth, Exchange, Piece
-from ctxlab.audit.readers import claude_code, messages, recordings, telemetry
+from ctxlab.audit.progress import with_progress
 from ctxlab.audit.readers.lines import MAX_LINE, Lines, NotALog, Skipped
+from ctxlab.audit.workers import read_all, reader_of, shares_of
 
 if TYPE_CHECKING:
     from ctxlab.audit.threads import Thread
 
-SHARE = 16 * 2**20  # Bytes of a Claude Code log that one worker reads at a time.
-LONG_READ = 32 * 2**20  # Bytes. Below this, starting workers takes longer than it saves.
-BATCH = 4 * 2**20  # Bytes of small files that a worker is given at once.
-MAX_LEADING_JUNK = 1_000  # Lines. A file that has shown no record by then is not a log.
-PROGRESS_AFTER = 1  # Seconds.
 LOGS = {".jsonl", ".ndjson", ".gz"}
 MAYBE_LOGS = {".json", ".log"}
 COUNTS = (b'input_tokens"', b"input_tokens'", b"input_tokens=", b'inputTokens"', b'prompt_tokens"')
-
-type Reader = Callable[[Lines, Depth], Iterator[Exchange]]
-
-
-class _Found(msgspec.Struct, array_like=True):
-    """What a share holds, in a form that is quick to send from a worker."""
-
-    exchanges: list[Exchange] | str  # Or the reason why its file is refused.
-    count: int
-    skipped: list[Skipped]
-    compactions: dict[str, tuple[str, float | None]]
 
 
 def read_bill(*paths: Path | str, workers: int = 1) -> Bill:
@@ -46,10 +26,12 @@ def read_bill(*paths: Path | str, workers: int = 1) -> Bill:
     bill, sightings = Bill(), []
     files = {Path(path).expanduser(): _files(Path(path).expanduser(), bill.skipped) for path in paths}
     sizes = {file: file.stat().st_size for found in files.values() for file in found}
-    shares = [share for file in sorted(sizes, key=sizes.__getitem__) for share in _shares(file, sizes[file])]
+    shares = [
+        share for file in sorted(sizes, key=sizes.__getitem__) for share in shares_of(file, sizes[file])
+    ]
     lines_before: Counter[Path] = Counter()
     refused: dict[Path, str] = {}
-    results = with_progress("Reading logs", _read_all(shares, sizes, workers), len(shares))
+    results = with_progress("Reading logs", read_all(shares, sizes, workers), len(shares))
     for share, found in zip(shares, results, strict=True):
         if isinstance(found.exchanges, str):
             refused[share.path] = found.exchanges
@@ -129,7 +111,7 @@ def read_threads(bill: Bill, text: bool = False) -> list["Thread"]:
 def _conversations(lines: Lines, billed: Sequence[Exchange], depth: Depth) -> Iterator[list[Exchange]]:
     """The exchanges of each thread. Those that another session or period paid for are only history."""
     paid = {(each.id, each.mark): each for each in billed}
-    for thread in grouped(_reader(lines.path)(lines, depth), attrgetter("session", "thread")).values():
+    for thread in grouped(reader_of(lines.path)(lines, depth), attrgetter("session", "thread")).values():
         history: list[Piece] = []
         kept, compacted, before = [], False, None
         for exchange in thread:
@@ -160,83 +142,3 @@ def _files(path: Path, skipped: list[Skipped]) -> list[Path]:
         if not link.resolve().is_relative_to(path.resolve()):
             skipped.append(Skipped(str(link), 0, "a link to a folder elsewhere; name it too"))
     return [file for file in found if _suffixes(file) & (LOGS | MAYBE_LOGS) and file.is_file()]
-
-
-def _reader(path: Path) -> Reader:
-    lines = Lines(path)
-    for line in islice(lines, MAX_LEADING_JUNK):
-        record = lines.second_try(line, dict[str, Any]) or {}
-        for module in (recordings, messages, claude_code, telemetry):
-            if module.recognises(record):
-                reader: Reader = module.exchanges
-                return reader
-    if not lines.count and not lines.skipped:
-        raise NotALog(f"{path} is not a log or a recording: it is empty.")
-    why = f"it holds no record of a known format in UTF-8 JSON, or is one array of over {MAX_LINE >> 20} MB"
-    raise NotALog(f"{path} is not a log or a recording: {why}.")
-
-
-def _shares(file: Path, size: int) -> list[Lines]:
-    """Only a session log can be read from the middle. The other formats refer back to earlier lines."""
-    large = size > SHARE and file.suffix == ".jsonl" and os.access(file, os.R_OK)
-    if large and any(b'"parentUuid"' in line for line in islice(Lines(file), 20)):
-        return [Lines(file, at, at + SHARE) for at in range(0, size, SHARE)]
-    return [Lines(file)]
-
-
-def _read(share: Lines) -> _Found:
-    exchanges: list[Exchange] | str
-    try:
-        exchanges = list(_reader(share.path)(share, "totals"))
-    except NotALog as error:
-        exchanges = str(error)
-    except OSError as error:
-        exchanges = f"{share.path} cannot be read: {error.strerror}."
-    return _Found(exchanges, share.count, share.skipped, share.compactions)
-
-
-def _read_all(shares: Sequence[Lines], sizes: dict[Path, int], workers: int) -> Iterator[_Found]:
-    if sum(sizes.values()) < LONG_READ or workers == 1:
-        yield from map(_read, shares)
-        return
-    from concurrent.futures import ProcessPoolExecutor
-
-    with ProcessPoolExecutor(workers) as pool:
-        for packed in pool.map(_packed, _batches(shares, sizes)):
-            yield from map(_sharing_names, msgspec.msgpack.decode(packed, type=list[_Found]))
-
-
-def _batches(shares: Sequence[Lines], sizes: dict[Path, int]) -> Iterator[list[Lines]]:
-    """Handing a worker a task takes as long as reading a small file."""
-    batch, size = [], 0
-    for share in shares:
-        batch.append(share)
-        size += min(share.end, sizes[share.path]) - share.start
-        if size >= BATCH or share is shares[-1]:
-            yield batch
-            batch, size = [], 0
-
-
-def _packed(batch: list[Lines]) -> bytes:
-    """Pickling the exchanges would add a tenth to the time."""
-    return msgspec.msgpack.encode([_read(share) for share in batch])
-
-
-def _sharing_names(found: _Found) -> _Found:
-    """Unpacking gives each exchange its own copy of every name. One copy is smaller, and quicker to group."""
-    one = sys.intern
-    for each in () if isinstance(found.exchanges, str) else found.exchanges:
-        each.file, each.session, each.project = one(each.file), one(each.session), one(each.project)
-        each.model, each.thread = one(each.model), one(each.thread)
-    return found
-
-
-def with_progress[T](doing: str, items: Iterable[T], total: int) -> Iterator[T]:
-    """On a terminal, show how far a long job has come."""
-    started, shown = time.monotonic(), None
-    for done, item in enumerate(items, start=1):
-        yield item
-        late = time.monotonic() - started >= PROGRESS_AFTER
-        if late and shown != 100 * done // total and sys.stderr.isatty():
-            shown = 100 * done // total
-            print(f"\r{doing}: {shown}%", end="\n" * (shown == 100), file=sys.stderr, flush=True)
