@@ -78,8 +78,18 @@ def test_the_accounting_loads_without_the_sdk_or_pandas(name):
 
 
 def test_no_import_points_upward():
-    layers = ["accounting", "sources agent", "experiments", "views", "audit", "study", "course", "commands"]
-    level = {name: number for number, names in enumerate(layers) for name in names.split()}
+    layers = [
+        "accounting",
+        "sources",
+        "agent",
+        "experiments",
+        "views",
+        "audit",
+        "study",
+        "course",
+        "commands",
+    ]
+    level = {name: number for number, name in enumerate(layers)}
     for file in PACKAGE.glob("*/**/*.py"):
         room = file.relative_to(PACKAGE).parts[0]
         for other in re.findall(r"^\s*(?:from|import) ctxlab\.(\w+)", file.read_text(encoding="utf-8"), re.M):

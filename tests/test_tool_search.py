@@ -9,9 +9,11 @@ import regex
 from scripted import Script, reply, use
 
 import ctxlab
-from ctxlab.agent import loop, tool_search
+from ctxlab.agent import loop
 from ctxlab.agent.catalogue import all_tools, load_catalogue
-from ctxlab.agent.tool_search import SearchError, ToolIndex, deferred, search_tool, server_search, words
+from ctxlab.agent.tool_search import SearchError, ToolIndex, deferred, search_tool, server_search
+from ctxlab.sources import tool_index
+from ctxlab.sources.tool_index import words
 
 EXAMPLE = all_tools(load_catalogue())
 
@@ -127,7 +129,7 @@ def test_an_unknown_method_is_named():
 
 
 def test_runaway_backtracking_is_stopped(monkeypatch):
-    monkeypatch.setattr(tool_search, "TIMEOUT_SECONDS", 0.05)
+    monkeypatch.setattr(tool_index, "TIMEOUT_SECONDS", 0.05)
     with pytest.raises(SearchError) as caught:
         ToolIndex([tool("slow", "a" * 80 + "!")]).regex("(a|aa)+$")
     assert caught.value.code == "execution_time_exceeded"

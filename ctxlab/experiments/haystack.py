@@ -11,7 +11,7 @@ from math import prod
 import bm25s
 import numpy as np
 
-from ctxlab.agent.tool_search import words
+from ctxlab.sources.tool_index import words
 
 MOST_TOKENS = 2_000_000
 LONGEST_SENTENCE = 400  # Characters.

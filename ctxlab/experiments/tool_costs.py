@@ -12,7 +12,8 @@ from ctxlab.accounting import models
 from ctxlab.accounting.session import Row, described, run_session, total_usd
 from ctxlab.accounting.tokens import FRAMING, Uncountable, tool_tokens
 from ctxlab.agent.catalogue import EXAMPLE, Catalogue
-from ctxlab.agent.tool_search import RESULTS, server_search
+from ctxlab.agent.tool_search import server_search
+from ctxlab.sources.tool_index import RESULTS
 
 # "cold": the task writes its own cache entry. "warm": an earlier task left tools and system prompt cached.
 type CacheState = Literal["off", "cold", "warm"]

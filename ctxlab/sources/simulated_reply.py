@@ -198,7 +198,7 @@ def _search(request: Request, query: str | None, serial: int) -> tuple[list[Json
     deferred = [tool.data for tool in request.tools if "defer_loading" in tool.data]
     if not tool or not deferred or request.setting("tool_choice", "type") in ("none", "tool"):
         return [], []
-    from ctxlab.agent.tool_search import MAX_PATTERN, MAX_QUERY, SearchError, ToolIndex, words
+    from ctxlab.sources.tool_index import MAX_PATTERN, MAX_QUERY, SearchError, ToolIndex, words
 
     is_regex = "regex" in tool["type"]
     if query is None:
