@@ -170,7 +170,8 @@ def test_ctrl_c_does_not_move_on_to_the_next_lesson(write, tmp_path, arguments):
     write("a.ipynb", "import time; open('started', 'w'); time.sleep(600)")
     write("b.ipynb", "open('went-on', 'w')")
     code = """
-import os, pathlib, sys, ctxlab.cli, ctxlab.commands.run as run
+import os, pathlib, signal, sys, ctxlab.cli, ctxlab.commands.run as run
+signal.signal(signal.SIGINT, signal.default_int_handler)  # Tests run in the background inherit it ignored.
 run.shipped, os.cpu_count = lambda: sorted(pathlib.Path.cwd().glob("*.ipynb")), lambda: 1
 sys.exit(ctxlab.cli.main())"""
     with subprocess.Popen([sys.executable, "-c", code, "run", *arguments]) as run:
