@@ -137,7 +137,17 @@ def document(number, words=1_500):
     )
 
 
-def with_documents(system, question="Where is my order?"):
+def orders(number):
+    draw = random.Random(number)
+    rows = [{"id": draw.randrange(10**8), "status": "shipped", "currency": "USD"} for _ in range(150)]
+    return json.dumps(rows, separators=(",", ":"))
+
+
+def japanese(number):
+    return "".join(random.Random(number).choices("顧客注文返品配送料金規定書類確認のはがをにでと", k=2_500))
+
+
+def with_documents(system, question="Where is my order?", document=document):
     """One-shot requests that each bring a document, which `system` and `question` place."""
     for number in range(8):
         text = document(number)
@@ -154,11 +164,13 @@ def with_documents(system, question="Where is my order?"):
     ],
     ids=["in a block of its own", "at the end of the rules", "before the rules"],
 )
-def test_a_document_that_each_request_brings_is_never_counted_as_cached(system, lever):
-    broken, mended = sent(with_documents(system)), sent(with_documents([(RULES, MARKER)], "{} Where is it?"))
+@pytest.mark.parametrize("kind", [document, orders, japanese])
+def test_a_document_that_each_request_brings_is_never_counted_as_cached(system, lever, kind):
+    broken = sent(with_documents(system, document=kind))
+    mended = sent(with_documents([(RULES, MARKER)], "{} Where is it?", kind))
     pick = audit(broken)["replay"]["recommended"]
     saved = usd(broken) - usd(mended)
-    assert pick["levers"][0] == lever and 0.8 * saved < pick["saved_usd"] < 1.02 * saved
+    assert pick["levers"][0] == lever and 0.95 * saved < pick["saved_usd"] < 1.02 * saved
 
 
 def test_a_conversation_that_brings_a_document_each_turn_saves_what_it_was_told():
@@ -204,6 +216,37 @@ def test_requests_sent_together_to_a_cold_cache_are_told_to_warm_it_first():
     assert list(untimed["misses"]["by_cause"]) == ["unexplained"]
 
 
+def each_cold(requests, gap):
+    """A log in which no request finds anything in the cache."""
+    return [sent([each])[0] | {"timestamp": 1.78e9 + gap * n} for n, each in enumerate(requests)]
+
+
+@pytest.mark.parametrize(
+    ("broken", "mended", "lever"),
+    [
+        (one_shots(RULES, marker={}), one_shots(RULES), "change the cache markers"),
+        (one_shots("Job {}. " + RULES), one_shots("Job 0. " + RULES), "keep system.0 the same"),
+        (
+            with_documents([(RULES, {}), ("{}", MARKER)]),
+            with_documents([(RULES, MARKER), ("{}", {})]),
+            "change the cache markers",
+        ),
+    ],
+    ids=["no marker", "a job id", "a marker on its own document"],
+)
+def test_a_mend_for_requests_sent_together_includes_warming_the_cache(broken, mended, lever):
+    log = each_cold(broken, gap=0.1)
+    replay = audit(log)["replay"]
+    assert replay["recommended"]["levers"] == [lever, "warm the cache first"]
+    assert replay["recommended"]["saved_usd"] == pytest.approx(usd(log) - usd(sent(mended)), rel=0.02)
+    assert [lever] not in [option["levers"] for option in replay["options"]]
+
+
+def test_steady_traffic_is_sent_together_only_in_its_first_seconds():
+    causes = audit(each_cold(one_shots(RULES), gap=3))["misses"]["by_cause"]
+    assert {name: row["count"] for name, row in causes.items()} == {"unexplained": 6, "sent together": 1}
+
+
 def test_markers_that_need_only_last_longer_are_not_said_to_move():
     pick = audit(sent(chat(6), gap=400))["replay"]["recommended"]
     assert (pick["levers"], pick["parameters"]["cache_control"]["ttl"]) == (["1h cache"], "1h")
@@ -231,6 +274,18 @@ def test_counts_that_could_be_of_unrelated_prompts_get_no_sure_advice_to_cache()
     growing = audit(uncached(range(20_000, 35_000, 1_000)))["replay"]["recommended"]
     assert growing["levers"] == ["5m cache"] and growing["saved_usd_range"][0] > 0
     assert [step[:10] for step in growing["by_hand"]] == ["check that"]
+
+
+def test_growth_is_judged_within_each_session_when_several_run_at_once():
+    log = [
+        each | {"session": f"agent {first}", "response": each["response"] | {"id": f"{first}-{number}"}}
+        for first in (5_000, 90_000)
+        for number, each in enumerate(uncached(range(first, first + 15_000, 1_000)))
+    ]
+    assert (
+        audit(sorted(log, key=lambda each: each["timestamp"]))["replay"]["recommended"]["levers"][0]
+        == "5m cache"
+    )
 
 
 def test_a_falling_bill_over_an_odd_number_of_days_is_not_called_a_rise():

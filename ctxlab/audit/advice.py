@@ -70,12 +70,21 @@ def _mends(replay: Replay) -> Iterator[Change]:
     requests = [request for thread in replay.threads for request in thread.requests]
     needed = dict.fromkeys(request.cause.mend for request in requests if request.cause)
     names = tuple(dict.fromkeys(name for mend in needed for name in mend))
-    changes = [Change(mends=mends) for mends in (*needed, names)]
+    changes = [_warmed(replay, Change(mends=mends)) for mends in (*needed, names) if mends]
     if any(request.remarked for request in requests):
         # Where the markers need only last longer, that is the simpler thing to say, and can be pasted.
-        moved, longer = Change(mends=(*names, MARKERS)), Change(mends=names, ttl="1h")
+        moved = _warmed(replay, Change(mends=(*names, MARKERS)))
+        longer = _warmed(replay, Change(mends=names, ttl="1h"))
         changes.append(longer if replay.saved(longer) >= AS_GOOD * replay.saved(moved) else moved)
     yield from (change for change in changes if replay.saved(change) >= WORTHWHILE)
+
+
+def _warmed(replay: Replay, change: Change) -> Change:
+    """A mend does little for requests that are sent together, unless one of them goes first."""
+    if WARM_FIRST in change.mends or not any(r.early for each in replay.threads for r in each.requests):
+        return change
+    warmed = replace(change, mends=(*change.mends, WARM_FIRST))
+    return warmed if replay.saved(change) < NEARLY_BEST * replay.saved(warmed) else change
 
 
 def _pays(replay: Replay, before: Change, added: Change) -> bool:

@@ -1,12 +1,14 @@
 """Where the requests are in the log: what changed before each miss, and where the markers belong."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise, product
+from itertools import product
+from math import inf
 from typing import Any
 
 from ctxlab.accounting import models
@@ -32,8 +34,10 @@ from ctxlab.audit.threads import Cause, Step, Thread, thread_of
 
 ALIKE = 0.8  # The share of their words that two conversations' tools and system prompts have in common.
 LONG_TEXT = 4_000  # Characters.
-FEW_WORDS = 50  # Up to this many new words in a system block are a stamp, such as a time or an id.
+PASSAGE, MOST_PASSAGES = 100, 400  # A block is searched for in passages of at least this many characters.
+STAMP_PASSAGES = 6  # Up to this many new ones are the work of a stamp, such as a time or an id.
 TOGETHER_SECONDS = 5  # An entry can be read only once the response that writes it has begun.
+TOO_SOON = "It was sent just after the same prefix, which cannot be read until that response has begun."
 MOST_AGENTS = 50  # How many different such openings are remembered.
 MOST_MARKED = 500  # The search for markers prices every request under hundreds of rules.
 WORTH_MOVING = 0.02  # Of the input bill.
@@ -52,6 +56,8 @@ class _Sent:
     is_timed: bool = True
     varying: int = 0  # Tokens of its system prompt that are its own, and that no mend would get cached.
     last_used: float = 0.0  # Of an opener: when its conversation last sent a request.
+    warm_since: float | None = None  # Of an opener: when its agent first sent one after a quiet spell.
+    missed_since: float | None = None  # And when its prefix was first written, if nothing has read it since.
 
     @cached_property
     def head(self) -> dict[str, Any]:
@@ -66,7 +72,7 @@ class _Sent:
 
     @cached_property
     def words(self) -> Counter[str]:
-        return Counter(" ".join(self.head.values()).split())
+        return Counter(re.findall(r"\w+", " ".join(self.head.values())))
 
 
 def diagnose(conversations: Sequence[Sequence[Exchange]], text: bool) -> list[Thread]:
@@ -121,28 +127,33 @@ def _shares_a_long_text(one: _Sent, other: _Sent) -> bool:
     )
 
 
-def _new_share(old: str, new: str) -> float:
-    """How much of a text is new, going by its runs of four words. Nothing, if that is only a stamp."""
-    known, runs = (list(pairwise(pairwise(pairwise(text.split())))) for text in (old, new))
-    fresh = (Counter(runs) - Counter(known)).total()
-    return fresh / len(runs) if fresh > FEW_WORDS else 0.0
+def _new_text(old: str, new: str) -> str:
+    """The passages of a text that the old one lacks. Nothing, if that is only a stamp.
+
+    Words would not do as the unit: compact JSON and Japanese have hardly any spaces.
+    """
+    size = max(PASSAGE, len(new) // MOST_PASSAGES)
+    passages = (new[start : start + size] for start in range(0, len(new), size))
+    fresh = [passage for passage in passages if passage not in old]
+    return "".join(fresh) if len(fresh) > STAMP_PASSAGES else ""
 
 
 def _compare(earlier: _Sent, now: _Sent, text: bool) -> None:
     """Note the cause of a miss on `now`, and what it would have sent had that been mended."""
     changed = [key for key in earlier.head | now.head if earlier.head.get(key) != now.head.get(key)]
     texts = {key: now.head.get(key, "") for key in changed if key != "tools"}
-    new = {key: _new_share(earlier.head.get(key, ""), block) for key, block in texts.items()}
+    new = {key: _new_text(earlier.head.get(key, ""), block) for key, block in texts.items()}
     last = next(reversed(now.head))
-    if earlier is not now.before and changed == [last] and new.get(last, 0) > 0.9:
-        kept = (
-            now.request
-        )  # Its own document already comes after all that is shared, so only the marker is wrong.
+    if earlier is not now.before and changed == [last] and len(new.get(last, "")) > 0.9 * len(now.head[last]):
+        # Its own document already comes after all that is shared, so only the marker is wrong.
+        kept = now.request
     else:
         kept = now.request | {key: earlier.kept.get(key, []) for key in ("tools", "system")}
-        model = now.logged.model
-        now.varying = sum(round(share * _tokens(texts[key], model)) for key, share in new.items() if share)
+        now.varying = sum(_tokens(own, now.logged.model) for own in new.values() if own)
     was, cause = earlier.logged.usage, None
+    if earlier is not now.before and now.is_timed and now.at - earlier.last_used < SECONDS["5m"]:
+        now.warm_since = earlier.at if earlier.warm_since is None else earlier.warm_since
+        now.logged = replace(now.logged, early=now.at - now.warm_since < TOGETHER_SECONDS)
     hoped = was.cached or was.prompt
     if not now.logged.compacted and now.logged.opening.cache_read < hoped - SMALLEST_MISS:
         with suppress(ValueError):  # An unknown model, or a request that the API would refuse.
@@ -196,8 +207,9 @@ def _cause(earlier: _Sent, now: _Sent, kept: Json, changed: list[str]) -> Cause 
     elif misplaced:
         cause = cause._replace(name="misplaced cache marker")
     elif not continues and now.is_timed and pause < TOGETHER_SECONDS and was.written:
-        why = "It was sent just after the same prefix, which cannot be read until that response has begun."
-        cause = cause._replace(name="sent together", why=why, mend=(WARM_FIRST,))
+        now.missed_since = earlier.at if earlier.missed_since is None else earlier.missed_since
+        if now.at - now.missed_since < TOGETHER_SECONDS:
+            cause = cause._replace(name="sent together", why=TOO_SOON, mend=(WARM_FIRST,))
     if not marked or not second.prompt.markers:
         cause = cause._replace(name="no cache marker")
     if not continues and pause >= SECONDS["1h" if was.cache_write_1h else "5m"]:
@@ -247,8 +259,15 @@ def _move_markers(in_order: Sequence[_Sent]) -> tuple[tuple[str, TTL], ...]:
     if best.as_sent_usd - best.usd <= WORTH_MOVING * best.as_sent_usd:
         return ()
     as_sent, moved = Cache(), Cache()
+    written_at: dict[object, float] = {}
     for (each, logged), request in zip(served, best.requests, strict=True):
-        usage = moved.serve(*Served.of(request), each.at)
+        model, prompt = Served.of(request)
+        usage = moved.serve(model, prompt, each.at)
+        keys = dict(zip(prompt.ends, prompt.keys, strict=True))
+        age = each.at - written_at.get(keys.get(usage.cache_read), -inf)
+        written_at |= {key: each.at for end, key in keys.items() if usage.cache_read < end <= usage.cached}
+        if each.is_timed and not each.before and age < TOGETHER_SECONDS:
+            each.logged = replace(each.logged, early=True)
         if usage != as_sent.serve(*logged, each.at):
             own = min(each.varying, usage.cache_read)
             usage = usage.plus(Usage(input=own, cache_read=-own))

@@ -1,10 +1,10 @@
 """Price logged work again under a change, through the shared cache model."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import count, pairwise
 from math import sqrt
-from operator import itemgetter
 from statistics import median
 from typing import Literal, NamedTuple
 
@@ -16,7 +16,7 @@ from ctxlab.accounting.usage import Usage, price
 from ctxlab.agent.output_filter import MAX_CHARACTERS
 from ctxlab.audit.compactions import calibration
 from ctxlab.audit.exchange import CHARS_PER_TOKEN, Piece
-from ctxlab.audit.levers import MARKERS, Change
+from ctxlab.audit.levers import MARKERS, WARM_FIRST, Change
 from ctxlab.audit.threads import Step, Thread
 
 type Scenario = Literal["kind", "middle", "harsh"]
@@ -152,9 +152,15 @@ class _Replayed:
             usage, cause = request.usage, request.cause
             if cause and cause.mend and set(cause.mend) <= set(mends):
                 expired = index and request.at - requests[index - 1].at >= SECONDS[ttl]
-                usage = usage if expired else usage.reading(cause.mended_read)
+                if not expired:  # Its own text would follow the last marker, and so be plain input.
+                    usage = usage.reading(cause.mended_read + cause.own)
+                    own = min(cause.own, usage.cache_read - request.usage.cache_read)
+                    usage = usage.plus(Usage(input=own, cache_read=-own))
                 request = replace(request, cause=None, reason="")
             usage = (MARKERS in mends and request.remarked) or usage
+            if request.early and WARM_FIRST not in mends:
+                unready = max(usage.cache_read - request.usage.cache_read, 0)
+                usage = usage.plus(Usage(cache_write_5m=unready, cache_read=-unready))
             usd = request.usd and request.usd + _usd(request, usage) - _usd(request, request.usage)
             requests[index] = replace(request, usage=usage, usd=usd)
         thread = replace(self.thread, requests=tuple(requests))
@@ -195,13 +201,19 @@ class _Replayed:
 
 
 def _may_be_unrelated(guessed: Sequence[Thread]) -> bool:
-    """Whether these prompts grow, from one to the next, no more often than unrelated ones would.
+    """Whether these prompts grow, from one to the next of a session, no more often than unrelated ones would.
 
     Among n sizes in a random order, the number of rises has mean (n - 1) / 2 and variance (n + 1) / 12.
     """
-    sent = [((each.started or 0) + r.at, r.line, r.usage.prompt) for each in guessed for r in each.requests]
-    rises = sum(earlier[2] < later[2] for earlier, later in pairwise(sorted(sent, key=itemgetter(0, 1))))
-    return bool(sent) and rises < (len(sent) - 1) / 2 + 3 * sqrt((len(sent) + 1) / 12)
+    sessions: dict[str, list[tuple[float, int, int]]] = defaultdict(list)
+    for each in guessed:
+        sessions[each.session] += [
+            ((each.started or 0) + r.at, r.line, r.usage.prompt) for r in each.requests
+        ]
+    runs = [[size for *_, size in sorted(sent)] for sent in sessions.values() if len(sent) > 1]
+    rises = sum(earlier < later for sizes in runs for earlier, later in pairwise(sizes))
+    mean, variance = sum((len(run) - 1) / 2 for run in runs), sum((len(run) + 1) / 12 for run in runs)
+    return bool(guessed) and rises <= mean + 3 * sqrt(variance)
 
 
 def _usd(request: Step, usage: Usage) -> float:

@@ -57,6 +57,7 @@ class Step:
     other_passes: tuple[Pass, ...] = ()
     cause: Cause | None = None
     remarked: Usage | None = None  # Its usage with the thread's `better_markers`.
+    early: bool = False  # Sent before the entry that a mend would have it read could be read.
 
     @property
     def rates(self) -> Rates:
