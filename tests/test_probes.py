@@ -8,8 +8,7 @@ import pytest
 
 import ctxlab
 from ctxlab.accounting import cache, history, models, prompt, request, rules, serve
-from ctxlab.commands.verify import main
-from ctxlab.experiments import probes, probing
+from ctxlab.commands.verify import main, probes, probing
 from ctxlab.sources import simulated
 
 NAMES = [probe.name for probe in (*probes.PROBES, *probes.HOUR_LONG)]

@@ -86,7 +86,7 @@ def main(argv: list[str]) -> int:
 
 
 def _probe(options: argparse.Namespace) -> int:
-    from ctxlab.experiments import probes, probing  # These load the SDK.
+    from ctxlab.commands.verify import probes, probing  # These load the SDK.
     from ctxlab.sources.client import connect, spent
 
     known = {probe.name: probe for probe in (*probes.PROBES, *probes.HOUR_LONG)}

@@ -17,7 +17,7 @@ from ctxlab.accounting.content import THINKING, Json
 from ctxlab.accounting.policies import ClearThinking, ClearToolResults, Compact, Policy
 from ctxlab.accounting.request import count_tokens
 from ctxlab.accounting.usage import Usage
-from ctxlab.experiments.probing import SETTLE_SECONDS, Bench, Probe, Timed, Unsettled, marked
+from ctxlab.commands.verify.probing import SETTLE_SECONDS, Bench, Probe, Timed, Unsettled, marked
 
 _SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}}}
 _READ = {"name": "read", "description": "Read a file.", "input_schema": _SCHEMA}
