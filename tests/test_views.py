@@ -120,10 +120,11 @@ def test_a_mistake_in_a_cell_is_one_sentence_and_still_fails(monkeypatch):
     monkeypatch.setattr("IPython.core.getipython.get_ipython", lambda: shell)
     monkeypatch.setattr(shell, "_showtraceback", lambda kind, error, lines: shown.append(lines))
     views.short_errors()
-    assert not shell.run_cell("int('two')").success
-    assert shown == [["ValueError: invalid literal for int() with base 10: 'two'"]]
-    assert not shell.run_cell("[][0]").success
-    assert "Traceback" in "".join(shown[1])
+    assert not shell.run_cell("import ctxlab; ctxlab.CapOutput(-1)").success
+    assert shown.pop() == ["ValueError: `tokens` must be a number of at least 0, not -1."]
+    for own_bug in ("int('two')", "[][0]", "open('no such file')", "ctxlab.plot(int(n) for n in 'two')"):
+        assert not shell.run_cell(own_bug).success
+        assert "Traceback" in "".join(shown.pop())
 
 
 def test_the_plot_of_a_sweep_draws_accuracy_and_cost_and_names_its_origin():

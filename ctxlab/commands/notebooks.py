@@ -13,14 +13,6 @@ from ctxlab.paths import PACKAGE
 
 KERNEL = "python3"
 _WIDGET = "application/vnd.jupyter.widget-view+json"
-# A parser of international web addresses. Unless it is hidden, jsonschema spends seconds on its grammar.
-SLOW_IMPORT = "rfc3987_syntax"
-# Most of a lesson's time is imports, and collecting garbage less often shortens them. Freezing what is left
-# at exit saves another second, which the collector would spend on the SDK's classes.
-_START_KERNEL = (
-    "import atexit, gc, runpy, sys; gc.set_threshold(50_000); atexit.register(gc.freeze); "
-    f"sys.modules[{SLOW_IMPORT!r}] = None; runpy.run_module('ipykernel_launcher', run_name='__main__')"
-)
 
 
 def shipped() -> list[Path]:
@@ -48,7 +40,7 @@ def own_kernel() -> Iterator[None]:
     with tempfile.TemporaryDirectory(prefix="ctxlab-kernel-") as folder:
         spec = Path(folder, "kernels", KERNEL, "kernel.json")
         spec.parent.mkdir(parents=True)
-        command = [sys.executable, "-c", _START_KERNEL, "-f", "{connection_file}"]
+        command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
         spec.write_text(
             json.dumps({"argv": command, "display_name": "Python (ctxlab)", "language": "python"})
         )

@@ -12,7 +12,7 @@ from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
 
-from ctxlab.commands.notebooks import KERNEL, SLOW_IMPORT, find, freeze_widgets, own_kernel, shipped
+from ctxlab.commands.notebooks import KERNEL, find, freeze_widgets, own_kernel, shipped
 from ctxlab.commands.page import page, uncoloured
 
 OFFLINE_TIMEOUT = 600
@@ -42,7 +42,6 @@ def main(argv: list[str]) -> int:
     arguments = parser.parse_intermixed_args(argv)
     if arguments.timeout is not None and arguments.timeout < 1:
         parser.error("--timeout must be at least 1")
-    sys.modules.setdefault(SLOW_IMPORT, None)  # type: ignore[arg-type]
 
     lessons = list(dict.fromkeys(map(find, arguments.lessons))) or shipped()
     given, folder = dict(arguments.p), arguments.out.expanduser()

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import anthropic
@@ -163,7 +163,7 @@ def handoffs(client: anthropic.Anthropic, model: str, chosen: Sequence[Enquiry])
         row = yield from _parent(settings(model, ANSWER_TOKENS), case, asked)
         rows.append(row | {"case": number, "way": OWN_PROMPT, "asked": asked})
 
-    in_rounds(client, [run(number, case) for number, case in enumerate(chosen)])
+    in_rounds([run(number, case) for number, case in enumerate(chosen)], partial(sweep, client))
     return pd.concat([fixed, pd.DataFrame(rows).sort_values("case")], ignore_index=True)
 
 

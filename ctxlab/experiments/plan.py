@@ -98,6 +98,7 @@ class Plan:
     tokens: int
     usd: float  # With the cache behaving as documented, and every reply using all of max_tokens.
     largest_reservation_usd: float
+    first_steps_only: bool = False  # Later requests depend on the replies.
 
     def __repr__(self) -> str:
         return (
@@ -105,7 +106,7 @@ class Plan:
             f"${rounded_up(self.usd):,.2f}. The budget also needs "
             f"${rounded_up(self.largest_reservation_usd):,.2f} spare, "
             "for the worst case of the largest request."
-        )
+        ) + " Later steps cost more: each round prints its own plan." * self.first_steps_only
 
 
 def rounded_up(usd: float) -> float:

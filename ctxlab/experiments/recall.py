@@ -125,7 +125,7 @@ def recall(
             for seed in range(histories)
             for number, (name, policy) in enumerate(policies.items())
         ]
-        in_rounds(client, [agent.work(lengths) for agent in agents])
+        in_rounds([agent.work(lengths) for agent in agents], partial(sweep, client))
     writings = [row for agent in agents for row in agent.writings]
     trials = [trial for agent in agents for trial in agent.probes]
     rows = [_observed(row) for row in sweep(client, trials).to_dict("records")] if trials else []

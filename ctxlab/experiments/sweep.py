@@ -11,6 +11,7 @@ import pandas as pd
 from tqdm.auto import tqdm
 
 from ctxlab.accounting.usage import Usage, passes
+from ctxlab.experiments.checks import MOST_CUT_OFF, finishes
 from ctxlab.experiments.plan import NOT_SCORABLE, Trial, estimate, plan, source_of, to_buy, unrecorded
 from ctxlab.experiments.scoring import as_outcome, text_of, unfinished
 from ctxlab.sources import wire
@@ -24,7 +25,7 @@ __all__ = ["Trial", "plan", "sweep"]
 
 # A wrong key, an empty account, a wrong model or a server that is down would fail every trial alike.
 _STOP_THE_SWEEP = (401, 402, 403, 404)
-_COLUMNS = {"outcome", "reply", "tokens", *Usage._fields, "usd", "error", "source", "model", "message"}
+COLUMNS = {"outcome", "reply", "tokens", *Usage._fields, "usd", "error", "source", "model", "message"}
 
 
 def sweep(
@@ -45,12 +46,29 @@ def sweep(
 
     A live sweep prints its plan first, and sends only what is not recorded, so it is safe to stop and run
     again. A call that fails has the outcome "error" and the server's words in `error`, and is left out of
-    accuracy. A spent budget, a missing recording, a bad key or a server that is down stops the sweep.
+    accuracy, as is a reply that was cut off: it says so if those are over 3%.
+    A spent budget, a missing recording, a bad key or a server that is down stops the sweep.
 
     concurrency: 4 for Claude by default, and 1 otherwise, since a local server remembers one prompt.
     batch: go through the Message Batches API, at half price, and wait for the results.
     batch_id: first collect this batch, which was submitted elsewhere or whose confirmation was lost.
     """
+    rows = send(client, trials, concurrency=concurrency, batch=batch, batch_id=batch_id)
+    if (rows["outcome"] == "truncated").mean() > MOST_CUT_OFF:
+        print(finishes(rows, []))
+    return rows
+
+
+def send(
+    client: anthropic.Anthropic,
+    trials: Iterable[Trial],
+    *,
+    concurrency: int | None = None,
+    batch: bool = False,
+    batch_id: str | None = None,
+    planned: bool = False,
+) -> pd.DataFrame:
+    """One round of a larger run, which makes its own checks. If `planned`, its plan has been printed."""
     if isinstance(client, anthropic.AsyncAnthropic):
         raise ValueError("A sweep runs threads of its own. Give it a client from ctxlab.connect().")
     trials = list(trials)
@@ -59,10 +77,12 @@ def sweep(
     if concurrency is not None and concurrency < 1:
         raise ValueError("concurrency must be at least 1.")
     for trial in trials:
-        if taken := sorted(trial.labels.keys() & _COLUMNS):
+        if taken := sorted(trial.labels.keys() & COLUMNS):
             raise ValueError(f"The label {taken[0]!r} is the name of a result column. Choose another.")
     source = source_of(client)
-    rows = _buy(client, source, trials, concurrency, batch, batch_id) if isinstance(source, Live) else {}
+    rows = {}
+    if isinstance(source, Live):
+        rows = _buy(client, source, trials, concurrency, batch, batch_id, planned)
     return pd.DataFrame([rows.get(index) or _run(client, trial) for index, trial in enumerate(trials)])
 
 
@@ -73,6 +93,7 @@ def _buy(
     concurrency: int | None,
     batch: bool,
     batch_id: str | None,
+    planned: bool,
 ) -> dict[int, dict[str, Any]]:
     """Record what is missing. Returns rows by position; each other trial can now be replayed."""
     batches, batch = Batches(client, live), batch or bool(batch_id)
@@ -81,10 +102,11 @@ def _buy(
         missing = unrecorded(client, trials)
     if not (wanted := to_buy(missing, trials)):
         return {}
-    print(estimate(len(trials), [query.body for query, _ in wanted.values()], batch=batch), flush=True)
+    if not planned:
+        print(estimate(len(trials), [query.body for query, _ in wanted.values()], batch=batch), flush=True)
     if not batch:
         concurrency = concurrency or (4 if "claude" in trials[0].request["model"] else 1)
-        return _send(client, {index: trials[index] for index in missing}, concurrency)
+        return _in_threads(client, {index: trials[index] for index in missing}, concurrency)
     if any(mcp_tokens(trials[index].request) for index in missing):
         raise ValueError(
             "A batch leaves MCP tokens out, so its replies would be useless. Send these directly."
@@ -96,7 +118,7 @@ def _buy(
     return {index: _failed(trials[index], live.name, reason) for index, reason in reasons.items() if reason}
 
 
-def _send(
+def _in_threads(
     client: anthropic.Anthropic, trials: dict[int, Trial], concurrency: int
 ) -> dict[int, dict[str, Any]]:
     """One worker takes a whole group in order, so its prefix is written once and read while it is warm."""
@@ -118,7 +140,10 @@ def _send(
             progress.update()
 
     # Leaving the pool waits for calls in flight, so even an interrupt keeps what they paid for.
-    with tqdm(total=len(trials), unit="request") as progress, ThreadPoolExecutor(concurrency) as pool:
+    with (
+        tqdm(total=len(trials), unit="request", leave=False) as progress,
+        ThreadPoolExecutor(concurrency) as pool,
+    ):
         try:
             list(pool.map(work, groups.values()))
         finally:

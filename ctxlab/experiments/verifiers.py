@@ -8,6 +8,7 @@ import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date, timedelta
+from functools import partial
 from itertools import cycle, islice
 from typing import Any
 
@@ -19,7 +20,7 @@ from ctxlab.accounting.policies import check_counts
 from ctxlab.experiments.rounds import Steps, in_rounds
 from ctxlab.experiments.scoring import SCORED, Outcome, text_of
 from ctxlab.experiments.settings import settings
-from ctxlab.experiments.sweep import Trial
+from ctxlab.experiments.sweep import Trial, sweep
 
 # Given the drafts so far, a verifier returns what to tell the generator, or None to accept the last one.
 type Verifier = Callable[[Sequence[str]], str | None]
@@ -176,7 +177,9 @@ def generate_and_verify(
                 {"verifier": name, "round": number, "task": task, "kind": order.kind} | latest | costs
             )
 
-    in_rounds(client, (revise(name, task) for name in verifiers for task in range(len(tasks))))
+    in_rounds(
+        (revise(name, task) for name in verifiers for task in range(len(tasks))), partial(sweep, client)
+    )
     names = list(verifiers)
     return pd.DataFrame(
         sorted(rows, key=lambda row: (names.index(row["verifier"]), row["round"], row["task"]))

@@ -3,7 +3,6 @@
 They redraw an HTML widget, because papermill can stall on an `Output` widget, which also hides errors.
 """
 
-import gc
 from collections.abc import Callable, Mapping, Sequence
 from html import escape
 from typing import Any
@@ -125,16 +124,11 @@ class Explorer:
         self._show("".join(map(_html, self._parts)))
 
     def _redraw(self, _: object) -> None:
-        # One full collection of a kernel's objects takes as long as a redraw, so it waits until afterwards.
-        collecting = gc.isenabled()
-        gc.disable()
         try:
             self._draw()
         except Exception as error:  # Raised from a callback, it would reach only Jupyter's log.
-            self._show(say("**{problem}**", problem=error if is_about_input(error) else sentence(error)).html)
-        finally:
-            if collecting:
-                gc.enable()
+            is_refusal = isinstance(error, ValueError) or is_about_input(error)
+            self._show(say("**{problem}**", problem=error if is_refusal else sentence(error)).html)
 
     def _show(self, html: str) -> None:
         self.view.value = without_math(

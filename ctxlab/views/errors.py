@@ -1,5 +1,6 @@
 """A mistake in the reader's input is told in one sentence."""
 
+from traceback import walk_tb
 from types import TracebackType
 from typing import Any
 
@@ -9,15 +10,20 @@ def sentence(error: BaseException) -> str:
 
 
 def is_about_input(error: BaseException) -> bool:
-    """A bad value, a missing file, or a refusal by ctxlab or the API. For a bug, the traceback is of use."""
-    package = type(error).__module__.partition(".")[0]
-    return isinstance(error, ValueError | OSError) or package in ("ctxlab", "anthropic")
+    """A refusal by ctxlab or the API, or a file that ctxlab could not open. A bug needs its traceback."""
+    packages = [
+        frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in walk_tb(error.__traceback__)
+    ]
+    if isinstance(error, OSError):  # Raised inside the standard library, on behalf of whoever called it.
+        packages = [name for name in packages if name in ("ctxlab", "__main__")]
+    raised_by_us = isinstance(error, ValueError | OSError) and packages[-1:] == ["ctxlab"]
+    return raised_by_us or type(error).__module__.partition(".")[0] in ("ctxlab", "anthropic")
 
 
 def short_errors() -> None:
-    """In this notebook, show a mistake in the input as one sentence. `%tb` then shows its traceback.
+    """In this notebook, show ctxlab's complaints about input as one sentence. `%tb` shows the traceback.
 
-    The cell still fails, so a headless run does too.
+    The cell still fails, so a headless run does too. An error in your own code keeps its traceback.
     """
     from IPython.core.getipython import get_ipython
 

@@ -117,6 +117,13 @@ def name_lines(ax: Axes) -> None:
     label_lines(ax, {line.get_label(): (*line.get_xydata()[-1], line.get_color()) for line in named})
 
 
+def legend(ax: Axes) -> None:
+    """Of every line and bar with a label, even one that matplotlib would hide or read as a formula."""
+    shown: list[Any] = [*ax.lines, *ax.containers]
+    for label in ax.legend(shown, [each.get_label() for each in shown], frameon=False).get_texts():
+        label.set_parse_math(False)
+
+
 def heading(ax: Axes, words: str) -> None:
     """The name of one panel."""
     ax.set_title(words, fontsize=10, loc="left", parse_math=False)

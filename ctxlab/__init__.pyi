@@ -1,0 +1,29 @@
+from .accounting.diagnose import best_markers as best_markers
+from .accounting.diagnose import why_miss as why_miss
+from .accounting.models import add_model as add_model
+from .accounting.policies import CapOutput as CapOutput
+from .accounting.policies import ClearThinking as ClearThinking
+from .accounting.policies import ClearToolResults as ClearToolResults
+from .accounting.policies import Compact as Compact
+from .accounting.policies import Memory as Memory
+from .accounting.policies import Policy as Policy
+from .accounting.policies import Truncate as Truncate
+from .accounting.request import count_tokens as count_tokens
+from .accounting.session import described as described
+from .accounting.session import run_session as run_session
+from .accounting.usage import cost as cost
+from .experiments.evaluate import evaluate as evaluate
+from .experiments.intervals import accuracy as accuracy
+from .experiments.intervals import paired as paired
+from .experiments.sweep import Trial as Trial
+from .experiments.sweep import plan as plan
+from .experiments.sweep import sweep as sweep
+from .sources.client import connect as connect
+from .sources.client import connect_async as connect_async
+from .sources.client import spent as spent
+from .sources.simulated import Clock as Clock
+from .sources.simulated import reply_with as reply_with
+from .views.comparison import compare as compare
+from .views.plot import plot as plot
+
+__version__: str
