@@ -10,6 +10,7 @@ import pytest
 from claude_code_logs import MODEL, Log, agent, main
 
 import ctxlab
+from benchmarks.compactions import back_test
 from ctxlab.accounting.policies import Compact, Policy
 from ctxlab.accounting.usage import Usage
 from ctxlab.audit import advice, compactions
@@ -262,14 +263,14 @@ def uncached(sizes, day=0):
     ]
 
 
-def test_counts_that_could_be_of_unrelated_prompts_get_no_sure_advice_to_cache():
-    sizes = random.Random(0).sample(range(20_000, 60_000), 40)
-    report = audit(uncached(sizes))
-    caching = next(each for each in report["replay"]["options"] if each["levers"] == ["5m cache"])
-    assert report["replay"]["recommended"] is None
-    assert caching["saved_usd_range"][0] == pytest.approx(-sum(sizes) * (6.25 - 5) / 1e6)
-    assert "If these requests are conversations: 5m cache" in as_text(report)
-    assert "No request used the cache" in as_text(report)
+def test_counts_whose_conversations_cannot_be_told_apart_get_no_price_for_a_cache():
+    interleaved = [first + 3_000 * turn for turn in range(12) for first in (20_000, 21_000, 30_000)]
+    for sizes in (random.Random(0).sample(range(20_000, 90_000), 40), interleaved):
+        report = audit(uncached(sizes))
+        assert report["replay"]["may_be_unrelated"] and report["replay"]["recommended"] is None
+        assert all(option["model"] for option in report["replay"]["options"])
+        assert "a `session` for each conversation" in " ".join(as_text(report).split())
+        assert "No request used the cache" in as_text(report)
 
     growing = audit(uncached(range(20_000, 35_000, 1_000)))["replay"]["recommended"]
     assert growing["levers"] == ["5m cache"] and growing["saved_usd_range"][0] > 0
@@ -426,16 +427,11 @@ def compacting(restart, times=6):
 
 def test_the_user_s_own_compactions_set_the_restart_and_are_predicted_from_each_other(tmp_path):
     replay = audit(compacting(15_000).save(tmp_path))["replay"]
-    fit = replay["calibration"]
-    assert replay["compactions"] == fit["compactions"] == fit["back_test"]["compactions"] == 6
+    fit, checked = replay["calibration"], back_test(read_threads(read_bill(tmp_path)))
+    assert replay["compactions"] == fit["compactions"] == checked["compactions"] == 6
     assert fit["middle"]["tokens"] == fit["harsh"]["tokens"] == pytest.approx(15_000, abs=20)
     assert fit["middle"]["prefix_cached"] == pytest.approx(0.5, abs=0.01)
-    assert (
-        fit["back_test"]["calibrated"]["median_error"]
-        < 0.001
-        < 0.2
-        < -fit["back_test"]["summary_alone"]["bias"]
-    )
+    assert checked["calibrated"]["median_error"] < 0.001 < 0.2 < -checked["summary_alone"]["bias"]
     dearer = audit(compacting(40_000).save(tmp_path))["replay"]
     assert dearer["by_trigger"]["100000"]["saved_usd"] < 0 < replay["by_trigger"]["100000"]["saved_usd"]
 

@@ -10,6 +10,7 @@ from statistics import median
 import msgspec
 import pytest
 
+from benchmarks.compactions import back_test
 from ctxlab.audit import compactions, explain, periods
 from ctxlab.audit.compactions import Calibration, Restart
 from ctxlab.audit.exchange import CHARS_PER_TOKEN
@@ -115,7 +116,7 @@ def test_a_team_s_gzipped_logs(shared):
 
 
 def test_the_back_test_is_as_the_docs_give_it(shared):
-    found = compactions.back_test(audited(shared / "fleet")[2])
+    found = back_test(audited(shared / "fleet")[2])
     for name in ("calibrated", "summary_alone"):
         assert f"| {found[name]['median_error']:.1%} | {found[name]['bias']:+.1%} |".replace("-", "−") in DOCS
     assert f"{found['within_range']} of the {found['compactions']}" in DOCS

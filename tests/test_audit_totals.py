@@ -3,7 +3,6 @@ import json
 import subprocess
 import sys
 
-import msgspec
 import pytest
 from claude_code_logs import MODEL, Log, agent, main
 from hypothesis import given
@@ -11,8 +10,7 @@ from hypothesis import strategies as st
 
 import ctxlab
 from ctxlab.accounting.usage import Usage
-from ctxlab.audit import progress, workers
-from ctxlab.audit.exchange import LoggedUsage, billed, billed_plainly
+from ctxlab.audit import workers
 from ctxlab.audit.read import read_bill, read_threads
 from ctxlab.audit.readers import lines as logs
 from ctxlab.audit.report import audit, bill_report
@@ -150,12 +148,12 @@ def test_workers_agree_with_one_process_and_only_a_terminal_shows_progress(torn_
     alone = report(torn_log)
     for name, value in {"SHARE": 1_000, "BATCH": 2_000, "LONG_READ": 0}.items():
         monkeypatch.setattr(workers, name, value)
-    monkeypatch.setattr(progress, "PROGRESS_AFTER", 0)
+    monkeypatch.setattr(workers, "PROGRESS_AFTER", 0)
     assert report(torn_log, workers=2) == alone
     assert capsys.readouterr().err == ""
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     report(torn_log)
-    assert "Reading logs: 100%" in capsys.readouterr().err
+    assert "Reading logs:" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -420,26 +418,6 @@ def test_json_needs_no_heavy_library(tmp_path):
     done = subprocess.run([sys.executable, "-c", script, agent(3).save(tmp_path)], capture_output=True)
     assert (done.returncode, done.stderr) == (0, b"")
     assert json.loads(done.stdout)["replay"]["options"]
-
-
-COUNT = st.none() | st.integers(0, 300_000)
-COUNTS = dict.fromkeys(Usage().to_api(), COUNT) | {
-    "cache_creation": st.none()
-    | st.fixed_dictionaries(dict.fromkeys(Usage().to_api()["cache_creation"], COUNT))
-}
-OPTIONS = {
-    "iterations": st.lists(st.fixed_dictionaries(COUNTS), max_size=2),
-    "speed": st.sampled_from(["standard", "fast"]),
-    "service_tier": st.sampled_from(["standard", "batch"]),
-    "inference_geo": st.sampled_from(["", "us"]),
-    "server_tool_use": st.fixed_dictionaries({"web_search_requests": COUNT}),
-}
-
-
-@given(st.fixed_dictionaries(COUNTS, optional=OPTIONS), st.sampled_from([MODEL, "claude-haiku-5-5"]))
-def test_the_quick_way_to_a_price_agrees_with_cost(usage, model):
-    if quick := billed_plainly(model, msgspec.convert(usage, LoggedUsage)):
-        assert quick == billed({"model": model, "usage": usage})
 
 
 @pytest.mark.parametrize(

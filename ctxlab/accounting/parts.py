@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from ctxlab.accounting import models
-from ctxlab.accounting.content import THINKING, Json, as_dict, as_json
+from ctxlab.accounting.content import THINKING, Json, as_json, is_omitted, plain
 from ctxlab.accounting.models import Model
 from ctxlab.accounting.policies import Policy
 from ctxlab.accounting.prompt import TTL
@@ -137,7 +137,7 @@ def references(block: Json) -> list[str]:
 
 def parse(request: Mapping[str, Any], sizes: Sizes = None) -> Request:
     """Raises ValueError, naming the field, if `request` is not what `messages.create` takes."""
-    body = _as_sent(_field(request, Mapping, "the request"))
+    body = _body(_field(request, Mapping, "the request"))
     for path, kind in _OPTIONAL.items():
         _field(_nested(body, *path.split(".")), kind | None, path)
     for path, choices in _CHOICES.items():
@@ -201,10 +201,10 @@ def _by_name(sizes: Sizes) -> Mapping[str, int]:
     return named
 
 
-def _as_sent(arguments: Mapping[str, Any]) -> Json:
+def _body(arguments: Mapping[str, Any]) -> Json:
     """The body that the SDK makes of its arguments: `extra_body` merged in, and `omit` left out."""
     merged = {**arguments, **_field(arguments.get("extra_body") or {}, Mapping, "extra_body")}
-    return {key: value for key, value in merged.items() if type(value).__name__ not in ("Omit", "NotGiven")}
+    return {key: value for key, value in merged.items() if not is_omitted(value)}
 
 
 def content_parts(content: Any, where: str, role: str = "", message: int = -1) -> list[Part]:
@@ -239,7 +239,7 @@ def _tool_parts(tool: Any, index: int) -> list[Part]:
 
 
 def _unmarked(block: Any, where: str) -> tuple[Json, TTL | None]:
-    data = _canonical(_field(as_dict(block), Mapping, where))
+    data = _canonical(_field(plain(block), Mapping, where))
     return data, _marker(data.pop("cache_control", None), f"{where}.cache_control")
 
 

@@ -9,9 +9,10 @@ invalidation table follows from where each setting sits: a change loses everythi
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
-from ctxlab.accounting.content import THINKING, Json, as_json, kind_and_tool
+from ctxlab.accounting.content import THINKING, Json, Walk, as_json
 from ctxlab.accounting.measure import content_tokens, definition_tokens, definitions, measured, stated
 from ctxlab.accounting.parts import Part, Request, Sizes, parse
 from ctxlab.accounting.prompt import Block, Prompt
@@ -199,16 +200,21 @@ def _tool_prompt(request: Request) -> int:
 
 
 def message_blocks(request: Request, parts: list[Part]) -> Iterator[Block]:
-    calls: dict[str, str] = {}
+    uncounted: dict[str, str] = {}
+
+    def size(part: Part) -> int:
+        tokens, uncounted[part.where] = measured(part, request, content_tokens)
+        return tokens
+
+    walk = Walk(size, attrgetter("data"))
     calls_in_reply = 0
     previous_speaker = previous_type = ""
     for part in parts:
-        tokens, uncounted = measured(part, request, content_tokens)
         speaker = "user" if part.type in _SHOWN_AS_USER else part.role
         identity: tuple[str | int, ...] = (speaker, part.key)
         if part.references:
             identity += tuple(loaded.key for loaded in definitions(part.references, request))
-        kind, tool = kind_and_tool(part.data, calls)
+        kind, _, tokens, _, tool, *_ = walk.block(part, identity)
         if speaker != previous_speaker:
             tokens += FRAMING[request.model.tokenizer].turn
             if speaker == "assistant":
@@ -217,5 +223,6 @@ def message_blocks(request: Request, parts: list[Part]) -> Iterator[Block]:
         if part.type == "tool_result" and calls_in_reply > 1:  # Each result is labelled.
             tokens += text_tokens(tool, request.model) + _PARALLEL_EACH
             tokens += _PARALLEL_FIRST * (previous_type != "tool_result")
-        yield Block(_KINDS.get(kind, kind), identity, tokens, part.marker, tool, part.where, uncounted)
+        kind = _KINDS.get(kind, kind)
+        yield Block(kind, identity, tokens, part.marker, tool, part.where, uncounted[part.where])
         previous_speaker, previous_type = speaker, part.type

@@ -1,6 +1,6 @@
 """Token counts by billing class, and what they cost."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from math import sumprod
 from typing import Any, NamedTuple, Self
 
@@ -42,7 +42,7 @@ class Usage(NamedTuple):
     def reading(self, tokens: int) -> "Usage":
         """The same request, had it read this many tokens from the cache."""
         more = max(min(tokens, self.prompt) - self.cache_read, 0)
-        hour = min(more, self.cache_write_1h)  # The dearest writes come first in the prompt.
+        hour = min(more, self.cache_write_1h)  # The most expensive writes come first in the prompt.
         minutes = min(more - hour, self.cache_write_5m)
         return self.plus(Usage(hour + minutes - more, -minutes, -hour, more))
 
@@ -102,16 +102,14 @@ class Pass(NamedTuple):
 
 def rates(model: Model | str, prompt: int = 0) -> Rates:
     """List prices for a pass whose prompt is this many tokens long."""
-    facts = models.model(model)
-    tier = facts.long_prompt
-    reading, writing = (tier.input, tier.output) if tier and prompt > tier.above else (1, 1)
-    return Rates(
-        facts.input * reading,
-        facts.cache_write_5m * reading,
-        facts.cache_write_1h * reading,
-        facts.cache_read * reading,
-        facts.output * writing,
-    )
+    return Rates(*_rates(models.model(model), prompt))
+
+
+def _rates(facts: Model, prompt: int) -> tuple[float, ...]:
+    listed = facts.input, facts.cache_write_5m, facts.cache_write_1h, facts.cache_read, facts.output
+    if (tier := facts.long_prompt) and prompt > tier.above:
+        return *(rate * tier.input for rate in listed[:-1]), facts.output * tier.output
+    return listed
 
 
 def price(usage: Usage, model: Model | str) -> float:
@@ -119,7 +117,7 @@ def price(usage: Usage, model: Model | str) -> float:
 
     Price each request by itself: a sum of several could cross the long-prompt threshold.
     """
-    return sumprod(usage, rates(model, usage.prompt)) / 1e6
+    return sumprod(usage, _rates(models.model(model), usage.prompt)) / 1e6
 
 
 def split_by_class(usd: float, usage: Usage, listed: Rates) -> dict[str, float]:
@@ -138,12 +136,8 @@ def multiplier(
 
 def multiplier_of(options: Mapping[str, Any], model: Model | str) -> float:
     """The multiplier that a response's `usage` reports, or that a request asks for."""
-    return multiplier(
-        model,
-        batch=options.get("service_tier") == "batch",
-        fast=options.get("speed") == "fast",
-        us_only=options.get("inference_geo") == "us",
-    )
+    tier, speed, place = options.get("service_tier"), options.get("speed"), options.get("inference_geo")
+    return multiplier(model, batch=tier == "batch", fast=speed == "fast", us_only=place == "us")
 
 
 def passes(response: Mapping[str, Any]) -> list[tuple[str, Usage]]:
@@ -153,7 +147,7 @@ def passes(response: Mapping[str, Any]) -> list[tuple[str, Usage]]:
 
 def _entries(response: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     """Top-level usage leaves compaction out, so `iterations`, where present, replaces it."""
-    if not response.get("model") or not isinstance(response.get("usage"), Mapping):
+    if not response.get("model") or not hasattr(response.get("usage"), "get"):
         raise ValueError("A response needs a `model` and a `usage` to be priced.")
     entries = response["usage"].get("iterations") or [response["usage"]]
     for entry in entries:
@@ -164,16 +158,31 @@ def _entries(response: Mapping[str, Any]) -> list[Mapping[str, Any]]:
 
 def priced_passes(response: Mapping[str, Any]) -> list[Pass]:
     """Every pass behind a response, with what it was billed. Fees for web searches come on top."""
-    priced, excused = [], _excused_models(response)
+    return [Pass(*each) for each in _priced(response)]
+
+
+def _priced(response: Mapping[str, Any]) -> Iterator[tuple[str, str, Usage, float]]:
+    """Plain tuples, and no search for refusals unless one could matter: an audit prices millions of these."""
+    answered = []
     for entry in _entries(response):
         name, usage = entry.get("model") or response["model"], Usage.from_api(entry)
         kind, facts = entry.get("type") or "message", models.model(name)
+        if not usage.output and facts.id not in answered and facts.id in _excused_models(response):
+            yield kind, name, usage, 0.0
+            continue
         if usage.output and kind == "message":  # A refusal that comes after this is partway through.
-            excused.discard(facts.id)
-        free = facts.id in excused and not usage.output
-        usd = 0.0 if free else price(usage, facts) * multiplier_of(response["usage"], facts)
-        priced.append(Pass(kind, name, usage, usd))
-    return priced
+            answered.append(facts.id)
+        yield kind, name, usage, price(usage, facts) * multiplier_of(response["usage"], facts)
+
+
+def billed_for(response: Mapping[str, Any]) -> tuple[Usage, float]:
+    """The counts of all the passes behind a response, and their dollars with any fees."""
+    (_, _, total, usd), *others = _priced(response)
+    for _, _, usage, more in others:
+        total, usd = total.plus(usage), usd + more
+    if tools := response["usage"].get("server_tool_use"):
+        usd += (tools.get("web_search_requests") or 0) * WEB_SEARCH_USD
+    return total, usd
 
 
 def _excused_models(response: Mapping[str, Any]) -> set[str]:
@@ -208,6 +217,4 @@ def cost(response: Any) -> float:
     message = response.to_dict() if hasattr(response, "to_dict") else response
     if not isinstance(message, Mapping):
         raise TypeError(f"cost() takes a Message or a dict, not {type(response).__name__}.")
-    tokens = sum(each.usd for each in priced_passes(message))
-    searches: int = (message["usage"].get("server_tool_use") or {}).get("web_search_requests") or 0
-    return tokens + searches * WEB_SEARCH_USD
+    return billed_for(message)[1]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ctxlab.accounting.content import Json, as_dict, content_of, kind_and_tool
+from ctxlab.accounting.content import Json, Walk, content_of, plain
 from ctxlab.accounting.history import Edit, edited
 from ctxlab.accounting.policies import MIN_COMPACTION_TRIGGER, Compact, Policy
 from ctxlab.accounting.prompt import Block
@@ -36,7 +36,7 @@ def rough_tokens(block: Json) -> int:
 def turns_of(messages: Sequence[Json], size: Size = rough_tokens) -> list[list[Block]]:
     """The blocks that each request added. A block's identity is its message's index and its own."""
     turns: list[list[Block]] = [[]]
-    calls: dict[str, str] = {}
+    walk = Walk(size)
     asked: list[str] = []  # The ids of the latest turn's calls, in order.
     running: set[str] = set()  # A server tool's result can come a turn after its call. They stay together.
 
@@ -50,16 +50,17 @@ def turns_of(messages: Sequence[Json], size: Size = rough_tokens) -> list[list[B
             turns.append([])
             asked.clear()
         for b, data in sorted(enumerate(content_of(message)), key=call_order):
-            kind, tool = kind_and_tool(data, calls)
+            block = walk.block(data, (m, b))
+            kind = block.kind
             if kind == "tool_use":
                 asked.append(data["id"])
-            elif kind == "tool_result" and not tool:
+            elif kind == "tool_result" and not block.tool:
                 raise ValueError(f"Message {m} holds a result for an unknown call, {data['tool_use_id']!r}.")
             elif kind.endswith("_tool_use"):
                 running.add(data["id"])
             elif kind.endswith("_tool_result"):
                 running.discard(data["tool_use_id"])
-            turns[-1].append(Block(kind, (m, b), size(data), tool=tool))
+            turns[-1].append(block)
     return turns
 
 
@@ -146,7 +147,7 @@ def after_summary(reply: Any, *, on_server: bool) -> list[Json]:
 
     The server refuses its own summary unless the request also has the `parameters()` of the policy.
     """
-    reply = as_dict(reply)
+    reply = plain(reply)
     if on_server:
         if blocks := [b for b in reply["content"] if b["type"] == "compaction" and b.get("content")]:
             sent_back = {name: value for name, value in blocks[-1].items() if value is not None}

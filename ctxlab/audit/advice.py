@@ -6,11 +6,10 @@ from dataclasses import replace
 from ctxlab.accounting import models
 from ctxlab.accounting.content import Json
 from ctxlab.audit.causes import MOST_MARKED
-from ctxlab.audit.compactions import back_test
 from ctxlab.audit.levers import ACTIONS, API, CLAUDE_CODE, MARKERS, WARM_FIRST, Change
-from ctxlab.audit.progress import with_progress
 from ctxlab.audit.replay import AS_LOGGED, REREAD, Replay, Scenario
 from ctxlab.audit.threads import Thread
+from ctxlab.audit.workers import with_progress
 
 NEARLY_BEST = 0.9  # A further lever is worth its trouble only if it adds a tenth of the saving.
 AS_GOOD = 0.99
@@ -52,7 +51,6 @@ def advise(threads: Sequence[Thread], tried: Change | None = None) -> Json:
             "compactions": replay.calibration.compactions,
             "headroom": replay.calibration.headroom * replay.claude_code,
             **{case: each._asdict() for case, each in zip(REREAD, replay.calibration.cases, strict=True)},
-            "back_test": back_test(replay.threads),
         },
         "recommended": options.get(pick),
         "options": sorted(options.values(), key=lambda each: -each["saved_usd"]),
@@ -117,8 +115,6 @@ def option(replay: Replay, change: Change) -> Json:
     """What a change saves, and how to make it."""
     saved, middle = [replay.saved(change, case) for case in REREAD], replay.outcome(change)
     pasted = change if _server_compacts(replay, change) else replace(change, compact=None)
-    if replay.may_be_unrelated and any(each.requests[0].usage.written for each in replay.threads):
-        pasted = replace(pasted, ttl=None)  # One more marker, beside those it has, might only add writes.
     return {
         "levers": change.levers(),
         "model": change.model or change.subagent_model,

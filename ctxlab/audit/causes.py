@@ -29,8 +29,8 @@ from ctxlab.accounting.usage import Usage
 from ctxlab.audit.exchange import EXCERPT, Exchange, words_of
 from ctxlab.audit.explain import SMALLEST_MISS
 from ctxlab.audit.levers import WARM_FIRST
-from ctxlab.audit.progress import with_progress
 from ctxlab.audit.threads import Cause, Step, Thread, thread_of
+from ctxlab.audit.workers import with_progress
 
 ALIKE = 0.8  # The share of their words that two conversations' tools and system prompts have in common.
 LONG_TEXT = 4_000  # Characters.

@@ -1,8 +1,6 @@
 """`ctxlab audit`."""
 
 import argparse
-import atexit
-import gc
 import os
 import sys
 from datetime import date
@@ -19,8 +17,6 @@ MOST_WORKERS = 4  # Each takes about 25 MB.
 
 def main(argv: list[str]) -> int:
     options = _parser().parse_args(argv)
-    gc.set_threshold(200_000)  # Millions of small records, with no cycles among them to look for.
-    atexit.register(gc.freeze)  # Nor need it look once more on the way out.
     report = _report(options)
     if options.html:
         from ctxlab.audit.page import write_page

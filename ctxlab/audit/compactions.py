@@ -3,17 +3,12 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import count
-from statistics import fmean, median, quantiles
+from statistics import quantiles
 from typing import NamedTuple
 
 import msgspec
 
-from ctxlab.accounting.content import Json
-from ctxlab.accounting.policies import Compact, Policy
-from ctxlab.accounting.prompt import Block
-from ctxlab.accounting.session import Turn, run_session, total_usd
-from ctxlab.accounting.usage import price
+from ctxlab.accounting.policies import Compact
 from ctxlab.audit.exchange import Piece
 from ctxlab.audit.threads import PROFILES, Step, Thread
 
@@ -36,9 +31,6 @@ class Restart(NamedTuple):
         )
 
 
-SUMMARY_ALONE = Restart(3_000, 0, 1.0, 3_000)  # What `Compact` assumes by default.
-
-
 @dataclass(frozen=True)
 class Calibration:
     source: str
@@ -47,7 +39,7 @@ class Calibration:
     headroom: int  # How far below its window Claude Code compacts.
 
 
-class _Measured(NamedTuple):
+class Measured(NamedTuple):
     thread: Thread
     at: int  # The index of the first request after it.
     prefix: int
@@ -61,7 +53,7 @@ def published() -> Calibration:
 
 
 def calibration(threads: Sequence[Thread]) -> Calibration:
-    return _calibration([each for thread in threads for each in _measured(thread)])
+    return calibration_from([each for thread in threads for each in measured(thread)])
 
 
 def cases(restarts: Sequence[Restart], rereads: Sequence[float]) -> tuple[Restart, Restart, Restart]:
@@ -78,7 +70,7 @@ def cases(restarts: Sequence[Restart], rereads: Sequence[float]) -> tuple[Restar
     return kind, middle, harsh
 
 
-def _calibration(own: Sequence[_Measured]) -> Calibration:
+def calibration_from(own: Sequence[Measured]) -> Calibration:
     others = published()
     if not own:
         return others
@@ -102,7 +94,7 @@ def _furthest(one: Restart, other: Restart, harsh: bool) -> Restart:
     )
 
 
-def _measured(thread: Thread) -> Iterator[_Measured]:
+def measured(thread: Thread) -> Iterator[Measured]:
     requests, prefix = thread.requests, thread.requests[0].added[0].tokens
     marks = [index for index, request in enumerate(requests) if request.compacted and index]
     for start, at, end in zip([0, *marks], marks, [*marks[1:], len(requests)], strict=False):
@@ -111,65 +103,23 @@ def _measured(thread: Thread) -> Iterator[_Measured]:
         if not 0 < prefix < usage.prompt or requests[at].usd is None:
             continue
         followed = at - start >= 2 * FOLLOWED and end - at >= FOLLOWED
-        after, before = (_tokens_read_again(requests, start, each) for each in (at, max(at - FOLLOWED, 0)))
+        after, before = (tokens_read_again(requests, start, each) for each in (at, max(at - FOLLOWED, 0)))
         reread = after - before if followed else 0
         written = [each.usage.output for each in requests[at].other_passes if each.kind == "compaction"]
         # Claude Code does not log the call that writes its summary.
         summary = min(max(written, default=published().cases[1].summary), usage.prompt - prefix)
         restart = Restart(usage.prompt - prefix, reread, min(usage.cache_read / prefix, 1), summary)
-        yield _Measured(thread, at, prefix, restart, followed)
+        yield Measured(thread, at, prefix, restart, followed)
 
 
-def _files(requests: Sequence[Step]) -> set[int]:
+def files_read(requests: Sequence[Step]) -> set[int]:
     return {piece.file for request in requests for piece in request.added if piece.file}
 
 
-def _is_among(piece: Piece, files: set[int]) -> bool:
+def is_among(piece: Piece, files: set[int]) -> bool:
     return piece.kind == "tool_result" and piece.file in files
 
 
-def _tokens_read_again(requests: Sequence[Step], start: int, at: int) -> int:
-    known = _files(requests[start:at])
-    return sum(p.tokens for r in requests[at + 1 : at + FOLLOWED] for p in r.added if _is_among(p, known))
-
-
-def back_test(threads: Sequence[Thread]) -> Json | None:
-    """Predict the input bill of the requests after each compaction from the other compactions alone.
-
-    Errors are shares of the logged bill. `summary_alone` is the same test of `Compact`'s defaults.
-    """
-    own = [each for thread in threads for each in _measured(thread)]
-    errors: dict[str, list[float]] = {"calibrated": [], "summary_alone": []}
-    within = 0
-    for one in own:
-        requests = one.thread.requests[one.at : one.at + FOLLOWED]
-        if not one.followed or not all(request.usd for request in requests):
-            continue
-        logged = sum(price(request.usage._replace(output=0), request.model) for request in requests)
-        restarts = (*_calibration([each for each in own if each is not one]).cases, SUMMARY_ALONE)
-        low, middle, high, plain = (_predicted_usd(one, restart) / logged - 1 for restart in restarts)
-        errors["calibrated"].append(middle)
-        errors["summary_alone"].append(plain)
-        within += low <= 0 <= high
-    if not errors["calibrated"]:
-        return None
-    scores = {name: {"median_error": median(map(abs, e)), "bias": fmean(e)} for name, e in errors.items()}
-    return {"compactions": len(errors["calibrated"]), "within_range": within, **scores}
-
-
-def _predicted_usd(one: _Measured, restart: Restart) -> float:
-    """The logged work after a compaction, less its own extra re-reading, following an assumed restart."""
-    requests, numbers = one.thread.requests, count()
-    start = max(index for index in range(one.at) if requests[index].compacted or not index)
-    known, again = _files(requests[start : one.at]), _tokens_read_again(requests, start, one.at)
-    habit = 1 - max(one.restart.reread, 0) / (again or 1)
-    first, trigger = requests[one.at], 10**7  # Only the first request below passes this trigger.
-    ttl = list(one.thread.ttls())[one.at]
-    before = [Block("system", "prefix", one.prefix), Block("text", "history", trigger - one.prefix)]
-    turns = [Turn(first.at, first.model, blocks, 0) for blocks in (before, [Block("text", "more", 1)])]
-    for request in requests[one.at + 1 : one.at + FOLLOWED]:
-        tokens = sum(piece.tokens * (habit if _is_among(piece, known) else 1) for piece in request.added)
-        turns.append(Turn(request.at, request.model, [Block("text", next(numbers), round(tokens))], 0))
-    writing = turns[1]._replace(output=restart.summary)  # The call that writes the summary is not in the log.
-    summarising = total_usd(run_session([turns[0], writing], ttl=ttl))
-    return total_usd(run_session(turns, Policy(compact=restart.policy(trigger)), ttl)) - summarising
+def tokens_read_again(requests: Sequence[Step], start: int, at: int) -> int:
+    known = files_read(requests[start:at])
+    return sum(p.tokens for r in requests[at + 1 : at + FOLLOWED] for p in r.added if is_among(p, known))

@@ -1,24 +1,22 @@
 """One request and its response: what every reader yields, whatever the format of the log."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from math import inf, sumprod
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, cast
 from zlib import crc32
 
 import msgspec
 
-from ctxlab.accounting import models
-from ctxlab.accounting.content import Json, kind_and_tool
+from ctxlab.accounting.content import Json, Walk
 from ctxlab.accounting.models import UnknownModel, api_id
-from ctxlab.accounting.usage import Rates, Usage, cost, passes, rates
+from ctxlab.accounting.usage import Usage, billed_for, passes
 
 # How much to read: what the bill needs, also the blocks of each prompt, or also the start of their text.
 type Depth = Literal["totals", "blocks", "text"]
 type Billed = tuple[str, Usage, float | None]  # A response's model, counts and dollars.
-type ListPrices = tuple[str, Rates, float]
+type _About = tuple[str, int, bool]  # The `text`, `file` and `tests` of a Piece.
 
 CHARS_PER_TOKEN = 2.8  # Between the two tokenizer generations, on code and tool output.
 FRAME_TOKENS = 15
@@ -38,7 +36,7 @@ class _ServerTools(msgspec.Struct, gc=False):
     web_search_requests: Count = None
 
 
-class _Counts(msgspec.Struct, gc=False):
+class _Counts(msgspec.Struct, gc=False, omit_defaults=True):
     model: str | None = None
     type: str | None = None
     input_tokens: Count = None
@@ -117,45 +115,11 @@ def checked(response: Mapping[str, Any]) -> Json:
 
 def billed(response: Json) -> Billed:
     """Of a response whose counts have been checked."""
-    usage = Usage.total(counts for _, counts in passes(response))
     try:
-        return api_id(response["model"]), usage, cost(response)
+        usage, usd = billed_for(response)
     except UnknownModel:
-        return api_id(response["model"]), usage, None
-
-
-def list_prices(model: str) -> ListPrices | None:
-    """A known model's id, its rates, and the longest prompt to which they apply."""
-    if not (facts := models.find(model)):
-        return None
-    return api_id(model), rates(facts), facts.long_prompt.above if facts.long_prompt else inf
-
-
-def billed_plainly(
-    model: str, logged: LoggedUsage, prices_of: Callable[[str], ListPrices | None] = list_prices
-) -> Billed | None:
-    """The same in a third of the time, for the usual response: one pass, with no option, fee or refusal."""
-    every = logged.iterations or (logged,)
-    counts = every[0]
-    tools, writes = logged.server_tool_use, counts.cache_creation
-    if len(every) > 1 or counts.model or not counts.output_tokens or (tools and tools.web_search_requests):
-        return None
-    if logged.service_tier == "batch" or logged.speed == "fast" or logged.inference_geo == "us":
-        return None
-    if not (prices := prices_of(model)):
-        return None
-    name, per_million, longest = prices
-    uncached, read = counts.input_tokens or 0, counts.cache_read_input_tokens or 0
-    minutes, hour = counts.cache_creation_input_tokens or 0, 0
-    if writes:
-        hour = writes.ephemeral_1h_input_tokens or 0
-        minutes -= hour
-        if minutes < (stated := writes.ephemeral_5m_input_tokens or 0):
-            minutes = stated
-    if uncached + minutes + hour + read > longest:
-        return None
-    tokens = uncached, minutes, hour, read, counts.output_tokens
-    return name, tuple.__new__(Usage, tokens), sumprod(tokens, per_million) / 1e6  # Quicker than Usage().
+        return api_id(response["model"]), Usage.total(counts for _, counts in passes(response)), None
+    return api_id(response["model"]), usage, usd
 
 
 def seconds(when: Any) -> float | None:
@@ -177,22 +141,20 @@ class Pieces:
 
     def __init__(self, depth: Depth) -> None:
         self._text = depth == "text"
-        self._tools: dict[str, str] = {}
-        self._calls: dict[str, Piece] = {}
+        self._walk = Walk(_estimate, lambda data: data if isinstance(data, dict) else {})
 
     def of(self, content: Any, line: int) -> Iterator[Piece]:
         for data in content if isinstance(content, list) else [content or ""]:
-            fields = data if isinstance(data, dict) else {}
-            kind, tool = kind_and_tool(fields, self._tools)
-            tokens = _estimate(data)
             excerpt = " ".join(words_of(data)[:400].split())[:EXCERPT] if self._text else ""
-            if kind == "tool_use":
-                call = Piece(kind, tokens, tool, line, excerpt, *_purpose(fields))
-                self._calls[str(fields.get("id"))] = call
-                yield call
-            elif kind == "tool_result":
-                call = self._calls.get(str(fields.get("tool_use_id"))) or Piece("", 0, "unknown tool")
-                yield Piece(kind, tokens, call.tool, line, call.text, call.file, call.tests)
+            # A call's identity is what its result takes over from it.
+            about = excerpt, *_purpose(data)
+            kind, _, tokens, _, tool, *_ = self._walk.block(data, about)
+            if kind == "tool_result":
+                call = self._walk.call_of(data)
+                about = cast(_About, call.identity) if call else ("", 0, False)
+                yield Piece(kind, tokens, tool or "unknown tool", line, *about)
+            elif kind == "tool_use":
+                yield Piece(kind, tokens, tool, line, *about)
             else:
                 yield Piece(kind if kind == "thinking" else "text", tokens, "", line, excerpt)
 
@@ -203,7 +165,7 @@ def words_of(block: Any) -> str:
     return block if isinstance(block, str) else json.dumps(block, ensure_ascii=False)
 
 
-def _purpose(call: Json) -> tuple[int, bool]:
+def _purpose(call: Any) -> tuple[int, bool]:
     match call:
         case {"name": "Read", "input": {"file_path": str(path)}}:
             return crc32(path.encode(errors="replace")), False

@@ -26,6 +26,11 @@ CHANGES = {
 }
 NOTABLE = 0.02  # Of the bill.
 NOTHING_TO_TRY = "On the same model, none of the settings that were replayed is sure to save a cent."
+CANNOT_TELL_APART = (
+    "No cache or context policy is priced for requests whose conversations cannot be told apart: the log "
+    "holds only their token counts. Add the `request` to each line, or a `session` for each conversation "
+    "(`gen_ai.conversation.id` in OpenTelemetry)."
+)
 SURE_WINDOW = 200_000  # Some versions of Claude Code are reported never to compact with a smaller window.
 
 
@@ -149,15 +154,8 @@ def to_paste(option: Json) -> str:
 def calibration(fit: Json) -> str:
     """What the saving of a compaction rests on."""
     kind, middle, harsh = (fit[case]["tokens"] + fit[case]["reread"] for case in ("kind", "middle", "harsh"))
-    words = (
+    return (
         f"A compaction is taken to leave {middle:,} tokens above the fixed prefix, re-reading included "
         f"({kind:,} at best, {harsh:,} at worst), and {fit['middle']['prefix_cached']:.0%} of the prefix in "
         f"the cache. That is measured on {counted(fit['compactions'], 'compaction')}. {fit['source']}"
     )
-    if test := fit["back_test"]:
-        words += (
-            f" Predicting the input bill of the 20 requests after {test['compactions']:,} of them, each from "
-            f"the others, the median error is {test['calibrated']['median_error']:.0%} and the bias "
-            f"{test['calibrated']['bias']:+z.0%}."
-        )
-    return words

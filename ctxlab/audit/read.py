@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING
 
 from ctxlab.audit.bill import Bill, counted_once, grouped
 from ctxlab.audit.exchange import Depth, Exchange, Piece
-from ctxlab.audit.progress import with_progress
 from ctxlab.audit.readers.lines import MAX_LINE, Lines, NotALog, Skipped
-from ctxlab.audit.workers import read_all, reader_of, shares_of
+from ctxlab.audit.workers import read_all, reader_of, shares_of, with_progress
 
 if TYPE_CHECKING:
     from ctxlab.audit.threads import Thread

@@ -1,10 +1,9 @@
 """Price logged work again under a change, through the shared cache model."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import count, pairwise
-from math import sqrt
+from operator import attrgetter
 from statistics import median
 from typing import Literal, NamedTuple
 
@@ -14,8 +13,10 @@ from ctxlab.accounting.prompt import TTL, Block
 from ctxlab.accounting.session import Observed, Row, Turn, on_model, run_session
 from ctxlab.accounting.usage import Usage, price
 from ctxlab.agent.output_filter import MAX_CHARACTERS
+from ctxlab.audit.bill import grouped
 from ctxlab.audit.compactions import calibration
 from ctxlab.audit.exchange import CHARS_PER_TOKEN, Piece
+from ctxlab.audit.findings import NOTABLE
 from ctxlab.audit.levers import MARKERS, WARM_FIRST, Change
 from ctxlab.audit.threads import Step, Thread
 
@@ -44,7 +45,6 @@ class _Rules(NamedTuple):
     caps: tuple[tuple[str, int], ...]  # By tool.
     policy: Policy
     reread: float
-    unrelated: bool = False  # Whether to suppose that no prompt begins with an earlier one.
 
 
 class Replay:
@@ -56,7 +56,9 @@ class Replay:
         self.threads = [thread for thread in priced if thread.claude_code == self.claude_code]
         self.logged_usd = sum(thread.usd for thread in self.threads)
         self.calibration = calibration(self.threads)
-        self.may_be_unrelated = _may_be_unrelated([thread for thread in self.threads if thread.is_guess])
+        untold = _untold(self.threads)
+        self._untold = {(thread.session, thread.name) for thread in untold}
+        self.may_be_unrelated = sum(thread.usd for thread in untold) > NOTABLE * self.logged_usd
         self._versions = {AS_LOGGED.mends: [_Replayed(thread) for thread in self.threads]}
         self._usual_prefix = median([each.prefix for each in self._versions[()]] or [0])
         self._outcomes: dict[tuple[Change, Scenario], Repriced] = {}
@@ -105,8 +107,8 @@ class Replay:
         ttl = change.subagent_ttl if thread.subagent else change.ttl
         if replayed.ttls == {ttl} or thread.started is None:  # With no times, no expiry can be foreseen.
             ttl = None
-        if case == "harsh" and thread.is_guess and self.may_be_unrelated:
-            return _Rules(model, ttl, (), Policy(), 0.0, unrelated=True)
+        if (thread.session, thread.name) in self._untold:
+            return _Rules(model, None, (), Policy(), 0.0)
         bash = change.bash_cap and round(change.bash_cap / CHARS_PER_TOKEN)
         hook = change.hook and round(MAX_CHARACTERS / CHARS_PER_TOKEN)
         limits = {"Bash": [bash], _TESTS: [bash, hook], "Read": [change.read_cap], _MCP: [change.mcp_cap]}
@@ -172,7 +174,6 @@ class _Replayed:
             turns = _capped(turns, dict(rules.caps), rules.reread) if rules.caps else turns
             turns = on_model(turns, rules.model) if rules.model else turns
             turns = _without_outlived_hits(turns, rules.ttl) if rules.ttl else turns
-            turns = _without_reads(turns) if rules.unrelated else turns
             rows = run_session(turns, rules.policy, rules.ttl or "logged", rules.reread)
             usd, peak, fits, compactions = self.total(rows, rules.ttl)
             self._outcomes[rules] = Repriced(usd - sum(spared), peak, fits, compactions - len(spared))
@@ -200,20 +201,10 @@ class _Replayed:
         )
 
 
-def _may_be_unrelated(guessed: Sequence[Thread]) -> bool:
-    """Whether these prompts grow, from one to the next of a session, no more often than unrelated ones would.
-
-    Among n sizes in a random order, the number of rises has mean (n - 1) / 2 and variance (n + 1) / 12.
-    """
-    sessions: dict[str, list[tuple[float, int, int]]] = defaultdict(list)
-    for each in guessed:
-        sessions[each.session] += [
-            ((each.started or 0) + r.at, r.line, r.usage.prompt) for r in each.requests
-        ]
-    runs = [[size for *_, size in sorted(sent)] for sent in sessions.values() if len(sent) > 1]
-    rises = sum(earlier < later for sizes in runs for earlier, later in pairwise(sizes))
-    mean, variance = sum((len(run) - 1) / 2 for run in runs), sum((len(run) + 1) / 12 for run in runs)
-    return bool(guessed) and rises <= mean + 3 * sqrt(variance)
+def _untold(threads: Sequence[Thread]) -> list[Thread]:
+    """The threads that may be no conversations. Counts show one only where a whole session keeps growing."""
+    sessions = grouped((thread for thread in threads if thread.is_guess), attrgetter("session")).values()
+    return [each for found in sessions for each in found if len(found) > 1 or len(each.requests) == 1]
 
 
 def _usd(request: Step, usage: Usage) -> float:
@@ -284,12 +275,6 @@ def _capped(turns: Sequence[Turn], caps: dict[str, int], reread: float) -> list[
         return block._replace(tokens=block.tokens - round(excess * (1 - reread))) if excess > 0 else block
 
     return [turn._replace(blocks=[cut(block) for block in turn.blocks]) for turn in turns]
-
-
-def _without_reads(turns: Sequence[Turn]) -> list[Turn]:
-    return [
-        turn._replace(observed=turn.observed and turn.observed._replace(read_at_most=0)) for turn in turns
-    ]
 
 
 def _without_outlived_hits(turns: Sequence[Turn], ttl: TTL) -> list[Turn]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
-from ctxlab.accounting.content import Json
+from ctxlab.accounting.content import Json, plain
 from ctxlab.audit.bill import UNDATED, Bill, grouped, subtotals, totals
 from ctxlab.audit.read import read_bill, read_threads
 from ctxlab.audit.readers.claude_code import SUMMARISER
@@ -31,14 +31,9 @@ def audit(source: Path | str | Iterable[Mapping[str, Any]], *, text: bool = Fals
         path = Path(folder, "traffic", "traffic.jsonl")
         path.parent.mkdir()
         with path.open("w", encoding="utf-8") as file:
-            file.writelines(json.dumps(entry, default=_plain) + "\n" for entry in source)
+            file.writelines(json.dumps(plain(entry), default=str) + "\n" for entry in source)
         answered = b'"usage"' in path.read_bytes()
         return full_report(read_bill(path) if answered else Bill(), text=text)
-
-
-def _plain(value: Any) -> Any:
-    """An SDK object, or a date."""
-    return value.to_dict(mode="json") if hasattr(value, "to_dict") else str(value)
 
 
 def bill_report(bill: Bill) -> Json:

@@ -92,16 +92,16 @@ def _opening(report: Json) -> Iterator[Element]:
 def _advice(replay: Json) -> Iterator[Element]:
     pick = replay["recommended"]
     if not pick:
-        yield Heading("Try first: nothing")
-        yield findings.NOTHING_TO_TRY
+        yield Heading(f"Try first: {'log more' if replay['may_be_unrelated'] else 'nothing'}")
+        yield findings.CANNOT_TELL_APART if replay["may_be_unrelated"] else findings.NOTHING_TO_TRY
+    elif replay["may_be_unrelated"]:
+        yield findings.CANNOT_TELL_APART
     shown = {"Try first": pick, "Your setting": replay["tried"]}
     for option in replay["options"]:
         alone = len(option["levers"]) == 1 and "hooks" in option["settings"]
         wanted = alone and option["saved_usd"] > findings.NOTABLE * replay["logged_usd"]
         if wanted and not (pick and "hooks" in pick["settings"]):
             shown["For the test output"] = option
-        if replay["may_be_unrelated"] and not pick and not option["model"] and option["saved_usd"] > 0:
-            shown.setdefault("If these requests are conversations", option)
     for title, option in shown.items():
         if option:
             yield Heading(f"{title}: {' + '.join(option['levers'])}")

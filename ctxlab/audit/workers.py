@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ SHARE = 16 * 2**20  # Bytes of a Claude Code log that one worker reads at a time
 LONG_READ = 32 * 2**20  # Bytes. Below this, starting workers takes longer than it saves.
 BATCH = 4 * 2**20  # Bytes of small files that a worker is given at once.
 MAX_LEADING_JUNK = 1_000  # Lines. A file that has shown no record by then is not a log.
+PROGRESS_AFTER = 1  # Seconds.
 
 type Reader = Callable[[Lines, Depth], Iterator[Exchange]]
 
@@ -28,6 +29,15 @@ class _Found(msgspec.Struct, array_like=True):
     count: int
     skipped: list[Skipped]
     compactions: dict[str, tuple[str, float | None]]
+
+
+def with_progress[T](doing: str, items: Iterable[T], total: int) -> Iterable[T]:
+    """On a terminal, show how far a long job has come."""
+    if not sys.stderr.isatty():
+        return items
+    from tqdm import tqdm  # Loading it takes a tenth of the time that a small total does.
+
+    return tqdm(items, doing, total, leave=False, delay=PROGRESS_AFTER)
 
 
 def reader_of(path: Path) -> Reader:

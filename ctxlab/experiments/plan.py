@@ -1,10 +1,8 @@
 """Trials, and what sending them would cost."""
 
-import base64
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import anthropic
@@ -12,6 +10,7 @@ import httpx2
 
 from ctxlab.accounting import models
 from ctxlab.accounting.cache import Cache
+from ctxlab.accounting.content import plain
 from ctxlab.accounting.request import prompt_of
 from ctxlab.accounting.tokens import Uncountable
 from ctxlab.accounting.usage import multiplier, multiplier_of, price
@@ -68,27 +67,11 @@ class Trial:
         if missing := sorted({"model", "max_tokens", "messages"} - body.keys()):
             raise ValueError(f"A trial's request needs {' and '.join(missing)}.")
         body |= self.request.get("extra_body") or {}
-        headers = httpx2.Headers(_as_sent(client.default_headers))
+        headers = httpx2.Headers(plain(client.default_headers))
         if isinstance(betas := self.request.get("betas"), Iterable):
             headers["anthropic-beta"] = ",".join(betas)
-        headers.update(_as_sent(self.request.get("extra_headers")))
-        return Query.of(wire.MESSAGES, headers.get("anthropic-beta", ""), _as_sent(body))
-
-
-def _as_sent(value: Any) -> Any:
-    """The SDK's arguments as the plain JSON that it makes of them."""
-    match value:
-        case Mapping():
-            left_out = (anthropic.Omit, anthropic.NotGiven)
-            return {name: _as_sent(item) for name, item in value.items() if not isinstance(item, left_out)}
-        case list() | tuple():
-            return [_as_sent(item) for item in value]
-        case anthropic.BaseModel():
-            local = getattr(value, "__api_exclude__", None)
-            return value.model_dump(mode="json", by_alias=True, exclude_unset=True, exclude=local)
-        case Path():
-            return base64.b64encode(value.read_bytes()).decode()
-    return value.to_dict() if hasattr(value, "to_dict") else value
+        headers.update(plain(self.request.get("extra_headers")))
+        return Query.of(wire.MESSAGES, headers.get("anthropic-beta", ""), plain(body))
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import anthropic
 import msgspec
 
-from ctxlab.accounting.content import Json, as_dict, content_of
+from ctxlab.accounting.content import Json, content_of, plain
 from ctxlab.accounting.parts import content_parts
 from ctxlab.sources import wire
 from ctxlab.sources.recording_file import Call
@@ -258,7 +258,7 @@ def _blocks(reply: Any, where: str) -> list[Json]:
         raise ValueError(f"{where} must be a string or a list of content blocks, not {type(reply).__name__}.")
     defaults: dict[str, Json] = {"tool_use": {"id": "", "input": {}}, "thinking": {"signature": "rehearsed"}}
     blocks = []
-    for block in [reply] if isinstance(reply, str) else map(as_dict, reply):
+    for block in [reply] if isinstance(reply, str) else map(plain, reply):
         if isinstance(block, str):
             block = {"type": "text", "text": block}
         blocks.append(defaults.get(str(block.get("type")), {}) | block if isinstance(block, dict) else block)

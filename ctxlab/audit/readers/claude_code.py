@@ -23,8 +23,6 @@ from ctxlab.audit.exchange import (
     Piece,
     Pieces,
     billed,
-    billed_plainly,
-    list_prices,
     seconds,
 )
 from ctxlab.audit.readers.lines import Lines
@@ -139,7 +137,6 @@ class _Responses:
         self._latest: dict[str, tuple[Exchange, int]] = {}  # By id, with the user turns up to then.
         self._fallbacks: dict[str, Any] = {}
         self._previous: object = None
-        self._prices_of = cache(list_prices)  # For this file only: `add_model` may change them later.
         self._before_run = 0  # How many responses came before the latest result.
 
     def note(self, line: _Line, session: str, project: str) -> Exchange | None:
@@ -156,16 +153,14 @@ class _Responses:
         elif sighting == self._previous:
             return None
         self._previous = sighting
-        model, usage, response = message.model or "unnamed model", _decode_usage(message.usage), {}
-        if not (plain := billed_plainly(model, usage, self._prices_of)) or self.keep:
-            response = {
-                "model": model,
-                "usage": msgspec.to_builtins(usage),
-                "stop_reason": message.stop_reason,
-                "stop_details": message.stop_details,
-                "content": self._fallbacks.get(key),
-            }
-        model, counts, usd = plain or billed(response)
+        response = {
+            "model": message.model or "unnamed model",
+            "usage": msgspec.to_builtins(_decode_usage(message.usage)),
+            "stop_reason": message.stop_reason,
+            "stop_details": message.stop_details,
+            "content": self._fallbacks.get(key),
+        }
+        model, counts, usd = billed(response)
         mark = line.uuid or f"{session} {line.timestamp} {len(self.found)}"
         seen = Exchange(key, mark, self.file, session, seconds(line.timestamp), model, counts, usd)
         seen.project, seen.request_id, seen.claude_code = project, line.request_id, True
