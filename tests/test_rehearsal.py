@@ -317,3 +317,46 @@ def test_only_recent_requests_are_kept_for_diagnostics(monkeypatch):
     client = ctxlab.connect("simulated")
     replies = converse(client, 6, diagnostics={"previous_message_id": None})
     assert list(adapter_of(client).source._diagnosed) == [reply.id for reply in replies[-3:]]
+
+
+def test_an_agent_that_rewrites_its_questions_and_the_replies_still_moves_on():
+    def rewritten(messages):
+        return [message | {"content": f"Edit {next(ticks)}"} for message in messages]
+
+    client = ctxlab.connect("simulated", replies=["a", "b", "c"])
+    assert gist(converse(client, 3, edit=rewritten)) == ["a", "b", "c"]
+    with pytest.raises(OutOfReplies):
+        converse(client, 4, edit=rewritten)
+
+
+def test_a_history_from_an_earlier_run_is_taken_up_where_it_ends():
+    messages = [user("Begin.")]
+    for reply in converse(ctxlab.connect("simulated", replies=SCRIPT), 3):
+        messages += following(reply)
+    reply = ctxlab.connect("simulated", replies=SCRIPT).messages.create(**request(messages))
+    assert reply.content[0].text == "Again."
+
+
+def test_many_calls_that_share_an_example_each_get_their_own_reply_under_a_new_prompt(server, tmp_path):
+    def classify(client, number, system):
+        messages = [user("Great film"), {"role": "assistant", "content": "label 0"}, user(f"Film {number}")]
+        return client.messages.create(**request(messages, system=system)).content[0].text
+
+    live, labels = server.connect(recordings=tmp_path), [f"label {number % 7}" for number in range(50)]
+    server.script = [message(label) for label in labels]
+    assert [classify(live, number, "Old.") for number in range(50)] == labels
+    client = ctxlab.connect("simulated", replies=tmp_path)
+    assert [classify(client, number, "New.") for number in reversed(range(50))] == labels[::-1]
+
+
+def test_conversations_that_open_alike_part_where_the_recorded_ones_did(server, tmp_path):
+    def run(client, topic):
+        messages = [user("Hello")]
+        messages += [following(client.messages.create(**request(messages)))[0], user(topic)]
+        return client.messages.create(**request(messages)).content[0].text
+
+    live = server.connect(recordings=tmp_path)
+    server.script = [message(text) for text in ("Yes?", "Mended.", "Yes?", "Painted.")]
+    assert [run(live, topic) for topic in ("The fence.", "The shed.")] == ["Mended.", "Painted."]
+    client = ctxlab.connect("simulated", replies=tmp_path)
+    assert [run(client, topic) for topic in ("The shed.", "The fence.")] == ["Painted.", "Mended."]

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, Self
 from urllib.parse import unquote, urlsplit
 
+from ctxlab.accounting.conversations import previous_message_id, unthreaded
 from ctxlab.sources import parts
 from ctxlab.sources.recording_file import Call, CallLine, OnDamage, RecordingFile, Writer
 
@@ -107,18 +108,16 @@ class Recordings:
 
     def unthreaded(self, request: dict[str, Any]) -> dict[str, Any]:
         """A turn on a server-side thread, with what the server holds put back as far as it is recorded."""
-        before = datetime.max.replace(tzinfo=UTC)
-        while previous := (request.get("thread") or {}).get("previous_message_id"):
-            calls = [
-                call for call in self._by_id.get(previous, ()) if call.time < before and call.has_request
-            ]
-            if not calls:
-                break
-            call, before = calls[-1], calls[-1].time
-            earlier, reply = call.request, {"role": "assistant", "content": call.response["content"]}
-            messages = [*earlier["messages"], reply, *request["messages"]]
-            request = earlier | request | {"messages": messages, "thread": earlier.get("thread")}
-        return request
+        return unthreaded(request, self._earlier_on_thread(request))
+
+    def _earlier_on_thread(self, request: dict[str, Any]) -> Iterator[tuple[dict[str, Any], Any]]:
+        before = datetime.max.replace(tzinfo=UTC)  # A gateway may give many responses the same id.
+        while previous := previous_message_id(request):
+            calls = (call for call in reversed(self._by_id.get(previous, ())) if call.has_request)
+            if not (call := next((call for call in calls if call.time < before), None)):
+                return
+            request, before = call.request, call.time
+            yield request, call.response["content"]
 
     def add(
         self,

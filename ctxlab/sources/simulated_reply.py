@@ -13,7 +13,7 @@ from ctxlab.accounting.policies import at_least
 from ctxlab.accounting.request import SEARCH_TOOLS, thinking_type
 from ctxlab.accounting.serve import after_edits, continued
 from ctxlab.accounting.tokens import SEAL_CHARACTERS, SEALED_TOKEN_CHARACTERS, text_tokens, tool_family
-from ctxlab.sources.rehearsal import Cue, Rehearsal
+from ctxlab.sources.rehearsal import Rehearsal, Scripted
 
 
 @dataclass(frozen=True)
@@ -47,17 +47,19 @@ def reply_to(
         return Generated([], [0], "max_tokens")
     content: list[Json] = []
     outputs = []
-    place = rehearsal.place(request.body) if rehearsal else []
+    position = rehearsal.find(request.body) if rehearsal else None
     if (compact := request.policy.compact) and prompt_tokens > compact.trigger:
         outputs.append(min(shape.summary_tokens or compact.summary_tokens, allowance))
-        # The summary may be all that the next request keeps, so it says how far the rehearsal has come.
-        name = f"summary after {place[0].mark}" if place else "summary"
+        # The summary may be all that the next request keeps, so a rehearsal must tell it from others.
+        name = f"summary {serial}" if rehearsal else "summary"
         summary = {"type": "compaction", "content": _filler(name, outputs[0], request)}
         content.append(summary | ({"signature": f"simulated-{serial}"} if compact.on_demand else {}))
         if compact.pause:
+            if position:
+                position.note(content)
             return Generated(content, outputs, "compaction")
 
-    turn = rehearsal.next_turn(place, request.body) if rehearsal else None
+    turn = position.next_reply(request.body) if position else None
     search, found = _search(request, _unloaded_tool(turn, request) if turn else shape.search, serial)
     if search and (asking := _tokens(search[0], request)) < allowance:
         content += search
@@ -71,10 +73,11 @@ def reply_to(
     room = min(allowance, request.model.window - prompt_tokens)
     cut_short = "max_tokens" if room == allowance else "model_context_window_exceeded"
 
-    if turn:
+    if position and turn:
         reply = _rehearsed(turn, request, serial)
         if sum(reply.outputs) > room:
             reply = Generated([{"type": "text", "text": _filler("reply", room, request)}], [room], cut_short)
+        position.note(content + reply.content, turn)
         return Generated(content + reply.content, outputs + reply.outputs, reply.stop_reason)
     thought = min(_thinking_tokens(request, shape), room)
     if thought:
@@ -90,7 +93,7 @@ def reply_to(
     return Generated(content, [*outputs, thought + written], stop, thought)
 
 
-def _rehearsed(turn: Cue, request: Request, serial: int) -> Generated:
+def _rehearsed(turn: Scripted, request: Request, serial: int) -> Generated:
     content, outputs = turn.filled_in(serial), [0]
     for block in content:
         if block["type"] == "tool_search_tool_result":
@@ -104,7 +107,7 @@ def _rehearsed(turn: Cue, request: Request, serial: int) -> Generated:
     return Generated(content, outputs, stop)
 
 
-def _billed_output(turn: Cue, request: Request) -> int:
+def _billed_output(turn: Scripted, request: Request) -> int:
     """What this model charged for a recorded reply, or 0. Thinking is billed for more than a reply shows."""
     facts = models.find(str(turn.recorded.get("model")))
     if facts and facts.id == request.model.id:
@@ -112,7 +115,7 @@ def _billed_output(turn: Cue, request: Request) -> int:
     return 0
 
 
-def _unloaded_tool(turn: Cue, request: Request) -> str:
+def _unloaded_tool(turn: Scripted, request: Request) -> str:
     """A deferred tool that the reply calls, and so would first have had to search for; or ""."""
     called = {block["name"] for block in turn.content if block["type"] == "tool_use"}
     deferred = called & {tool.data.get("name") for tool in request.tools if "defer_loading" in tool.data}
