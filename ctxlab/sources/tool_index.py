@@ -5,7 +5,6 @@ import time
 import unicodedata
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import islice
 from math import prod
 from typing import Any
 
@@ -27,9 +26,6 @@ MAX_REPEATS = 10_000
 _REPEAT = re.compile(r"(\)?)(?:\{(\d+)|\+)")
 # `regex` reads verbose mode and POSIX classes differently from Python, and verbose mode could hide a repeat.
 _READ_TWO_WAYS = re.compile(r"\(\?[a-z]*x|\[:[^\]]+:\]")
-_PLAIN_TEXT = re.compile(r"[a-z0-9_ -]+(?![*?])", re.ASCII | re.IGNORECASE)
-_ONE_CHARACTER = re.compile(r"\\[bdswBDSW.]|\[[\w ^.-]{2,}\]")
-_INNER_GROUP = re.compile(r"\([^()]*\)")
 
 _STOP_WORDS = frozenset(STOPWORDS_EN)
 _CASE_CHANGE = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
@@ -68,31 +64,25 @@ class ToolIndex:
         """Names of the tools that a Python pattern matches, ignoring case. Matches in a name come first."""
         _check_limit(limit)
         compiled = _compile(pattern)
-        candidates = self._holding(_needed(pattern))
         deadline = time.monotonic() + TIMEOUT_SECONDS
 
-        def matching(texts: list[str]) -> Iterator[str]:
-            for number in candidates:
-                if compiled.search(texts[number], timeout=max(deadline - time.monotonic(), 1e-6)):
-                    yield self.names[number]
+        def matches(text: str) -> bool:
+            return bool(compiled.search(text, timeout=max(deadline - time.monotonic(), 1e-6)))
 
+        by_name: list[str] = []
+        others: list[str] = []
         try:
-            found = dict.fromkeys(islice(matching(self.names), limit))
-            others = (name for name in matching(self._texts) if name not in found)
-            return [*found, *islice(others, limit - len(found))]
+            for name, text in zip(self.names, self._texts, strict=True):
+                if len(by_name) == limit:
+                    break
+                if matches(text):
+                    (by_name if matches(name) else others).append(name)
         except (TimeoutError, MemoryError):
             raise SearchError(
                 f"The pattern ran for over {TIMEOUT_SECONDS:g} s. Try a simpler one.",
                 "execution_time_exceeded",
             ) from None
-
-    def _holding(self, needed: set[str]) -> list[int]:
-        return sorted({number for part in needed for number, text in enumerate(self._folded) if part in text})
-
-    @cached_property
-    def _folded(self) -> list[str]:
-        # A pattern's i also matches the two Turkish ones, which `casefold` keeps apart.
-        return [text.replace("\u0130", "i").replace("\u0131", "i").casefold() for text in self._texts]
+        return [*by_name, *others][:limit]
 
     @cached_property
     def _ranker(self) -> Any:
@@ -153,16 +143,6 @@ def _compile(pattern: str) -> regex.Pattern[str]:
     except (re.error, regex.error, ValueError, OverflowError, RecursionError) as error:
         raise SearchError(f"The pattern is not a valid regular expression: {error}.") from None
     raise SearchError(f"The pattern's repeats multiply to more than {MAX_REPEATS:,}.")
-
-
-def _needed(pattern: str) -> set[str]:
-    """Any match holds one of these, which are quick to look for: each alternative's longest plain text."""
-    bare = re.sub(r"\{\d[\d,]*\}", "?", _ONE_CHARACTER.sub(".", pattern))
-    if re.search(r"[\\\[{#]", bare):  # Rarer syntax, which could hide a bracket or a bar.
-        return {""}
-    while _INNER_GROUP.search(bare):
-        bare = _INNER_GROUP.sub(".", bare)
-    return {max(_PLAIN_TEXT.findall(option), key=len, default="").lower() for option in bare.split("|")}
 
 
 def _unrolled(pattern: str) -> int:
