@@ -4,21 +4,23 @@ import json
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from functools import cached_property
+from operator import attrgetter
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import anthropic
 import msgspec
 
-from ctxlab.accounting.content import Json
 from ctxlab.accounting.diagnose import Miss, around_difference, why_miss
 from ctxlab.accounting.parts import parse
 from ctxlab.accounting.policies import at_least
 from ctxlab.accounting.usage import Usage, cost, passes
+from ctxlab.audit.bill import grouped
+from ctxlab.audit.causes import Missed, every_miss
+from ctxlab.audit.exchange import Detail, Exchange, billed, checked
+from ctxlab.audit.readers.conversations import Conversations
 from ctxlab.sources.budget import Budget
-from ctxlab.sources.client import adapter_of, connect, connect_async
-from ctxlab.sources.live import Live
-from ctxlab.sources.rehearsal import Said, said_in
+from ctxlab.sources.client import Client, adapter_of, async_client_for, client_for, make_source
 from ctxlab.sources.traffic import Answered, Watched
 from ctxlab.views.text import dollars
 
@@ -40,13 +42,6 @@ class Baseline(msgspec.Struct, frozen=True):
     peak_context: int
 
 
-class _Missed(NamedTuple):
-    number: int
-    miss: Miss
-    change: str
-    doubt: int  # 0 within a conversation; 1 if a new one has other tools or instructions; 2 other messages.
-
-
 class Meter:
     """Clients and a server that share one source, and a count of all that goes through them.
 
@@ -65,24 +60,18 @@ class Meter:
         self._clock: Callable[[], float] | None = options.get("clock")
         self._exit = ExitStack()
         if budget:
-            options["budget_usd"] = budget.limit_usd
-        client = connect(source, **options)
-        self._source = adapter_of(client).source
-        if budget and isinstance(self._source, Live):
-            self._source.budget = budget
+            options["budget_usd"] = budget
+        access = options.get("base_url"), options.pop("api_key", None), options.pop("repeat", None)
+        shared = make_source(source, **options)
+        client = client_for(shared, *access)
+        for_tasks, self._for_server = async_client_for(shared, *access), async_client_for(shared, *access)
         http = anthropic.DefaultHttpxClient(transport=self._watch(client), trust_env=False)
         self.client = self._exit.enter_context(client.with_options(http_client=http))
-
-        # These only carry the source above, so they need not read the replies again.
-        options |= {"replies": None, "budget_usd": 0}
-        for_tasks, self._for_server = connect_async(source, **options), connect_async(source, **options)
         async_http = anthropic.DefaultAsyncHttpxClient(transport=self._watch(for_tasks), trust_env=False)
         self.async_client = for_tasks.with_options(http_client=async_http)
 
-    def _watch(self, client: anthropic.Anthropic | anthropic.AsyncAnthropic) -> Watched:
-        adapter = adapter_of(client)
-        adapter.source = self._source
-        self._transports.append(Watched(adapter, self.answered.append, self._clock))
+    def _watch(self, client: Client) -> Watched:
+        self._transports.append(Watched(adapter_of(client), self.answered.append, self._clock))
         return self._transports[-1]
 
     @cached_property
@@ -192,47 +181,39 @@ class Meter:
 
     def explain(self) -> list[str]:
         """Sentences on the first requests that missed the cache: what changed, and what that cost."""
-        found = list(self._misses())
-        # A new conversation may be another agent's, which has every right to a prompt of its own.
-        least_doubt = min((each.doubt for each in found), default=0)
-        misses = [each for each in found if each.doubt == least_doubt]
+        misses = sorted(self._misses(), key=lambda found: found[0].line)
         if not misses:
             sizes = [passes(each.response)[-1][1].prompt for each in self._in_order()]
             number = sizes.index(max(sizes)) + 1
             return [f"No miss of the cache was found. The longest request is number {number}."]
         lines = [
-            f"Request {each.number} missed the cache. {each.miss}{each.change}"
-            for each in misses[:_MISSES_NAMED]
+            f"Request {missed.line} missed the cache. {why}{_change(missed, why.where)}"
+            for missed, why in misses[:_MISSES_NAMED]
         ]
-        added = dollars(sum(each.miss.usd for each in misses), 4)
+        added = dollars(sum(why.usd for _, why in misses), 4)
         return [*lines, f"Misses: {len(misses):,}, which added {added}."]
 
     def _in_order(self) -> list[Answered]:
-        return sorted(self.answered, key=lambda each: each.at)
+        return sorted(self.answered, key=attrgetter("at"))
 
-    def _misses(self) -> Iterator[_Missed]:
-        """Each request against the one whose reply it carries, or else against the one before it."""
-        by_reply: dict[object, Answered] = {}
-        latest = None
-        for number, now in enumerate(self._in_order(), start=1):
-            request = json.loads(now.request)
-            carried = [said.ids or said.gist for said in said_in(request["messages"])[-1:]]
-            own = by_reply.get(carried[0]) if carried else None
-            if before := own or latest:
-                with suppress(ValueError):  # It cannot be counted offline, as on a server-side thread.
-                    earlier = json.loads(before.request)
-                    miss = why_miss(earlier, request, now.at - before.at, self._sizes)
-                    doubt = 0 if own else 2 if (miss.where or "").startswith("messages.") else 1
-                    read = passes(now.response)[0][1].cache_read
-                    if miss.lost_tokens and read < miss.usage.cache_read + miss.lost_tokens:
-                        yield _Missed(number, miss, _change(earlier, request, miss.where), doubt)
-            said = Said.of(now.response["content"])
-            latest = by_reply[said.ids or said.gist] = now
+    def _misses(self) -> Iterator[tuple[Missed, Miss]]:
+        """Those that the audit finds in this traffic, each with its explanation."""
+        conversations, exchanges = Conversations("blocks"), []
+        for number, each in enumerate(self._in_order(), start=1):
+            response = checked(each.response)
+            detail = Detail(response, each.at, number)
+            exchanges.append(Exchange("", "", "", "", each.at, *billed(response), detail=detail))
+            conversations.place(exchanges[-1], detail, json.loads(each.request))
+        for missed in every_miss(list(grouped(exchanges, attrgetter("thread")).values())):
+            with suppress(ValueError):  # It cannot be counted offline.
+                why = why_miss(missed.earlier, missed.request, max(missed.pause, 0), self._sizes)
+                if why.lost_tokens:
+                    yield missed, why
 
 
-def _change(earlier: Json, later: Json, where: str | None) -> str:
+def _change(missed: Missed, where: str | None) -> str:
     """The text of a block in both requests, around the first place where they differ."""
-    parts = [*parse(earlier).parts, *parse(later).parts]
+    parts = [*parse(missed.earlier).parts, *parse(missed.request).parts]
     texts = [part.data.get("text") or json.dumps(part.data) for part in parts if part.where == where]
     if len(texts) < 2:
         return ""

@@ -116,6 +116,33 @@ def test_a_missing_marker_and_an_expiry_are_named():
     assert "Request 2 missed the cache. The entry expired" in meter.explain()[0]
 
 
+def test_misses_are_found_in_short_prompts_between_models_and_across_conversations_of_one_agent():
+    short = LONG[:1_800]
+    assert "Request 2 missed" in metered(short, "It is noon. " + short).explain()[0]
+    with Meter() as meter:
+        for hour in range(3):
+            chat(meter.client, [f"It is {hour}. {LONG}"])
+    assert "first change is to system.0" in meter.explain()[0] and "Misses: 2" in meter.explain()[-1]
+    with Meter() as meter:
+        (reply,) = chat(meter.client, [LONG])
+        opening = {"role": "user", "content": "Go on."}
+        messages = [opening, {"role": "assistant", "content": reply.content}, opening]
+        request = ask(model="claude-haiku-5-5", system=LONG, messages=messages)
+        meter.client.messages.create(**request, cache_control={"type": "ephemeral"})
+    assert "Request 2 missed the cache. The first change is to model" in meter.explain()[0]
+
+
+def test_another_agent_or_a_new_question_is_no_miss():
+    system = [{"type": "text", "text": LONG, "cache_control": {"type": "ephemeral"}}]
+    with Meter() as meter:
+        chat(meter.client, ["Check every fact twice. " * 300])
+        for topic in ("fence", "shed", "gate"):
+            messages = [{"role": "user", "content": f"{topic} " * 200}]
+            request = ask(model="claude-sonnet-5-6", system=system, messages=messages)
+            meter.client.messages.create(**request, cache_control={"type": "ephemeral"})
+    assert meter.explain()[0].startswith("No miss")
+
+
 def test_no_traffic_or_a_swallowed_refusal_is_no_pass(tmp_path):
     with Meter(replies=["Only."]) as meter:
         for check in (lambda: meter.check(max_usd=1), lambda: meter.save_baseline(tmp_path / "b.json")):

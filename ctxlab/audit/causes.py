@@ -3,13 +3,13 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import product
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple
 
 from ctxlab.accounting import models
 from ctxlab.accounting.cache import SECONDS, Cache
@@ -39,6 +39,7 @@ STAMP_PASSAGES = 6  # Up to this many new ones are the work of a stamp, such as 
 TOGETHER_SECONDS = 5  # An entry can be read only once the response that writes it has begun.
 TOO_SOON = "It was sent just after the same prefix, which cannot be read until that response has begun."
 MOST_AGENTS = 50  # How many different such openings are remembered.
+FRAMING = 50  # Tokens. Two conversations also share the few that begin their first messages.
 MOST_MARKED = 500  # The search for markers prices every request under hundreds of rules.
 WORTH_MOVING = 0.02  # Of the input bill.
 
@@ -70,14 +71,45 @@ class _Sent:
         texts = {f"system.{index}": words_of(block) for index, block in enumerate(blocks)}
         return {"tools": json.dumps(tools, ensure_ascii=False), **texts}
 
-    @cached_property
-    def words(self) -> Counter[str]:
-        return Counter(re.findall(r"\w+", " ".join(self.head.values())))
+
+class Missed(NamedTuple):
+    """A request that read less than it could have, and the earlier one whose prompt it could have read."""
+
+    line: int
+    earlier: Json
+    request: Json
+    pause: float
 
 
 def diagnose(conversations: Sequence[Sequence[Exchange]], text: bool) -> list[Thread]:
     """The threads of these conversations, with a `cause` on each request whose miss can be named."""
     threads = [thread_of(exchanges) for exchanges in conversations]
+    sent = _with_requests(threads, conversations)
+    in_order = sorted(sent.values(), key=lambda each: each.at)
+    for earlier, now in _pairs(in_order):
+        _compare(earlier, now, text, SMALLEST_MISS)
+    markers = _move_markers(in_order)
+    for number, thread in enumerate(threads):
+        named = (sent[number, i].logged if (number, i) in sent else r for i, r in enumerate(thread.requests))
+        threads[number] = replace(thread, requests=tuple(named), better_markers=markers)
+    return threads
+
+
+def every_miss(conversations: Sequence[Sequence[Exchange]]) -> Iterator[Missed]:
+    """With those that are too small for an audit: a test's prompts are often short."""
+    sent = _with_requests([thread_of(exchanges) for exchanges in conversations], conversations)
+    for earlier, now in _pairs(sorted(sent.values(), key=lambda each: each.at)):
+        smallest = 0 if now.before else FRAMING
+        _compare(earlier, now, False, smallest)
+        cause, cached = now.logged.cause, earlier.logged.usage.cached if now.before else 0
+        if now.logged.opening.cache_read < (cause.could_read if cause else cached) - smallest:
+            yield Missed(now.logged.line, earlier.request, now.request, _pause(earlier, now))
+
+
+def _with_requests(
+    threads: Sequence[Thread], conversations: Sequence[Sequence[Exchange]]
+) -> dict[tuple[int, int], _Sent]:
+    """By the number of the thread, and the index in it."""
     sent: dict[tuple[int, int], _Sent] = {}
     for number, (thread, exchanges) in enumerate(zip(threads, conversations, strict=True)):
         for index, (logged, exchange) in enumerate(zip(thread.requests, exchanges, strict=True)):
@@ -87,18 +119,20 @@ def diagnose(conversations: Sequence[Sequence[Exchange]], text: bool) -> list[Th
                 sent[number, index] = _Sent(
                     logged, at, request, request, before, opener, thread.started is not None
                 )
-    in_order = sorted(sent.values(), key=lambda each: each.at)
+    return sent
+
+
+def _pairs(in_order: Sequence[_Sent]) -> Iterator[tuple[_Sent, _Sent]]:
+    """Each request after the one before it in its conversation, or else after its agent's last opening."""
     openers: list[_Sent] = []
     for now in with_progress("Comparing requests", in_order, len(in_order)):
-        earlier = now.before or _same_agent(now, openers)
-        if earlier and earlier.logged.model == now.logged.model:
-            _compare(earlier, now, text)
+        if earlier := now.before or _same_agent(now, openers):
+            yield earlier, now
         (now.opener or now).last_used = now.at
-    markers = _move_markers(in_order)
-    for number, thread in enumerate(threads):
-        named = (sent[number, i].logged if (number, i) in sent else r for i, r in enumerate(thread.requests))
-        threads[number] = replace(thread, requests=tuple(named), better_markers=markers)
-    return threads
+
+
+def _pause(earlier: _Sent, now: _Sent) -> float:
+    return now.at - (earlier.at if earlier is now.before else earlier.last_used)
 
 
 def _same_agent(now: _Sent, openers: list[_Sent]) -> _Sent | None:
@@ -115,7 +149,13 @@ def _same_agent(now: _Sent, openers: list[_Sent]) -> _Sent | None:
 def _alike(one: _Sent, other: _Sent) -> bool:
     if one.head == other.head:
         return True
-    return (one.words & other.words).total() >= ALIKE * max(one.words.total(), other.words.total())
+    mine, theirs = _words(*one.head.values()), _words(*other.head.values())
+    return (mine & theirs).total() >= ALIKE * max(mine.total(), theirs.total())
+
+
+@lru_cache(2 * MOST_AGENTS)
+def _words(*texts: str) -> Counter[str]:
+    return Counter(re.findall(r"\w+", " ".join(texts)))
 
 
 def _shares_a_long_text(one: _Sent, other: _Sent) -> bool:
@@ -138,8 +178,10 @@ def _new_text(old: str, new: str) -> str:
     return "".join(fresh) if len(fresh) > STAMP_PASSAGES else ""
 
 
-def _compare(earlier: _Sent, now: _Sent, text: bool) -> None:
+def _compare(earlier: _Sent, now: _Sent, text: bool, smallest: int) -> None:
     """Note the cause of a miss on `now`, and what it would have sent had that been mended."""
+    if earlier.logged.model != now.logged.model:
+        return
     changed = [key for key in earlier.head | now.head if earlier.head.get(key) != now.head.get(key)]
     texts = {key: now.head.get(key, "") for key in changed if key != "tools"}
     new = {key: _new_text(earlier.head.get(key, ""), block) for key, block in texts.items()}
@@ -155,15 +197,13 @@ def _compare(earlier: _Sent, now: _Sent, text: bool) -> None:
         now.warm_since = earlier.at if earlier.warm_since is None else earlier.warm_since
         now.logged = replace(now.logged, early=now.at - now.warm_since < TOGETHER_SECONDS)
     hoped = was.cached or was.prompt
-    if not now.logged.compacted and now.logged.opening.cache_read < hoped - SMALLEST_MISS:
+    if not now.logged.compacted and now.logged.opening.cache_read < hoped - smallest:
         with suppress(ValueError):  # An unknown model, or a request that the API would refuse.
             cause = _cause(earlier, now, kept, changed)
     if cause or not changed:
         now.kept = kept
     if cause:
         now.logged = replace(now.logged, cause=cause._replace(texts=_around(*cause.texts) if text else ()))
-    # A long log would otherwise hold the words of every system prompt in it.
-    vars(earlier).pop("words", None)
 
 
 def _tokens(text: str, model: str) -> int:
@@ -172,7 +212,7 @@ def _tokens(text: str, model: str) -> int:
 
 def _cause(earlier: _Sent, now: _Sent, kept: Json, changed: list[str]) -> Cause | None:
     was, continues = earlier.logged.usage, earlier is now.before
-    pause = now.at - (earlier.at if continues else earlier.last_used)
+    pause = _pause(earlier, now)
     # A size of zero lets what cannot be counted, such as a PDF, still be compared.
     first, second = Served.of(earlier.kept, 0), Served.of(kept, 0)
     again = earlier.logged.cause

@@ -12,13 +12,13 @@ import httpx2
 from ctxlab.accounting.parts import Sizes
 from ctxlab.paths import SHIPPED_RECORDINGS, data_folder
 from ctxlab.sources import credentials
-from ctxlab.sources.adapters import Adapter, AsyncAdapter
+from ctxlab.sources.adapters import Adapter, AsyncAdapter, Source
 from ctxlab.sources.budget import Budget
 from ctxlab.sources.live import Live
 from ctxlab.sources.recorded import REPEAT_HEADER, Recorded
 from ctxlab.sources.recordings import Recordings, destination_of
 from ctxlab.sources.rehearsal import Replies
-from ctxlab.sources.source import Source
+from ctxlab.sources.traffic import Watched
 
 SOURCES = ("recorded", "live", "simulated")
 _NOWHERE = "http://ctxlab.invalid"
@@ -61,11 +61,8 @@ def connect(
         blocks, or a recordings folder. Each conversation gets them from the first, whatever its prompt says.
     sizes: for "simulated", the tokens to assume for what cannot be counted offline, as for `count_tokens`.
     """
-    chosen = _source(source, recordings, budget_usd, base_url, clock, replies, sizes)
-    network = anthropic.DefaultHttpxClient(**_network_options(base_url)) if source == "live" else None
-    adapter = Adapter(chosen, network)
-    http = anthropic.DefaultHttpxClient(transport=adapter, trust_env=False)
-    return _client(anthropic.Anthropic, http, adapter, base_url, api_key, repeat)
+    chosen = make_source(source, recordings, budget_usd, base_url, clock, replies, sizes)
+    return client_for(chosen, base_url, api_key, repeat)
 
 
 def connect_async(
@@ -89,9 +86,26 @@ def connect_async(
     A call cancelled while it waits costs nothing. One cancelled after it was sent counts at its worst case,
     since it may have been billed. Sync and async clients replay each other's recordings.
     """
-    chosen = _source(source, recordings, budget_usd, base_url, clock, replies, sizes)
-    network = anthropic.DefaultAsyncHttpxClient(**_network_options(base_url)) if source == "live" else None
-    adapter = AsyncAdapter(chosen, network)
+    chosen = make_source(source, recordings, budget_usd, base_url, clock, replies, sizes)
+    return async_client_for(chosen, base_url, api_key, repeat)
+
+
+def client_for(
+    source: Source, base_url: str | None = None, api_key: str | None = None, repeat: int | None = None
+) -> anthropic.Anthropic:
+    """Any number of clients may share one source, and with it a cache or a budget."""
+    network = anthropic.DefaultHttpxClient(**_network_options(base_url)) if isinstance(source, Live) else None
+    adapter = Adapter(source, network)
+    http = anthropic.DefaultHttpxClient(transport=adapter, trust_env=False)
+    return _client(anthropic.Anthropic, http, adapter, base_url, api_key, repeat)
+
+
+def async_client_for(
+    source: Source, base_url: str | None = None, api_key: str | None = None, repeat: int | None = None
+) -> anthropic.AsyncAnthropic:
+    is_live = isinstance(source, Live)
+    network = anthropic.DefaultAsyncHttpxClient(**_network_options(base_url)) if is_live else None
+    adapter = AsyncAdapter(source, network)
     http = anthropic.DefaultAsyncHttpxClient(transport=adapter, trust_env=False)
     return _client(anthropic.AsyncAnthropic, http, adapter, base_url, api_key, repeat)
 
@@ -109,9 +123,11 @@ def spent(client: Client) -> float:
 
 def adapter_of(client: Client) -> Adapter | AsyncAdapter:
     """The transport of a client that `connect` or `connect_async` made. Its `source` gives the replies."""
-    for entry in getattr(client, "middleware", ()):
-        if isinstance(entry, _Label):
-            return entry.adapter
+    # The SDK has no public way to its HTTP client, which `with_options` hands on to each copy.
+    transport = getattr(getattr(client, "_client", None), "_transport", None)
+    adapter = transport.adapter if isinstance(transport, Watched) else transport
+    if isinstance(adapter, Adapter | AsyncAdapter):
+        return adapter
     raise ValueError("This needs a client from ctxlab.connect(), which keeps a budget and records replies.")
 
 
@@ -125,28 +141,16 @@ def live_destination(client: Client) -> str:
     )
 
 
-class _Label(anthropic.Middleware):
-    """Does nothing to a request. It leads back to the adapter, from the client and from each copy of it."""
-
-    def __init__(self, adapter: Adapter | AsyncAdapter) -> None:
-        self.adapter = adapter
-
-    def handle(self, request: Any, call_next: Any) -> Any:
-        return call_next(request)
-
-    async def handle_async(self, request: Any, call_next: Any) -> Any:
-        return await call_next(request)
-
-
-def _source(
+def make_source(
     name: str,
-    recordings: Path | str | None,
-    budget_usd: float | None,
-    base_url: str | None,
-    clock: Callable[[], float] | None,
-    replies: Replies | None,
-    sizes: Sizes,
+    recordings: Path | str | None = None,
+    budget_usd: float | Budget | None = None,
+    base_url: str | None = None,
+    clock: Callable[[], float] | None = None,
+    replies: Replies | None = None,
+    sizes: Sizes = None,
 ) -> Source:
+    """From the arguments of `connect`. The budget may also be one that other sources share."""
     if name not in SOURCES:
         raise ValueError(f"source must be one of {', '.join(SOURCES)}, not {name!r}.")
     if name == "simulated":
@@ -164,7 +168,7 @@ def _source(
     if name == "live":
         if budget_usd is None:
             raise ValueError('connect("live") needs budget_usd, the most it may spend (0 for a local model).')
-        return Live(folder, Budget(budget_usd))
+        return Live(folder, budget_usd if isinstance(budget_usd, Budget) else Budget(budget_usd))
     if recordings and not folder.folder.exists():
         raise FileNotFoundError(f"There is no recordings folder at {recordings}.")
     destination = None if base_url is None else destination_of(str(_checked(base_url)))
@@ -188,7 +192,7 @@ def _client[Made: Client](
     if repeat is not None and not str(repeat).isdecimal():
         raise ValueError(f"repeat must be a whole number, zero or more, not {repeat!r}.")
     headers = None if repeat is None else {REPEAT_HEADER: str(repeat)}
-    options = {"http_client": http, "default_headers": headers, "middleware": [_Label(adapter)]}
+    options = {"http_client": http, "default_headers": headers}
     address = base_url if isinstance(adapter.source, Live) else _NOWHERE
     if address is None:
         client = kind(api_key=api_key, **options)

@@ -23,7 +23,7 @@ def diverted(stand_in_for: Callable[[Any], Any]) -> Iterator[None]:
                 headers = {name.lower(): value for name, value in client.default_headers.items()}
                 client = stand_in.with_options(
                     default_headers={name: headers[name] for name in _PART_OF_THE_REQUEST if name in headers},
-                    middleware=[*stand_in.middleware, *client.middleware],
+                    middleware=client.middleware,
                     max_retries=client.max_retries,
                 )
             return send(client, *arguments, **options)

@@ -30,7 +30,7 @@ _THREAD_LOST = (404, 409)  # The SDK answers these with a new thread, and so mus
 _SECRET_HEADER = re.compile("auth|key|token|secret|cookie|pass|credential|signature|jwt")
 
 
-class Purchase:
+class PaidRequest:
     """A request with its money set aside. An adapter sends it, hands over what arrives, and closes it."""
 
     def __init__(
@@ -105,11 +105,11 @@ class Live:
         call = self.recordings.find(query.key, repeat, destination)
         return call if call and call.status == 200 else None
 
-    def answer(self, ask: Ask) -> Waiting[Reply | Purchase]:
+    def answer(self, ask: Ask) -> Waiting[Reply | PaidRequest]:
         with ExitStack() as held:
             if not ask.is_query:
                 reservation = yield from self.budget.reserve(_other_worst_case(ask), ask.caller)
-                return Purchase(ask, held.enter_context(reservation), held.pop_all())
+                return PaidRequest(ask, held.enter_context(reservation), held.pop_all())
 
             repeat = self._repeats.take(ask)
             unanswered = held.enter_context(ExitStack())
@@ -133,7 +133,7 @@ class Live:
                 elif _is_a_rejection_to_keep(ask, status, body):
                     self._record(ask, repeat, sent, status, body)
 
-            return Purchase(ask, reservation, held.pop_all(), keep)
+            return PaidRequest(ask, reservation, held.pop_all(), keep)
 
     def _wait_for_turn(self, ask: Ask, repeat: int, held: ExitStack) -> Waiting[Call | Reservation]:
         """Wait until the money is there and nobody else is buying the same reply, or they have bought it.

@@ -182,9 +182,10 @@ class _Fork:
         return reply
 
     def _most_alike(self, words: frozenset[str], said: int) -> list[frozenset[str]]:
-        holders = (self._holding[key] for key in (said, *sorted(words)) if key in self._holding)
+        holders = [self._holding[key] for key in (said, *sorted(words)) if key in self._holding]
+        holders.sort(key=len)
         candidates: set[frozenset[str]] = set()
-        for own in chain.from_iterable(sorted(holders, key=len)):
+        for own in chain.from_iterable(holders):
             candidates.add(own)
             if len(candidates) == MOST_COMPARED:
                 break

@@ -10,7 +10,7 @@ from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any
 
 import anyio
 import httpx2
@@ -21,9 +21,6 @@ from anthropic import AnthropicError
 from ctxlab.accounting.content import Json
 from ctxlab.sources import wire
 from ctxlab.sources.recordings import Query, destination_of
-
-if TYPE_CHECKING:
-    from ctxlab.sources.live import Purchase
 
 type Waiting[Result] = Generator[float, None, Result]
 
@@ -91,13 +88,6 @@ class Reply:
     body: Json
     source: str  # A live client's replay is "recorded".
     status: int = 200
-
-
-class Source(Protocol):
-    name: str
-
-    def answer(self, ask: Ask) -> "Waiting[Reply | Purchase]":
-        """The reply, or a purchase: the money is set aside, and the adapter is to fetch the reply."""
 
 
 def no_threads(source: str, reason: str) -> Reply:

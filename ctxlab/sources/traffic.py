@@ -25,25 +25,25 @@ class Watched(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
     def __init__(
         self, adapter: Any, listener: Callable[[Answered], None], clock: Callable[[], float] | None = None
     ) -> None:
-        self._adapter, self._listener, self._clock = adapter, listener, clock or time.time
+        self.adapter, self._listener, self._clock = adapter, listener, clock or time.time
         # The first request that ctxlab itself would not answer. An agent may swallow the error and go on.
         self.refusal: str | None = None
 
     def handle_request(self, request: httpx2.Request) -> httpx2.Response:
         with self._noting_refusal():
             at = self._clock()
-            return self._watch(at, request, self._adapter.handle_request(request))
+            return self._watch(at, request, self.adapter.handle_request(request))
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         with self._noting_refusal():
             at = self._clock()
-            return self._watch(at, request, await self._adapter.handle_async_request(request))
+            return self._watch(at, request, await self.adapter.handle_async_request(request))
 
     def close(self) -> None:
-        self._adapter.close()
+        self.adapter.close()
 
     async def aclose(self) -> None:
-        await self._adapter.aclose()
+        await self.adapter.aclose()
 
     @contextmanager
     def _noting_refusal(self) -> Iterator[None]:
