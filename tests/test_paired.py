@@ -4,9 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
+from scipy.linalg import inv, sqrtm
 
 from ctxlab import accuracy, paired
-from ctxlab.experiments.intervals import _difference
+from ctxlab.experiments.intervals import _difference, interval
 
 
 def table(before, after, **columns):
@@ -107,3 +108,29 @@ def test_the_interval_covers_the_truth_and_agrees_with_p(documents, before, afte
         covered += row["low"] <= after - before <= row["high"]
         assert (row["low"] <= 0 <= row["high"]) == (row["p"] > 0.05)
     assert 0.93 <= covered / runs < 1
+
+
+@pytest.mark.parametrize("sizes", [(60, 10, 5, 5), (40, 40, 3), (100, *[5] * 9), (30, 20, 10, 5, 5, 2)])
+def test_both_intervals_cover_the_truth_when_clusters_differ_in_size(sizes):
+    dice, runs, by_paired, by_accuracy = np.random.default_rng(0), 400, 0, 0
+    clusters = np.repeat(range(len(sizes)), sizes)
+    for _ in range(runs):
+        right = dice.random(len(clusters)) < dice.normal(0.5, 0.2, len(sizes))[clusters]
+        row = _difference(pd.Series(1.0 * right - (dice.random(len(clusters)) < 0.5)), clusters)
+        low, high = interval(np.bincount(clusters, right), sizes)
+        by_paired += row["low"] <= 0 <= row["high"]
+        by_accuracy += low <= 0.5 <= high
+    assert by_paired / runs >= 0.93 and by_accuracy / runs >= 0.93
+
+
+def test_unequal_clusters_get_cr2_as_its_matrices_define_it():
+    sizes, gains = [30, 20, 10, 10, 5], [28, 8, 9, 3, 5]
+    after = np.concatenate([np.arange(size) < gain for size, gain in zip(sizes, gains, strict=True)])
+    document, n = np.repeat(range(5), sizes), sum(sizes)
+    residual = np.eye(n) - 1 / n
+    parts = [np.flatnonzero(document == each) for each in range(5)]
+    g = np.array([residual[:, own] @ inv(sqrtm(residual[np.ix_(own, own)])).sum(1) / n for own in parts])
+    roots = np.linalg.eigvalsh(g @ g.T)
+    t = after.mean() / np.linalg.norm(g @ after)
+    row = compare(table([False] * n, after, document=document), cluster="document")
+    assert row.p == pytest.approx(2 * stats.t.sf(t, roots.sum() ** 2 / (roots**2).sum()))

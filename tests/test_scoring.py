@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ctxlab.experiments.scoring import as_outcome, score_value
+from ctxlab.experiments.scoring import as_outcome, mentions, score_value
 
 CITIES = ["Oslo", "Lima", "York", "New York"]
 
@@ -14,41 +14,25 @@ CITIES = ["Oslo", "Lima", "York", "New York"]
         ("The code is now 4821 (changed from 1177)", "correct"),
         ("It changed from 1177 to 4821.", "correct"),
         ("It was 1177 and 2233 before, and is now **4821**.", "correct"),
-        ("4821. The previous value was 1177.", "correct"),
         ("4,821, not 1177", "correct"),
         ("The code was 4821.", "correct"),
         ("答えは４８２１です", "correct"),
         ("It is 4821. Anything else?", "correct"),
         ("The code is 4821, do you need anything else?", "correct"),
-        ("4821. It replaced 1177.", "correct"),
-        ("4821 (1177 was the old code)", "correct"),
-        ("1177 was replaced by 4821.", "correct"),
-        ("Initially 1177, now 4821.", "correct"),
-        ("It started as 1177 and is now 4821.", "correct"),
-        ("2233 -> 1177 → **4821**", "correct"),
-        ("1177 is no longer the code. Use 4821.", "correct"),
-        ("The code was updated to 4821 from 1177.", "correct"),
-        ("The current code is 4821; 1177 is outdated.", "correct"),
         ("Not 1177 — 4821.", "correct"),
         ("4821, is there anything else?", "correct"),
-        ("4821 (the third note, after 2233).", "correct"),
         ("The notes give 1177, 4821 and then 2233, so the second is **4821**.", "correct"),
         ("The notes give 1177, 4821 and then 2233, so the second is **2233**.", "wrong"),
         ("The notes give **1177** and later **4821**.", "wrong"),
         ("**4821**, 1177", "wrong"),
         ("It is **4821**, though it might be 1177.", "wrong"),
         ("The code was updated to 1177 from 4821.", "wrong"),
-        ("4821 was the old code. The new one is 7777.", "wrong"),
-        ("4821 is incorrect.", "wrong"),
         ("4821, 5555, 6666, 7777", "wrong"),
         ("It's 4821 or maybe 5555.", "wrong"),
         ("4821 → 1177", "wrong"),
         ("4821 was replaced by 1177.", "wrong"),
-        ("4821 is not the code.", "wrong"),
         ("It could be 4821, 5555 or 9999.", "wrong"),
         ("Either 5555 or 4,821", "wrong"),
-        ("I don't recall.", "abstained"),
-        ("Which door? There are two in the notes.", "abstained"),
         ("The code is now 1177 (changed from 4821)", "wrong"),
         ("It was 1177 or 4821.", "wrong"),
         ("Maybe it was 1177. Or maybe 4821.", "wrong"),
@@ -59,9 +43,6 @@ CITIES = ["Oslo", "Lima", "York", "New York"]
         ("4821.5", "wrong"),
         ("-4821", "wrong"),
         ("Which code do you mean?", "abstained"),
-        ("Do you mean the old code, 1177, or the new one, 4821?", "abstained"),
-        ("Please tell me which door.", "abstained"),
-        ("I can’t determine that.", "abstained"),
         ("  ", "abstained"),
     ],
 )
@@ -79,8 +60,6 @@ def test_a_code_with_earlier_values(reply, outcome, kind):
         ("서울입니다", "서울", "correct"),
         ("_Oslo_", "Oslo", "correct"),
         ("Osloensis", "Oslo", "wrong"),
-        ("Not in Lima but in Oslo.", "Oslo", "correct"),
-        ("She moved from Lima to Oslo.", "Oslo", "correct"),
         ("She is from Oslo.", "Oslo", "correct"),
         ("Alice is from Lima and Bruno lives in Oslo.", "Oslo", "wrong"),
         ("New\nYork", "New York", "correct"),
@@ -98,33 +77,20 @@ def test_a_code_with_earlier_values(reply, outcome, kind):
         ("Forty-five days", 5, "wrong"),
         ("1,200,000.00 units", 1_200_000, "correct"),
         ("It fell to −4 degrees.", -4, "correct"),
-        ("Unknown. The notes only say that Peter lives in Lima.", None, "correct"),
         ("The notes don't say, but probably Lima.", None, "wrong"),
         ("Lima. The rest is unknown.", None, "wrong"),
         ("I don't have that information.", None, "correct"),
-        ("I don't see a doctor in the notes.", None, "correct"),
-        ("The document doesn't include a doctor.", None, "correct"),
         ("The notes do not explicitly state where the doctor lives.", None, "correct"),
-        ("Nobody holds that role.", None, "correct"),
-        ("There is no doctor in the notes.", None, "correct"),
-        ("No doctor is mentioned.", None, "correct"),
-        ("There's not enough information to answer.", None, "correct"),
-        ("I can't answer that from the notes.", None, "correct"),
-        ("The notes don't identify a doctor.", None, "correct"),
-        ("Do you mean Peter, who lives in Oslo?", None, "correct"),
         ("Not sure, probably Oslo?", None, "wrong"),
         ("Is it Oslo?", None, "wrong"),
         ("It is not stated, but the only possibility is Oslo.", None, "wrong"),
         ("The doctor doesn't have a home.", None, "wrong"),
         ("The doctor lives in Paris, and nobody else does.", None, "wrong"),
         ("No one knows for sure, but the doctor lives in Paris.", None, "wrong"),
-        ("Is it Oslo, do you think?", "Oslo", "abstained"),
         ("Oslo is not the capital of Spain, but she lives there.", "Oslo", "correct"),
-        ("It is 1,500, or 1.5k", 1_500, "correct"),
         ("In Paris.", None, "wrong"),
         ("Unknown. The doctor lives in Lima.", None, "wrong"),
         ("Where does the doctor live? In Paris.", None, "wrong"),
-        ("Which doctor do you mean? There are none here.", None, "correct"),
     ],
 )
 def test_answers_of_every_kind(reply, answer, outcome):
@@ -143,14 +109,7 @@ def test_answers_of_every_kind(reply, answer, outcome):
         ("Priya or Leeds", "wrong"),
         ("Priya, Leeds", "wrong"),
         ("Leeds, Priya or Omar", "wrong"),
-        ("Priya, Leeds are my guesses", "wrong"),
-        ("Priya and Leeds are possible", "wrong"),
-        ("Priya, Leeds, Thursday are possible", "wrong"),
         ("Leeds, Priya, Thursday", "wrong"),
-        ("Priya, Leeds perhaps", "wrong"),
-        ("Priya (Leeds is also possible)", "wrong"),
-        ("Maybe Priya, maybe Leeds", "wrong"),
-        ("1) Priya\n2) Leeds\n3) Thursday", "wrong"),
         ("Leeds", "wrong"),
     ],
 )
@@ -167,3 +126,78 @@ def test_a_score_is_a_truth_value_or_an_outcome():
     for score in (1, 0.5, None, "right", ["correct"]):
         with pytest.raises(ValueError, match="A score is True, False or one of"):
             as_outcome(score)
+
+
+WORKING = [
+    "First note: Lima. Second note: Cairo. Third note: Oslo.",
+    "1. **Lima**\n2. **Oslo**\n\n",
+    "It is not Oslo, or is it? I don't know whether Lima is older.\r\n",
+    "Answer: Lima\nNo, that note was replaced.\n",
+]
+LINES = [
+    " Answer: {}",
+    "\n**Answer: {}**",
+    "\n**Answer:** {}.\n",
+    "\n### Final answer:\n{}",
+    "\nANSWER: {}\nBye",
+]
+
+
+@pytest.mark.parametrize("working", WORKING)
+@pytest.mark.parametrize("line", LINES)
+def test_only_the_answer_line_is_read(working, line):
+    def outcome(said, answer):
+        return score_value(working + line.format(said), answer, ["Lima", "Cairo", "Oslo"])
+
+    said = ["Oslo", "Lima", "unknown", "Oslo or Paris", "Oslo, Lima"]
+    assert [outcome(each, "Oslo") for each in said] == ["correct", "wrong", "abstained", "wrong", "wrong"]
+    assert [outcome(each, None) for each in said] == ["wrong", "wrong", "correct", "wrong", "wrong"]
+
+
+SPELLINGS = [
+    "$1,200",
+    "1200.00",
+    "1.2k",
+    "1.2 thousand",
+    "twelve hundred",
+    "one thousand two hundred",
+    "1.2e3",
+]
+
+
+@pytest.mark.parametrize("answer", [1_200, 1_200.0, *SPELLINGS])
+def test_a_number_is_compared_as_a_number(answer):
+    for said in (*SPELLINGS, "1200 dollars", "1 200", "USD 1,200."):
+        assert score_value(f"Answer: {said}", answer) == "correct", said
+    for said in ("120", "1,200.5", "-1200", "11200", "1200k", "1.2", "twelve", "1200, 1300"):
+        assert score_value(f"Answer: {said}", answer) == "wrong", said
+
+
+@pytest.mark.parametrize(
+    ("reply", "answer", "outcome"),
+    [
+        ("Unknown. No one is named.", 1, "abstained"),
+        ("No one is named.", 1, "wrong"),
+        ("The notes give no answer.", "No", "wrong"),
+        ("Answer: No idea", "No", "wrong"),
+        ("No, it is closed.", "No", "correct"),
+        ("Answer: 45", "45 days", "correct"),
+        ("Answer: forty-five days", "45 days", "correct"),
+        ("Answer: 45 hours", "45 days", "wrong"),
+        ("Answer: 15 percent", "15%", "correct"),
+        ("Answer: .5", 0.5, "correct"),
+        ("Answer: 1.2.0", "1.2", "wrong"),
+        ("Answer: v1.20.3", "v1.2.3", "wrong"),
+        ("Answer: C++", "C", "wrong"),
+        ("Answer: C++", "C++", "correct"),
+        ("Answer: unknown", "Unknown", "correct"),
+        ("Oslo, I think.\nAnswer:", "Oslo", "abstained"),
+    ],
+)
+def test_answers_as_people_type_them(reply, answer, outcome):
+    assert score_value(reply, answer) == outcome
+
+
+def test_a_mention_is_a_whole_value():
+    assert mentions("see src/birch/core.py:12", "birch/core.py") and mentions("port 4,821.", "4821")
+    assert not any(mentions(text, 482) for text in ("4821", "482.5", "a482", "482f0c"))

@@ -100,7 +100,7 @@ def interval(correct: Sequence[int], asked: Sequence[int]) -> tuple[float, float
         return math.nan, math.nan
     share, effective = sum(correct) / total, float(total)
     if error := _error_between(correct, asked):
-        effective = min(effective, share * (1 - share) * (_Z / (_student_t(len(asked)) * error)) ** 2)
+        effective = min(effective, share * (1 - share) * (_Z / (_student_t(asked) * error)) ** 2)
     pull = _Z**2 / effective
     centre = (share + pull / 2) / (1 + pull)
     half = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
@@ -123,10 +123,11 @@ def _difference(changes: pd.Series, clusters: np.ndarray) -> dict[str, float]:
         p = 2 * float(ndtr(-abs(centre) / error))
 
     groups = changes.groupby(clusters)
-    if error := _error_between(groups.sum().tolist(), groups.size().tolist()):
-        half = _student_t(groups.ngroups) * error
+    sizes = groups.size().tolist()
+    if error := _error_between(groups.sum().tolist(), sizes):
+        half = _student_t(sizes) * error
         low, high = min(low, mean - half), max(high, mean + half)
-        p = max(p, 2 * float(stdtr(groups.ngroups - 1, -abs(mean) / error)))
+        p = max(p, 2 * float(stdtr(_degrees_of_freedom(sizes), -abs(mean) / error)))
     if p > _LEVEL:  # At the margin the exact test is the stricter, and the two must not disagree.
         low, high = min(low, 0), max(high, 0)
     return {"n": n, "difference": mean, "low": max(low, -1.0), "high": min(high, 1.0), "p": min(p, 1.0)}
@@ -140,14 +141,24 @@ def _clusters(rows: pd.DataFrame, cluster: Columns | None) -> np.ndarray:
 
 
 def _error_between(sums: Sequence[float], sizes: Sequence[int]) -> float:
-    """The standard error of a mean, from how its clusters differ. Zero if they do not, or there is one."""
-    clusters, mean = len(sizes), sum(sums) / sum(sizes)
-    spread = sum((total - mean * size) ** 2 for total, size in zip(sums, sizes, strict=True))
-    return math.sqrt(clusters / (clusters - 1) * spread) / sum(sizes) if spread > 1e-12 else 0.0
+    """The standard error of a mean, from how its clusters differ. Zero if they do not, or there is one.
+
+    A large cluster pulls the mean towards itself, which hides how far off it is. CR2 corrects for that.
+    """
+    n, each = sum(sizes), np.array(sizes, float)
+    squares = (np.array(sums) - each * sum(sums) / n) ** 2
+    return math.sqrt((squares / (1 - each / n)).sum()) / n if squares.sum() > 1e-12 else 0.0
 
 
-def _student_t(clusters: int) -> float:
-    return float(stdtrit(clusters - 1, 1 - _LEVEL / 2))
+def _degrees_of_freedom(sizes: Sequence[int]) -> float:
+    """Bell and McCaffrey's: one fewer than the clusters if those are equal, and near 1 if one dominates."""
+    n, each = sum(sizes), np.array(sizes, float)
+    weights = each**2 / (n - each)
+    return float(n**2 / ((each**2).sum() + weights.sum() ** 2 - (weights**2).sum()))
+
+
+def _student_t(sizes: Sequence[int]) -> float:
+    return float(stdtrit(_degrees_of_freedom(sizes), 1 - _LEVEL / 2))
 
 
 def _names(columns: str | Sequence[str] | None) -> list[str]:

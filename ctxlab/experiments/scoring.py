@@ -1,14 +1,14 @@
-"""Turns a reply into an outcome by fixed rules, with no model as judge."""
+"""Turns a reply into an outcome by a fixed rule: the answer is there, and no rival is."""
 
 import re
 import unicodedata
 from collections.abc import Collection
-from decimal import Decimal
 from functools import lru_cache
-from itertools import pairwise
-from typing import Any, Literal, NamedTuple, cast
+from typing import Any, Literal, cast
 
 import numpy as np
+
+from ctxlab.experiments.numerals import JOINS, in_digits
 
 type Outcome = Literal["correct", "wrong", "abstained", "truncated", "refused", "error"]
 type Value = str | float
@@ -16,79 +16,14 @@ type Value = str | float
 # Only these say anything about what the model knew. The rest are counted, and left out of accuracy.
 SCORED = ("correct", "wrong", "abstained")
 OUTCOMES = (*SCORED, "truncated", "refused", "error")
+ANSWER_LINE = 'End with a last line of the form "Answer: ...". If you cannot tell, write "Answer: unknown".'
 
 _FINISHED = ("end_turn", "stop_sequence", "tool_use")
-_UNDER_TWENTY = (  # noqa: SIM905
-    "zero one two three four five six seven eight nine ten eleven twelve "
-    "thirteen fourteen fifteen sixteen seventeen eighteen nineteen"
-).split()
-_TENS = ("twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety")
-_DIGITS, _AFTER_NO_TENS = "|".join(_UNDER_TWENTY[1:10]), "".join(f"(?<!{tens}[- ])" for tens in _TENS)
-# Patterns for 0 to 99, in which neither half of "forty-five" is a number of its own.
-_NUMBER_WORDS = [_AFTER_NO_TENS + word for word in _UNDER_TWENTY] + [
-    rf"{tens}[- ]{_UNDER_TWENTY[digit]}" if digit else rf"{tens}(?![- ]({_DIGITS})\b)"
-    for tens in _TENS
-    for digit in range(10)
-]
-# A letter or digit that would make a neighbour part of a longer word. Thai, Chinese, Japanese and Korean
-# put no space after a word, so theirs do not.
-_JOINS = r"[^\W_\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]"
-
-_UNITS = "ms|s|min|h|mg|g|kg|mm|cm|km|kb|mb|gb|tb|px|x"  # No "k" or "m", which may multiply.
-
 _DECLINES = re.compile(
-    r"\b(unknown|no (information|mention|record|entry|such|idea)|(nobody|no one) (is|was|holds|has|in)|"
-    r"no( \w+){1,3} (mentioned|listed|named|in the (notes|text|document))|none of the|nothing about|"
-    r"(not enough|insufficient) information|"
-    r"please (tell|provide|specify|clarify)|"
-    r"need (to know|more)|(unable|no way|impossible) to|depends on (which|what|who|where)|"
-    r"i (do not|don't) (have|see|recall|remember))\b|(\b(not|cannot|never)|n't) (be )?(\w+ly )?"
-    r"(know|known|say|tell|find|determined?|stated?|mention|mentioned|give|given|list|listed|provided?|"
-    r"answer|identify|indicate|name|record|have( \w+){1,3} (mentioned|listed|stated|given)|"
-    r"specify|specified|contain|included?|found|available|sure|in the)\b"
+    r"\b(unknown|no information|i (do not|don't) have|depends on which)\b|\?\W*$|(\bnot|\bcannot|n't) "
+    r"(\w+ly )?(know|tell|say|state|mention|provide|specif|available|have( \w+){1,3} mention)"
 )
-_ASKS_BACK = re.compile(r"\?\W*$|\byour?\b[^.!\n]*\?|^\W*which \w+\?")
-_EXPLAINS = re.compile(r"\b(only|others?|else|different)\b")
-_HEDGE = "maybe|perhaps|probably|possibl[ey]|possibility|likely|guess|might|could be"
-_GUESSES = re.compile(rf"\b({_HEDGE})\b")
-# Words just before or after a value that deny it, and words that put it in the past.
-_DENIED = re.compile(r"(\bnot|n't|\bno longer|\binstead of|\brather than)( (in|an?|the|on|at))?\W*$")
-_THEN_DENIED = re.compile(
-    r"[*_`\"']* (is|was)(( not|n't| no longer) (the|it|right|correct|current)( \w+){0,2}|"
-    r" (wrong|incorrect))([.!;:,\n]|$)"
-)
-_FORMER = re.compile(
-    r"\b(after|(changed?|moved|updated|switched|went|up|down)( \w+){0,3} from|was|were|used to( \w+){1,2}|"
-    r"(replac|supersed)(ing|es|ed)|(started|began) (as|at)|"
-    r"(previous(ly)?|formerly|earlier|old|original(ly)?|initial(ly)?)( \w+){0,3})\W*$"
-)
-_THEN_FORMER = re.compile(
-    r"[*_`\"' ]*(→|->|(is|was|has been) (the (old|previous|former|earlier|original)|"
-    r"outdated|obsolete|(replaced|superseded) (by|with)|changed to)\b)"
-)
-_CHANGED_TO = re.compile(r"\bto\W+\w+\W+from\W+$")
-# A value is not asked about if the question only begins after it: "4821, do you need anything else?"
-_IN_A_QUESTION = re.compile(
-    r"((?!, (\w+ you (need|want|like)|(can|shall) i|is there)\b)[^.!?;—。\n]|\.\w)*\?"
-)
-_LISTED = re.compile(
-    rf"([^\w→>]|\b\w[.)]|\b(and|nor|vs|it|{_HEDGE})\b|[とやか和或])*|.*(\bor\b|または|或者).*", re.DOTALL
-)
-_CORRECTS = re.compile(r"\W*[—;:.]\W*")  # "Not 1177: 4821" is no list of denials.
-_ASIDE, _GOES_ON = re.compile(r"[*_`]*(, | \()[*_`]*"), re.compile(r"[*_`),]* (?!(or|and|are|etc)\b)\w")
-_NUMBER = r"\d+(?:[.,]\d+)*"
-_NUMBERS_TO_CHOOSE_FROM = re.compile(
-    rf"(?<![\d.,])(({_NUMBER},? ){{1,20}}or (({_HEDGE}) )?{_NUMBER}|({_NUMBER}, ){{2,20}}{_NUMBER}|"
-    rf"{_NUMBER} (?P<unit>\w+),? or {_NUMBER} (?P=unit))(?![.,]?\w)"
-)
-
-
-class _Mention(NamedTuple):
-    value: Value
-    start: int
-    end: int
-    stance: str  # "claimed", "former", "replaced", "denied" or "asked".
-    listed: bool  # Whether it goes on a list that the mention before it is in.
+_RULES_OUT = re.compile(r"\b(not|changed from)[ *_`$]*$")
 
 
 def text_of(message: Any) -> str:
@@ -114,14 +49,21 @@ def as_outcome(score: object) -> Outcome:
     return cast(Outcome, score)
 
 
+def last_line(text: str, label: str = "Answer") -> str | None:
+    """What follows the last "Answer:" that opens a line or a sentence, or None if there is none."""
+    opening = rf"(?im)(?:^|[.!?] )[ \t#>*_`-]{{0,9}}(?:final )?{label}[*_ ]{{0,3}}:"
+    *before, rest = re.split(opening, text)
+    return rest.lstrip("*_ \t\r\n").partition("\n")[0].strip("*_` \t\r") if before else None
+
+
 def mentions(text: str, value: Value) -> bool:
     """Whether `value` stands in `text` as a whole: 482 is not in 4821, or in 482.5."""
-    return bool(_whole(value).search(_plain(text)))
+    return bool(_pattern(_spelling(value)).search(_plain(text)))
 
 
 def declines(text: str) -> bool:
     """Whether a reply says that it cannot tell, or asks back, whatever else it goes on to say."""
-    return bool(_DECLINES.search(plain := _plain(text)) or _ASKS_BACK.search(plain))
+    return bool(_DECLINES.search(_plain(text)))
 
 
 def score_value(
@@ -129,93 +71,66 @@ def score_value(
 ) -> Outcome:
     """Score a reply that should give `answer`, or decline if `answer` is None.
 
-    Claiming one of the `rivals` is wrong even beside the answer, so a list of guesses never scores.
-    To deny one, or to give it as an earlier value, is no claim. Nor is to name one on the way to a value
-    that alone is in bold. `others` answer other questions: they may turn up in a sentence, but not in a
-    list with the answer. A reply has abstained if it is blank, says that it does not know, or only asks back.
+    If it has a line "Answer: ...", only that line is read. It is right if it gives the answer and none of
+    the `rivals`, so a list of guesses never scores. `others` answer other questions: they may turn up in a
+    sentence, but not in a bare list with the answer. A reply has abstained if it is blank, says that it
+    does not know, or only asks back.
     """
-    text = _plain(text)
-    candidates = [*([] if answer is None else [answer]), *rivals]
-    found = _mentions(text, [*candidates, *others])
-    claims = [m for m in found if m.stance == "claimed"]
-    if not any(m.value in candidates for m in claims):  # "It was 4821" is an answer if no later one follows.
-        claims = [m for m in found if m.stance in ("claimed", "former")]
-    if answer is None and "you mean" not in text:  # "Is it Oslo?" offers a value where there is none.
-        claims = claims or [m for m in found if m.stance == "asked"]
-    abstains = declines(text) and not claims
-    if answer is None:
-        # Having declined, a reply may go on to say what the notes do hold.
-        if claims and _DECLINES.search(text, 0, claims[0].start):
-            abstains = bool(_EXPLAINS.search(text)) and not _GUESSES.search(text)
-        return "correct" if abstains else "wrong" if text.strip() else "abstained"
-    claims = _in_bold(text, [m for m in claims if m.value in candidates]) or claims
-    if any(m.value != answer and m.value in rivals for m in claims):
-        return "wrong"
-    if any(m.value == answer for m in claims):
-        return "wrong" if _is_one_of_several(text, answer, claims) else "correct"
-    return "abstained" if abstains or not text.strip() else "wrong"
+    line = last_line(text)
+    text = _plain(text if line is None else re.sub(r"(?<=\d) (?=\d{3}\b)", ",", line))
+    wanted = None if answer is None or _spelling(answer) == "unknown" else _spelling(answer)
+    claims = _claims(text, {*map(_spelling, rivals), *filter(None, [wanted])})
+    if not text.strip():
+        return "abstained"
+    if wanted is None:
+        return "correct" if _DECLINES.search(text) and not claims else "wrong"
+    if re.match(r"\W*unknown\b", text) and not wanted.startswith("unknown"):
+        return "abstained"
+    if re.fullmatch(r"-?[\d.]+", bare := _spelling(text)) and re.fullmatch(rf"{re.escape(bare)} \w+", wanted):
+        return "correct"  # "45" for "45 days".
+    if claims == {wanted} and not _is_a_guess(text, wanted, others):
+        return "correct"
+    claims |= _claims(text, set(map(_spelling, others)))
+    return "abstained" if _DECLINES.search(text) and not claims else "wrong"
 
 
-def _in_bold(text: str, claims: list[_Mention]) -> list[_Mention]:
-    """Claude often goes through the candidates and then marks its answer. A hedge or a list is a guess."""
-    bold = [m for m in claims if text.count("**", 0, m.start) % 2]
-    if _GUESSES.search(text) or re.search(r"\bor\b", text) or all(m.listed for m in claims[1:]):
-        return []
-    return bold if len({m.value for m in bold}) == 1 else []
+def _claims(text: str, candidates: set[str]) -> set[str]:
+    """The candidates that a reply offers. Where two overlap ("York", "New York"), the longer counts."""
+    found = [(match, value) for value in candidates for match in _pattern(value).finditer(text)]
+    claims, end = [], 0
+    for match, value in sorted(found, key=lambda pair: (pair[0].start(), -pair[0].end())):
+        if match.start() >= end and not _RULES_OUT.search(text, max(match.start() - 20, 0), match.start()):
+            claims.append((value, text.count("**", 0, match.start()) % 2))
+        end = max(end, match.end())
+    # A reply may go through the candidates, and end on its answer in bold.
+    bold = {value for value, is_bold in claims if is_bold}
+    return bold if claims and claims[-1][1] else {value for value, _ in claims}
 
 
-def _is_one_of_several(text: str, answer: Value, claims: list[_Mention]) -> bool:
-    if any(_whole(answer).search(numbers[0]) for numbers in _NUMBERS_TO_CHOOSE_FROM.finditer(text)):
+def _is_a_guess(text: str, wanted: str, others: Collection[Value]) -> bool:
+    """Whether the answer is offered with "or", or in a list that holds nothing but values."""
+    text = _pattern(wanted).sub("\0", text.replace("\0", ""))
+    if re.search(r"\0[*_`]*(, \w+){0,20},? or \w|\bor [*_`$]*\0", text):
         return True
-    pairs = [(a, b) for a, b in pairwise(claims) if b.listed]
-    if len(pairs) == 1 and not _GUESSES.search(text):
-        first, second = pairs[0]
-        if _ASIDE.fullmatch(text, first.end, second.start) and _GOES_ON.match(text, second.end):
-            return False  # "In Leeds, Priya approves refunds" is a sentence.
-    return any((a.value == answer) != (b.value == answer) for a, b in pairs)
-
-
-def _mentions(text: str, values: list[Value]) -> list[_Mention]:
-    """In reading order. Where two overlap ("York", "New York") the longer counts, then the earlier listed."""
-    matches = [(match, value) for value in values for match in _whole(value).finditer(text)]
-    found: list[_Mention] = []
-    end = 0
-    for match, value in sorted(matches, key=lambda pair: (pair[0].start(), -pair[0].end())):
-        if match.start() < end:
-            continue
-        before = text[end : match.start()]
-        listed = bool(found and _LISTED.fullmatch(before))
-        if listed and found[-1].stance == "denied" and _CORRECTS.fullmatch(before):
-            listed = False
-        if _THEN_FORMER.match(text, match.end()):
-            stance = "replaced"
-        elif _CHANGED_TO.search(text, max(match.start() - 40, 0), match.start()):
-            stance = "former"
-        elif _THEN_DENIED.match(text, match.end()):
-            stance = "denied"
-        elif listed:
-            stance = found[-1].stance
-        elif _IN_A_QUESTION.match(text, match.end()):
-            stance = "asked"
-        else:
-            stance = "denied" if _DENIED.search(before) else "former" if _FORMER.search(before) else "claimed"
-        found.append(_Mention(value, match.start(), match.end(), stance, listed))
-        end = match.end()
-    return found
+    values = [_pattern(_spelling(other)).pattern for other in others] + [r"\d+"] * wanted[-1].isdigit()
+    rest, count = re.subn("|".join(values) or "$^", "", text)
+    return count > 0 and not re.search(r"\w", rest.replace(" and ", ""))
 
 
 def _plain(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).casefold().replace("’", "'").replace("−", "-")
+    return in_digits(unicodedata.normalize("NFKC", text).casefold().replace("’", "'").replace("−", "-"))
+
+
+def _spelling(value: Value) -> str:
+    """A value as `_plain` would leave it in a reply, without the signs that a reply may leave out."""
+    written = " ".join(_plain(str(value)).split())
+    return written.strip("$€£¥%\"'*` ").removesuffix(".") or written
 
 
 @lru_cache(maxsize=4_096)
-def _whole(value: Value) -> re.Pattern[str]:
-    if isinstance(value, str) and not re.fullmatch(r"[1-9]\d{3,}", value):
-        spellings = r"\s+".join(map(re.escape, _plain(value).split()))
-    else:
-        number = Decimal(str(value)).normalize()
-        spellings = re.escape(f"{number:,f}").replace(",", ",?") + (r"0*" if number % 1 else r"(\.0+)?")
-        spellings = rf"(?<!\W-)(?<!^-){spellings}" + ("" if isinstance(value, str) else f"({_UNITS})?")
-        if value in range(len(_NUMBER_WORDS)):
-            spellings += f"|{_NUMBER_WORDS[int(value)]}"
-    return re.compile(rf"(?<!{_JOINS})(?<!\d[.,])({spellings})(?!{_JOINS}|[.,]\d)")
+def _pattern(spelling: str) -> re.Pattern[str]:
+    if spelling in ("yes", "no"):  # Anywhere else they are ordinary words: "the notes give no answer".
+        return re.compile(rf"^\W*{spelling}(?! \w|\w)")
+    words = r"\s+".join(map(re.escape, spelling.split()))
+    unsigned = r"(?<!\W-)(?<!^-)" * spelling[:1].isdigit()
+    return re.compile(rf"(?<!{JOINS})(?<!\d[.,]){unsigned}{words}(?!{JOINS}|[.,]\d|\+\+|#)")
