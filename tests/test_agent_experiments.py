@@ -1,20 +1,22 @@
 import json
+import random
+import re
 from collections import Counter
 
 import pytest
 from loopback import message
 from scripted import Script, reply
 
-from ctxlab.agent.subagents import Tree
-from ctxlab.course.agents import paying_ranges, rounds_figure
+import ctxlab
+from ctxlab.agent.subagents import Agent, Tree
+from ctxlab.course.agents import Job, advice, best_ways, bills
 from ctxlab.experiments import delegation, verifiers
-from ctxlab.experiments.delegation import Job, bills
 from ctxlab.experiments.settings import settings
 
 MODEL = "claude-haiku-4-5"
 [ORDER] = verifiers.orders(1)
-GOOD = json.dumps(ORDER.answer)
-VERIFIERS = {"none": verifiers.no_verifier, "same": verifiers.same_prompt, "schema": verifiers.schema_lens}
+GOOD = json.dumps(ORDER["answer"])
+VERIFIERS = {"none": verifiers.no_verifier, "same": verifiers.same_prompt, "schema": verifiers.schema_check}
 
 
 @pytest.mark.parametrize(
@@ -22,19 +24,19 @@ VERIFIERS = {"none": verifiers.no_verifier, "same": verifiers.same_prompt, "sche
     [
         ("__import__('os').getcwd()", "not a JSON object"),
         ('{"a":' * 100_000 + "}", "not a JSON object"),
-        (json.dumps(ORDER.answer | {"date": "2027-02-30"}), "date:"),
-        (json.dumps(ORDER.answer | {"quantity": "3"}), "quantity:"),
-        (json.dumps(ORDER.answer | {"item": "lamps"}), "'item' was unexpected"),
+        (json.dumps(ORDER["answer"] | {"date": "2027-02-30"}), "date:"),
+        (json.dumps(ORDER["answer"] | {"quantity": "3"}), "quantity:"),
+        (json.dumps(ORDER["answer"] | {"item": "lamps"}), "'item' was unexpected"),
     ],
     ids=["code", "nested", "date", "type", "extra"],
 )
-def test_the_schema_lens_names_the_fault(draft, fault):
-    assert fault in verifiers.schema_lens([draft])
+def test_the_schema_check_names_the_fault(draft, fault):
+    assert fault in verifiers.schema_check([draft])
 
 
 def test_every_right_answer_passes_the_schema_even_in_a_fence():
-    drafts = [f"```json\n{json.dumps(order.answer)}\n```" for order in verifiers.orders(60)]
-    assert [verifiers.schema_lens([draft]) for draft in drafts] == [None] * 60
+    drafts = [f"```json\n{json.dumps(order['answer'])}\n```" for order in verifiers.orders(60)]
+    assert [verifiers.schema_check([draft]) for draft in drafts] == [None] * 60
 
 
 def test_rounds_carry_drafts_forward_and_add_up_cost(server, tmp_path):
@@ -43,7 +45,7 @@ def test_rounds_carry_drafts_forward_and_add_up_cost(server, tmp_path):
     by = rows.groupby("verifier")
     assert by["calls"].agg(list).to_dict() == {"none": [1, 1, 1], "same": [1, 2, 2], "schema": [1, 2, 2]}
     assert by["outcome"].last().to_dict() == {"none": "wrong", "same": "wrong", "schema": "correct"}
-    assert rows["tokens"].iloc[-1] == 60 and rows["usd"].iloc[-1] == pytest.approx(2 * 70e-6)
+    assert rows["usd"].iloc[-1] == pytest.approx(2 * 70e-6)
     assert len(server.requests) == 3
 
 
@@ -55,39 +57,40 @@ def test_rounds_carry_drafts_forward_and_add_up_cost(server, tmp_path):
         (400, "error"),
     ],
 )
-def test_a_failed_revision_is_not_scored_or_tried_again(server, tmp_path, failure, outcome):
-    server.script = [message("{}"), failure]
-    lens = {"schema": verifiers.schema_lens}
-    rows = verifiers.generate_and_verify(server.connect(recordings=tmp_path), MODEL, [ORDER], lens, 3)
-    assert rows["outcome"].tolist() == ["wrong", outcome, outcome] and len(server.requests) == 2
-    assert '0 of 0 under "schema"' in rounds_figure(rows).get_label()
+def test_a_failed_revision_is_not_scored_or_revised(server, tmp_path, failure, outcome):
+    server.answer = lambda body, _: failure if len(body["messages"]) > 1 else message("{}")
+    check = {"schema": verifiers.schema_check}
+    rows = verifiers.generate_and_verify(server.connect(recordings=tmp_path), MODEL, [ORDER], check, 3)
+    assert rows["outcome"].tolist() == ["wrong", outcome, outcome] and rows["calls"].tolist() == [1, 2, 2]
 
 
-def test_the_delegated_trials_are_what_a_subagent_really_sends():
+def test_the_delegated_arms_are_what_a_subagent_really_sends(server):
     [case] = delegation.cases(1)
-    create = Script(reply("end_turn", "A"), reply("end_turn", "B"))
-    tree = Tree(create, settings(MODEL, delegation.ANSWER_TOKENS), [case.agent], budget_usd=1)
-    for prompt in case.prompts.values():
+    create, agent = (
+        Script(reply("end_turn", "A"), reply("end_turn", "B")),
+        Agent("depots", "", case["system"]),
+    )
+    tree = Tree(create, settings(MODEL, delegation.ANSWER_TOKENS), [agent], budget_usd=1)
+    for prompt in (case["question"], f"{case['fact']} {case['question']}"):
         tree.delegate_tool(["depots"]).call({"agent": "depots", "prompt": prompt})
-    assert create.requests == [trial.request for trial in delegation.trials(MODEL, [case])[1:]]
+    sent = []
+    server.answer = lambda body, _: sent.append(body) or message("A")
+    delegation.handoffs(server.connect(), MODEL, [case])
+    assert len(create.requests) == 2 and all(request in sent for request in create.requests)
 
 
 @pytest.mark.parametrize(
-    ("then", "outcome", "prompts"),
-    [("answer", "correct", 1), ("call", "abstained", 4), ("fail", "error", 1)],
+    ("then", "outcome", "steps"),
+    [("answer", "correct", 3), ("call", "abstained", 7), ("fail", "error", 2)],
 )
-def test_a_parent_gets_the_subagents_report_and_is_scored_on_its_own_answer(server, then, outcome, prompts):
+def test_a_parent_gets_the_subagents_report_and_is_scored_on_its_own_answer(server, then, outcome, steps):
     [case] = delegation.cases(1)
     call = {"type": "tool_use", "id": "toolu_1", "name": "ask_depots", "input": {"prompt": "Which one?"}}
 
     def answer(body, _):
         last = body["messages"][-1]["content"]
         if "tools" not in body:
-            return (
-                400
-                if then == "fail" and last == "Which one?"
-                else message(f"It is {case.depots[case.city]}.")
-            )
+            return 400 if then == "fail" and last == "Which one?" else message(f"It is {case['answer']}.")
         if then == "answer" and isinstance(last, list):
             return message(last[0]["content"])
         return message(content=[call], stop_reason="tool_use")
@@ -95,15 +98,13 @@ def test_a_parent_gets_the_subagents_report_and_is_scored_on_its_own_answer(serv
     server.answer = answer
     *fixed, own = delegation.handoffs(server.connect(), MODEL, [case]).to_dict("records")
     assert [row["outcome"] for row in fixed] == ["correct"] * 3
-    assert (own["way"], own["outcome"], own["asked"]) == (
-        delegation.OWN_PROMPT,
-        outcome,
-        ["Which one?"] * prompts,
-    )
+    assert (own["way"], own["outcome"], len(own["replies"])) == ("parent's own prompt", outcome, steps)
 
 
 def test_no_place_in_the_table_is_favoured():
-    places = Counter(list(case.depots).index(case.city) for case in delegation.cases(40))
+    places = Counter(
+        re.findall(r"\d+", case["system"]).index(case["answer"]) for case in delegation.cases(40)
+    )
     assert places == dict.fromkeys(range(8), 5)
 
 
@@ -121,8 +122,131 @@ def test_a_long_wait_costs_the_parent_its_cache():
     assert slow[1] - quick[1] == pytest.approx(30_000 * (2.50 - 0.10) / 1e6)
 
 
-def test_delegation_that_never_pays_has_no_paying_range():
-    assert paying_ranges(bills([1, 2], MODEL, Job(subagent=100_000))) == []
+def test_a_stretch_ends_where_the_window_is_full():
+    rows = bills(range(1, 9), MODEL, Job(file=40_000))
+    assert best_ways(rows) == {"1 to 4 files": "delegated", "5 to 8 files": "neither"}
+
+
+def ruled(parts):
+    """What the rule to paste says to do, for each number of files that it names."""
+    lines = re.findall(r"- (\d+)(?: to (\d+))? files?: (.*)\.", parts[-1].text.replace(",", ""))
+    return {files: do for first, last, do in lines for files in range(int(first), int(last or first) + 1)}
+
+
+ACTIONS = {
+    "Delegating saves": "use a subagent",
+    "Only delegating": "use a subagent",
+    "Delegating costs": "read them yourself",
+    "Only reading": "read them yourself",
+    "Neither way": "split the task",
+}
+
+
+def action_of(parts):
+    return ACTIONS[" ".join(parts[0].text.split()[:2])]
+
+
+def test_the_rule_knows_of_a_cache_that_expires_past_forty_files():
+    parts = advice(42, "claude-sonnet-5-6", Job(later_turns=0, seconds_a_turn=7))
+    assert parts[0].text.startswith("Delegating costs")
+    assert [ruled(parts)[files] for files in (1, 40, 42)] == [
+        "read them yourself",
+        "use a subagent",
+        "read them yourself",
+    ]
+
+
+def test_the_rule_agrees_with_the_verdict_at_every_count_that_it_names():
+    draw, seen = random.Random(8), set()
+    for _ in range(30):
+        job = Job(
+            parent=draw.choice([500, 30_000, 100_000, 190_000]),
+            subagent=draw.choice([0, 10_000, 60_000, 190_000]),
+            file=draw.randrange(1, draw.choice([500, 6_000])),
+            report=draw.randrange(1, 3_000),
+            later_turns=draw.choice([0, 0, 3, 20]),
+            seconds_a_turn=draw.choice([0, 3, 7, 20, 400]),
+        )
+        model, cached = draw.choice([MODEL, "claude-sonnet-5-6"]), draw.random() < 0.8
+        files = draw.randrange(1, draw.choice([10, 50, 100]))
+        parts = advice(files, model, job, cached=cached)
+        rule = ruled(parts)
+        assert rule[files] == action_of(parts), job
+        other = draw.choice(list(rule))
+        assert rule[other] == action_of(advice(other, model, job, cached=cached)), (job, other)
+        seen.add(rule[files])
+    assert seen == set(ACTIONS.values())
+
+
+def simulated_bill(files, model, job, way):
+    """The job as real requests to the simulated client, with text of the stated sizes."""
+    clock, paid = ctxlab.Clock(), []
+    client = ctxlab.connect("simulated", clock=clock)
+
+    def text(tokens, word):
+        def count(words):
+            request = {"model": model, "messages": [{"role": "user", "content": f" {word}" * words}]}
+            return ctxlab.count_tokens(request)
+
+        return f" {word}" * round(tokens * 1_000 / (count(1_001) - count(1)))
+
+    def ask(system, messages, output):
+        messages = messages or [{"role": "user", "content": "Go."}]
+        request = settings(model, 8_000) | {"system": system, "cache_control": {"type": "ephemeral"}}
+        reply = client.messages.create(
+            **request, messages=messages, extra_headers=ctxlab.reply_with(output_tokens=output)
+        )
+        paid.append(ctxlab.cost(reply))
+        clock.sleep(job.seconds_a_turn)
+        return [*messages, {"role": "assistant", "content": text(output, "and")}]
+
+    def then(messages, tokens=1):
+        return [*messages, {"role": "user", "content": text(tokens, "of")}]
+
+    def read(system, messages):
+        for _ in range(files):
+            messages = then(ask(system, messages, job.call), job.file)
+        return then(ask(system, messages, job.report))
+
+    parent = text(job.parent, "the")
+    ask(parent, [], 1)
+    paid.clear()  # The parent's context was cached before the job began.
+    if way == "inline":
+        history = read(parent, [])
+    else:
+        history = then(ask(parent, [], job.prompt), job.report)
+        read(text(job.subagent, "to"), then([], job.prompt))
+        history = then(ask(parent, history, job.call))
+    for _ in range(job.later_turns):
+        history = then(ask(parent, history, job.call))
+    return sum(paid)
+
+
+@pytest.mark.parametrize(
+    ("files", "model", "job", "way"),
+    [
+        (3, "claude-sonnet-5-6", Job(parent=12_000, subagent=7_000, file=2_300, later_turns=4), "inline"),
+        (15, MODEL, Job(parent=55_000, subagent=5_000, file=3_100, report=900), "delegated"),
+        (9, "claude-sonnet-5-6", Job(parent=80_000, file=1_500, seconds_a_turn=45), "inline"),
+    ],
+)
+def test_following_the_rule_on_the_simulated_client_costs_what_was_promised(files, model, job, way):
+    parts = advice(files, model, job)
+    promised = dict(re.findall(r"(inline|delegated) +[\d,]+ +\$([\d.]+)", parts[1].text))
+    paid = {each: simulated_bill(files, model, job, each) for each in ("inline", "delegated")}
+    assert paid == pytest.approx({each: float(usd) for each, usd in promised.items()}, rel=0.02)
+    assert min(paid, key=paid.get) == way
+    assert ruled(parts)[files] == {"inline": "read them yourself", "delegated": "use a subagent"}[way]
+
+
+def test_the_documented_functions_replay_the_recordings(capsys):
+    client, model = ctxlab.connect("recorded"), "smollm3-3b"
+    handoffs = ctxlab.accuracy(delegation.handoffs(client, model, delegation.cases(40)), "way")
+    assert handoffs["correct"].tolist() == [40, 0, 40, 35]
+    rounds = verifiers.generate_and_verify(client, model, verifiers.orders(60), verifiers.LENSES)
+    right = rounds.query("outcome == 'correct'").groupby(["verifier", "round"]).size()
+    assert right.tolist() == [33, 33, 33, 33, 33, 34, 34, 34, 33, 46, 46, 46]
+    assert "FAILED" not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,7 @@ Replies are only ever parsed as JSON. No verifier sees the right answer, which i
 
 import json
 import random
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Mapping, Sequence
 from datetime import date, timedelta
 from functools import partial
 from itertools import cycle, islice
@@ -16,11 +15,11 @@ import anthropic
 import pandas as pd
 from jsonschema import Draft202012Validator
 
+from ctxlab.accounting.content import Json
 from ctxlab.accounting.policies import check_counts
-from ctxlab.experiments.rounds import Steps, in_rounds
-from ctxlab.experiments.scoring import SCORED, Outcome, text_of
+from ctxlab.experiments.evaluate import evaluate
+from ctxlab.experiments.scoring import text_of
 from ctxlab.experiments.settings import settings
-from ctxlab.experiments.sweep import Trial, sweep
 
 # Given the drafts so far, a verifier returns what to tell the generator, or None to accept the last one.
 type Verifier = Callable[[Sequence[str]], str | None]
@@ -60,20 +59,9 @@ _WORDINGS = (
     "We need {quantity} {item} in {city} on {day}. Ship them by {carrier}.",
     "On {day}, {quantity} {item} should go by {carrier} to our {city} office.",
 )
-_COSTS = ("calls", "tokens", "usd")
 
 
-@dataclass(frozen=True)
-class Order:
-    text: str
-    answer: dict[str, Any]
-    kind: str
-
-    def score(self, message: Any) -> Outcome:
-        return "correct" if parse(text_of(message)) == self.answer else "wrong"
-
-
-def orders(count: int, seed: int = 0) -> list[Order]:
+def orders(count: int, seed: int = 0) -> list[Json]:
     """Seeded orders, of each kind in turn. A longer list begins with the shorter one."""
     check_counts(order_count=count)
     draw, made = random.Random(seed), []
@@ -89,7 +77,7 @@ def orders(count: int, seed: int = 0) -> list[Order]:
         if kind != "plain":
             sentence, answer[kind] = _extra(kind, draw)
             text += f" {sentence}"
-        made.append(Order(text, answer, kind))
+        made.append({"text": text, "answer": answer, "kind": kind})
     return made
 
 
@@ -113,10 +101,10 @@ def parse(draft: str) -> Any:
         return None
 
 
-def schema_faults(draft: str) -> list[str]:
+def schema_faults(draft: str, schema: Json) -> list[str]:
     if (value := parse(draft)) is None:
         return ["it is not a JSON object"]
-    validator = Draft202012Validator(SCHEMA, format_checker=Draft202012Validator.FORMAT_CHECKER)
+    validator = Draft202012Validator(schema, format_checker=Draft202012Validator.FORMAT_CHECKER)
     return sorted(": ".join([*map(str, fault.path), fault.message]) for fault in validator.iter_errors(value))
 
 
@@ -130,67 +118,45 @@ def same_prompt(drafts: Sequence[str]) -> str | None:
     return None if len(said) == 2 and said[0] == said[1] else REVIEW
 
 
-def schema_lens(drafts: Sequence[str]) -> str | None:
-    faults = "; ".join(schema_faults(drafts[-1]))
+def schema_check(drafts: Sequence[str]) -> str | None:
+    faults = "; ".join(schema_faults(drafts[-1], SCHEMA))
     return f"A schema check rejected that JSON: {faults}. Reply with the corrected JSON." if faults else None
 
 
-LENSES: dict[str, Verifier] = {"none": no_verifier, "same prompt": same_prompt, "schema": schema_lens}
-
-
-def request(model: str, conversation: Sequence[str]) -> dict[str, Any]:
-    """`conversation` is the order, then each draft and its feedback in turn."""
-    messages = [
-        {"role": role, "content": text} for role, text in zip(cycle(["user", "assistant"]), conversation)
-    ]
-    return settings(model, DRAFT_TOKENS) | {"system": SYSTEM, "messages": messages}
+LENSES: dict[str, Verifier] = {"none": no_verifier, "same prompt": same_prompt, "schema": schema_check}
 
 
 def generate_and_verify(
     client: anthropic.Anthropic,
     model: str,
-    tasks: Sequence[Order],
+    tasks: Sequence[Json],
     verifiers: Mapping[str, Verifier],
     rounds: int = 4,
 ) -> pd.DataFrame:
-    """One row for each verifier, round and task: the draft as it then stands, and its cost so far.
+    """The rows of `evaluate` for each verifier and each cap on drafts, from 1 to `rounds`.
 
-    Every verifier starts from the same first drafts. A failed call ends a task, unscored from there on.
+    `verifier`, `round` and `task` label a row, which adds the last `draft` and the number of `calls`.
+    All start from the same first drafts, and a reply that several rows share is bought once.
     """
-    if not (tasks and verifiers and rounds >= 1):
-        raise ValueError("The experiment needs at least one task, one verifier and one round.")
-
-    rows: list[dict[str, Any]] = []
-
-    def revise(name: str, task: int) -> Steps[None]:
-        order, costs = tasks[task], dict.fromkeys(_COSTS, 0)
-        said, wanted = [order.text], True
-        for number in range(1, rounds + 1):
-            if wanted:
-                latest = _draft((yield Trial(request(model, said), order.score)))
-                costs = {cost: costs[cost] + latest[cost] for cost in _COSTS}
-                said.append(latest["draft"].strip() or "(no reply)")  # The API refuses an empty message.
-                feedback = verifiers[name](said[1::2]) if latest["outcome"] in SCORED else None
-                said.append(feedback or "")
-                wanted = bool(feedback)
-            rows.append(
-                {"verifier": name, "round": number, "task": task, "kind": order.kind} | latest | costs
-            )
-
-    in_rounds(
-        (revise(name, task) for name in verifiers for task in range(len(tasks))), partial(sweep, client)
-    )
-    names = list(verifiers)
-    return pd.DataFrame(
-        sorted(rows, key=lambda row: (names.index(row["verifier"]), row["round"], row["task"]))
-    )
+    check_counts(rounds=rounds)
+    caps = {f"{name}, round {n}": (name, n) for name in verifiers for n in range(1, rounds + 1)}
+    arms = {arm: partial(_revised, model, verifiers[name], n) for arm, (name, n) in caps.items()}
+    easiest = "kind == 'plain'" if any(order.get("kind") == "plain" for order in tasks) else None
+    rows = evaluate(client, tasks, arms, _score, easiest=easiest)
+    rows[["verifier", "round"]] = pd.DataFrame([caps[arm] for arm in rows["arm"]])
+    return rows.assign(task=rows["case"], draft=rows["reply"], calls=rows["replies"].map(len))
 
 
-def _draft(row: Mapping[Any, Any]) -> dict[str, Any]:
-    return {
-        "draft": row["reply"],
-        "valid": not schema_faults(row["reply"]),
-        "calls": 1,
-        "tokens": 0 if pd.isna(row["tokens"]) else int(row["tokens"] + row["output"]),
-        **{column: row[column] for column in ("usd", "outcome", "error", "source", "model")},
-    }
+def _score(order: Json, reply: Any) -> bool:
+    return bool(parse(text_of(reply)) == order["answer"])
+
+
+def _revised(model: str, verifier: Verifier, max_drafts: int, order: Json) -> Generator[Json, Any]:
+    messages, drafts = [{"role": "user", "content": order["text"]}], []
+    for _ in range(max_drafts):
+        reply = yield settings(model, DRAFT_TOKENS) | {"system": SYSTEM, "messages": messages}
+        drafts.append(text_of(reply).strip() or "(no reply)")  # The API refuses an empty message.
+        if not (feedback := verifier(drafts)):
+            return
+        turn = [{"role": "assistant", "content": drafts[-1]}, {"role": "user", "content": feedback}]
+        messages = [*messages, *turn]

@@ -3,17 +3,18 @@ import re
 
 import pytest
 from executed import figures_in
+from loopback import message
 from playwright.sync_api import expect
 
 import ctxlab
 from ctxlab.accounting.models import model
 from ctxlab.course import agents
-from ctxlab.experiments.delegation import Job, bills
+from ctxlab.experiments import delegation, verifiers
 
 JOB = {
     "files": 12, "file_tokens": 4_000, "parent_tokens": 30_000, "subagent_tokens": 10_000,
     "report_tokens": 600, "later_turns": 10, "seconds_a_turn": 10, "model": "claude-sonnet-5-6",
-    "cache": True, "compare_up_to": 40,
+    "cache": True,
 }  # fmt: skip
 
 
@@ -38,59 +39,153 @@ def advice(lesson, **changes):
     return " ".join(part.text for part in lesson.my_job(**JOB | changes))
 
 
-def test_the_loop_ends_in_three_ways(lesson):
-    assert (
-        "build_status was called smollm3-3b (recorded, end_turn): The build of main is still" in lesson.output
-    )
-    assert f"{'build_status was called ' * 4}stopped with turn_limit" in lesson.output
-    assert "cut off (simulated): stopped with max_tokens" in lesson.output
+def right(rows):
+    return rows[rows["outcome"] == "correct"]["arm"].value_counts().to_dict()
+
+
+def json_in(reply):
+    return json.loads(re.search(r"{.*}", reply.content[0].text, re.S)[0])
+
+
+def test_the_loop_runs_on_the_simulated_client_and_ends_in_three_ways(lesson):
+    client, calls = ctxlab.connect("simulated"), []
+    tool = {"name": "ping", "description": "Ping a host.", "input_schema": {"type": "object"}}
+    request = agents.settings("claude-haiku-5-5", 300) | {"tools": [tool]}
+
+    def stop(**change):
+        return lesson.agent(client, request | change, "Is db-2 up?", lambda c: calls.append(c.name) or "Up")[
+            0
+        ]
+
+    assert (stop(), stop(max_tokens=5), calls) == ("end_turn", "max_tokens", [])
+    assert stop(tool_choice={"type": "any"}) == "turn_limit" and calls == ["ping"] * 4
 
 
 def test_the_parent_on_screen_delegates_and_finishes_with_the_right_depot(lesson):
-    assert f"parent to subagent: The customer is in {lesson.case.city}." in lesson.output
-    assert lesson.ended == "end_turn" and lesson.case.depots[lesson.case.city] in lesson.told
-    replies = lesson.handoffs.query("case == 1").set_index("way")["reply"]
-    assert f"subagent: {replies['fact left out']}" in lesson.output
+    assert f"parent to subagent: {lesson.example['fact']}" in lesson.output
+    assert lesson.ended == "end_turn" and lesson.example["answer"] in lesson.told
 
 
 def test_the_recorded_handoffs_against_a_count_of_the_replies(lesson):
     def names_only_the_depot(row):
-        case, numbers = lesson.cases[row.case], re.findall(r"\d+", row.reply)
-        return [depot for depot in case.depots.values() if depot in numbers] == [case.depots[case.city]]
+        case, numbers = lesson.cases[row.case], set(re.findall(r"\d+", row.reply))
+        return row.message.stop_reason == "end_turn" and numbers & {row.answer, *case["rivals"]} == {
+            row.answer
+        }
 
-    finished = lesson.handoffs[[reply.stop_reason == "end_turn" for reply in lesson.handoffs["message"]]]
-    right = finished[finished.apply(names_only_the_depot, axis=1)]["way"].value_counts().to_dict()
-    assert right == {"inline": 40, "fact included": 40, "parent's own prompt": 35}
-    assert "40 of 40 with the fact, 0 of 40 without" in lesson.output
-    assert "finished in 35 of 40 cases" in lesson.output and "In 4 it was still calling" in lesson.output
+    counted = lesson.handoffs[lesson.handoffs.apply(names_only_the_depot, axis=1)]["arm"].value_counts()
+    assert counted.to_dict() == {"inline": 40, "fact included": 40, "parent's own prompt": 35}
+    assert right(lesson.handoffs) == counted.to_dict() and len(lesson.cases) == 40
+    assert "recorded run it got 0 of 40 right without the city, and 40 of 40 with it" in lesson.prose
+    assert lesson.output.count(" passed: ") == 4 and "FAILED" not in lesson.output
 
 
-def test_the_schema_mends_drafts_that_a_second_look_does_not(lesson):
-    last = lesson.rounds[lesson.rounds["round"] == 4]
-    right = [
-        json.loads(re.search(r"{.*}", row.draft, re.S)[0]) == lesson.orders[row.task].answer
-        for row in last.itertuples()
+def test_no_subagent_pretended_to_know_the_city(lesson):
+    blind = lesson.handoffs.query("arm == 'fact left out'")
+    assert blind["reply"].str.contains("depends on which city.*For example|not specified").all()
+    assert {reply.stop_reason for reply in blind["message"]} == {"end_turn"}
+
+
+def test_what_the_recorded_parent_did(lesson):
+    own = lesson.handoffs.query('arm == "parent\'s own prompt"')
+
+    def passed_on(row):
+        calls = [str(b.input) for reply in row.replies for b in reply.content if b.type == "tool_use"]
+        return row.fact.split()[-1].rstrip(".") in " ".join(calls)
+
+    assert (
+        f"passed on the city in {own.apply(passed_on, axis=1).sum()} of 40 cases and got 35" in lesson.prose
+    )
+    misses = own.query("outcome != 'correct'")["message"]
+    assert sorted(reply.stop_reason for reply in misses) == ["end_turn", *["tool_use"] * 4]
+    effect = ctxlab.paired(lesson.handoffs, "arm", on="case", baseline="inline").set_index("arm")
+    assert effect.at["fact left out", "high"] < 0 <= effect.at["parent's own prompt", "high"]
+
+
+def test_the_schema_check_helps_and_the_second_look_makes_no_measurable_difference(lesson):
+    rows = lesson.verified
+    rows = rows.assign(
+        ok=[json_in(row.message) == lesson.orders[row.case]["answer"] for row in rows.itertuples()]
+    )
+    ok = rows.pivot(index="case", columns="arm", values="ok")
+    assert ok.sum().to_dict() == right(rows) == {"no verifier": 33, "second look": 34, "schema check": 46}
+    first, fixed = ok["no verifier"], ok[~ok["no verifier"]].sum()
+    assert f"recorded run, {(~first).sum()} of the {len(ok)} first drafts were wrong" in lesson.prose
+    assert (
+        f"fixed {fixed['schema check']} of them and the second look fixed {fixed['second look']}."
+        in lesson.prose
+    )
+    assert ok[first].all(axis=None)
+    effect = ctxlab.paired(rows, "arm", on="case", baseline="no verifier").set_index("arm")
+    assert effect.at["second look", "low"] <= 0 < effect.at["schema check", "low"]
+
+
+def test_how_the_two_verifiers_are_paid_for(lesson):
+    look, schema = (lesson.verified.query(f"arm == '{arm}'") for arm in ("second look", "schema check"))
+    assert (look["replies"].map(len) >= 2).all()
+    for replies in schema["replies"]:
+        assert (len(replies) == 1) == (lesson.schema_check([replies[0].content[0].text]) is None)
+    for tokens in (["input", "cache_read"], ["output"]):
+        assert look[tokens].sum(axis=None).sum() > schema[tokens].sum(axis=None).sum()
+
+
+def test_every_fix_is_a_hyphen_and_the_schema_misses_a_missing_phone(lesson):
+    schema = lesson.verified.query("arm == 'schema check' and outcome == 'correct'")
+    fixes = [(json_in(replies[0]), json_in(replies[-1])) for replies in schema["replies"] if len(replies) > 1]
+    assert f"all {len(fixes)} fixes were of one fault" in lesson.prose
+    assert all(first | {"reference": first["reference"].replace("-", "")} == last for first, last in fixes)
+    assert ("PO-47A", "PO47A") in [(first["reference"], last["reference"]) for first, last in fixes]
+    kinds = [order["kind"] for order in lesson.orders]
+    assert kinds.count("reference") == kinds.count("plain") == len(kinds) / 4
+    phones = right(lesson.verified.query("kind == 'phone'"))
+    assert phones["schema check"] == phones["no verifier"]
+    shown = [
+        (row.kind, json_in(row.message))
+        for row in lesson.verified.query("arm == 'schema check' and outcome == 'wrong'").itertuples()
+        if f"{row.text} {{" in lesson.output
     ]
-    assert last[right]["verifier"].value_counts().to_dict() == {"none": 33, "same prompt": 34, "schema": 46}
-    assert "is 22 points higher (95% interval 10 to 32; 60 orders)" in lesson.output
-    assert lesson.output.count(": passed") == 4 and ": failed" not in lesson.output
+    assert [(kind, "phone" in draft, "grams" in draft) for kind, draft in shown] == [
+        ("phone", False, True),
+        ("phone", False, False),
+    ]
 
 
-def test_the_schema_mends_one_kind_of_order_and_misses_a_missing_phone(lesson):
-    assert "reference 0 of 15 0 of 15 13 of 15" in lesson.output
-    assert "phone 3 of 15 4 of 15 3 of 15" in lesson.output and "phone is missing" in lesson.output
+def test_the_arms_on_screen_are_those_that_were_recorded(lesson):
+    def ids(rows):
+        return [[reply.id for reply in replies] for replies in rows["replies"]]
+
+    client = ctxlab.connect("recorded")
+    assert ids(lesson.handoffs) == ids(delegation.handoffs(client, lesson.model, lesson.cases))
+    rounds = verifiers.generate_and_verify(client, lesson.model, lesson.orders, verifiers.LENSES)
+    assert ids(lesson.verified) == ids(rounds.query("round == 4"))
 
 
-def test_no_subagent_guessed_without_the_city(lesson):
-    replies = lesson.handoffs.query("way == 'fact left out'")["reply"]
-    flagged = replies.str.contains("depends on which city|not specified").sum()
-    assert f"{flagged} of 40 replies said that they could not tell, and 0 answered" in lesson.output
+def test_the_arms_take_a_readers_own_cases(lesson, server):
+    """The server is scripted: it knows the plan only if it is told of it, and fixes a draft when asked."""
 
+    def answer(body, _):
+        said = json.dumps(body["messages"])
+        if "Invoice" in said:
+            return message('{"total": 12}' if "rejected" in said else '{"total": "12"}')
+        return message("It allows 50 seats." if "Team" in said else "It allows 5 seats.")
 
-def test_leaving_the_fact_out_clearly_costs_accuracy(lesson):
-    effect = ctxlab.paired(lesson.handoffs, "way", on="case", baseline="fact included").set_index("way")
-    assert effect.at["fact left out", "high"] < 0
-    assert f"accuracy is {-100 * effect.at['fact left out', 'difference']:.0f} points lower" in lesson.output
+    server.answer = answer
+    case = {
+        "system": "Team allows 50 seats. Solo allows 5.",
+        "earlier": "We are on the Team plan.",
+        "question": "How many seats do we get?",
+        "fact": "The plan is Team.",
+        "answer": "50",
+        "rivals": ["5"],
+    }
+    rows = ctxlab.evaluate(server.connect(), [case], lesson.ways, lesson.names_the_answer)
+    assert rows["outcome"].tolist() == ["correct", "wrong", "correct", "correct"]
+
+    arm = lesson.checks["schema check"]
+    arm.__globals__["schema_check"].__globals__["schema"] = {"properties": {"total": {"type": "integer"}}}
+    invoice = {"text": "Invoice for 12 dollars.", "answer": {"total": 12}, "kind": "plain"}
+    rows = ctxlab.evaluate(server.connect(), [invoice], lesson.checks, lesson.equals_the_answer)
+    assert rows["outcome"].tolist() == ["wrong", "wrong", "correct"]
 
 
 def test_the_bills_agree_with_arithmetic(lesson):
@@ -103,13 +198,16 @@ def test_the_bills_agree_with_arithmetic(lesson):
 
 def test_the_job_and_its_cliff_are_as_the_prose_says(lesson):
     job = lesson.job
-    assert f"that takes {agents.savings(lesson.bills).diff().idxmin()} files" in lesson.prose
+    assert f"dips at {agents.savings(lesson.bills).diff().idxmin()} files" in lesson.prose
+    pays = next(files for files in range(1, 41) if by_hand(files)[1] < by_hand(files)[0])
+    assert f"in this job, from {pays} files" in lesson.prose and job.seconds_a_turn == 10
     for typed in (
         f"with {job.parent:,} tokens in its cache",
         f"files of {job.file:,} tokens",
         f"a {job.report}-token report",
         f"a {job.prompt}-token prompt",
-        f"cache {job.subagent:,} tokens",
+        f"here {job.subagent:,} tokens",
+        f"each turn writes {job.call} tokens",
     ):
         assert typed in lesson.prose
 
@@ -121,25 +219,22 @@ def test_every_range_in_which_delegating_pays_is_stated(lesson):
         *range(32, 41),
     ]
     said = advice(lesson, parent_tokens=100_000, later_turns=0, files=30)
-    assert (
-        "pays at 5 to 27 files, and 32 or more files" in said
-        and "reading 5 to 27 files, or 32 or more" in said
-    )
+    assert "5 to 27 files: use a subagent.\n- 28 to 31 files: read them yourself.\n- 32 to" in said
     assert f"costs ${costs[30][1] - costs[30][0]:.3f} more" in said
 
 
 @pytest.mark.parametrize(
     ("changes", "said"),
     [
-        ({"subagent_tokens": 150_000}, "pays at none"),
+        ({"subagent_tokens": 150_000}, "1 to 52 files: read them yourself"),
         ({"model": "claude-haiku-4-5", "parent_tokens": 180_000}, "Only delegating fits"),
         ({"model": "claude-haiku-4-5", "subagent_tokens": 180_000}, "Only reading inline fits"),
         ({"model": "claude-haiku-4-5", "file_tokens": 50_000}, "Neither way fits"),
-        ({"model": "claude-haiku-4-5", "parent_tokens": 300_000}, "Not even one file fits"),
+        ({"model": "claude-haiku-4-5", "parent_tokens": 300_000}, "1 to 52 files: split the task"),
         # 33,000 + 40 × 4,150 + 600 + 9 × 150 is past the window, and one file fewer is not.
         (
             {"model": "claude-haiku-4-5", "subagent_tokens": 199_000, "parent_tokens": 33_000},
-            "up to 39 files",
+            "1 to 39 files: read them yourself",
         ),
     ],
 )
@@ -147,43 +242,9 @@ def test_a_job_that_never_pays_or_does_not_fit(lesson, changes, said):
     assert said in advice(lesson, **changes)
 
 
-def test_a_range_ends_where_the_window_is_full():
-    rows = bills(range(1, 9), "claude-haiku-4-5", Job(file=40_000))
-    assert agents.when_it_pays(rows) == "1 to 4 files"
-
-
-def test_each_limit_refuses_what_is_past_it(lesson):
-    depth, concurrency, budget = lesson.limits.to_dict("records")
-    assert (depth["ran"], concurrency["ran"]) == (3, 20) and 0 < budget["ran"] < budget["asked for"]
-    told = lesson.limits["the rest were told"]
-    assert all(word in text for word, text in zip(("depth", "Concurrent", "Budget"), told, strict=True))
-
-
-def test_the_order_on_screen_is_revised_and_then_accepted(lesson):
-    assert len(lesson.conversation) == 3 and lesson.feedback is None
-
-
-def test_how_the_two_verifiers_are_paid_for(lesson):
-    first, last = (lesson.rounds[lesson.rounds["round"] == n].set_index(["verifier", "task"]) for n in (1, 4))
-    drafted = first.loc["none", "outcome"].isin(["correct", "wrong"])
-    assert (last.loc["same prompt", "calls"][drafted] >= 2).all()
-    assert (last.loc["schema", "calls"][first.loc["schema", "valid"]] == 1).all()
-    was_right, is_right = (rows.loc["schema", "outcome"] == "correct" for rows in (first, last))
-    assert f"schema fixed {(is_right & ~was_right).sum()} of the drafts and broke 0" in lesson.output
-
-
-def test_the_findings_follow_the_run(lesson):
-    """The same cells under other outcomes: every draft is right, and the subagent guesses."""
-    perfect = lesson.rounds.assign(outcome="correct")
-    assert all("fixed 0 of the drafts" in verdict.text for verdict in agents.verdicts(perfect)[:2])
-    assert agents.slipped_through(perfect, lesson.orders)[0].text.startswith("No draft was still wrong")
-    guessing = lesson.handoffs.assign(outcome="wrong", reply="Depot 123.")
-    assert "and 40 answered anyway" in agents.handoff(guessing, lesson.cases)[2].text
-
-
 def test_the_figures_in_the_solutions(lesson):
     tokens, usd, turns = figures_in(agents.carrying.working)
-    assert usd == model(agents.CLAUDE).cache_read and f"costs ${usd:.2f} a million" in lesson.prose
+    assert usd == model(lesson.CLAUDE).cache_read and f"costs ${usd:.2f} a million" in lesson.prose
     assert agents.carrying.expected() == pytest.approx(tokens * usd * turns / 1e6)
     assert sum(figures_in(agents.fan_out.working)) == agents.fan_out.expected()
 
@@ -192,7 +253,7 @@ def test_the_figures_in_the_solutions(lesson):
 def test_in_a_browser_the_reader_types_a_job_and_changes_numbers(reader):
     reader.run("08")
     result = reader.set(later_turns=0, parent_tokens="100,000")
-    expect(result).to_contain_text("5 to 27 files, and 32 or more files")
+    expect(result).to_contain_text("28 to 31 files: read them yourself")
     inline, delegated = by_hand(53, file=2_300, parent=71_000, later=17)
     result = reader.set(files=53, file_tokens=2_300, parent_tokens="71k", later_turns=17)
     for text in (f"saves ${inline - delegated:.3f}", f"${inline:.3f}", f"${delegated:.3f}"):
@@ -201,7 +262,6 @@ def test_in_a_browser_the_reader_types_a_job_and_changes_numbers(reader):
     reader.edit("case_count = 40", "case_count = 1")
     reader.edit("order_count = 60", "order_count = 2")
     reader.edit("range(1, 41)", "range(1, 3)")
-    reader.edit("max_concurrent=20", "max_concurrent=2")
     reader.command("notebook:run-all-cells")
-    expect(reader.cell("trip_limits")).to_contain_text("Concurrent subagent limit reached (2)")
+    expect(reader.cell("easiest=easiest")).to_contain_text("0 of 6 were cut off")
     assert reader.page.locator("[data-mime-type='application/vnd.jupyter.stderr']").all_inner_texts() == []
