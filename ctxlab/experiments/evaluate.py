@@ -3,21 +3,26 @@
 import dataclasses
 from collections.abc import Callable, Generator, Hashable, Iterable, Mapping
 from datetime import date
-from functools import partial
+from inspect import isgeneratorfunction
+from itertools import count
 from numbers import Number
-from typing import Any, Literal, overload
+from typing import Any, Literal, TypeGuard, overload
 
 import anthropic
 import pandas as pd
+from anthropic.types import Message
 
 from ctxlab.accounting.content import Json
 from ctxlab.accounting.policies import check_counts
 from ctxlab.accounting.usage import Usage
 from ctxlab.experiments.checks import report
-from ctxlab.experiments.plan import Plan, Trial, plan
-from ctxlab.experiments.rounds import Steps, grouped, in_rounds
-from ctxlab.experiments.scoring import SCORED, as_outcome
+from ctxlab.experiments.judge import Scorer
+from ctxlab.experiments.plan import Plan, Trial, estimate, plan, source_of, to_buy, unrecorded
+from ctxlab.experiments.rounds import Steps, in_rounds
+from ctxlab.experiments.scoring import SCORED, as_outcome, text_of, unfinished
 from ctxlab.experiments.sweep import COLUMNS, send
+from ctxlab.sources.client import live_destination
+from ctxlab.sources.live import Live
 
 type Arm = Callable[[Any], Json | Generator[Json, Any, object]]
 type Score = Callable[[Any, Any], object]
@@ -59,7 +64,7 @@ def evaluate(
     arms: for each name, a function from a case to the arguments of `messages.create`. For several steps,
         write a generator: `reply = yield request`. A step that fails, is refused or is cut off ends it.
     score: given the case and the last reply, it returns True, False or an outcome such as "abstained".
-        It may be a generator too, to ask a model for its verdict.
+        It may be a generator too, to ask a model for its verdict. `judge.scorer` makes one for questions.
 
     The columns are `case` (its position), `arm`, the case's own texts and numbers, and those of `sweep`.
     `usd` and the token classes cover every step, `tokens` is the last prompt's size, and `replies` lists
@@ -72,7 +77,7 @@ def evaluate(
     repeats: how often to ask each. More than one adds the column `repeat`.
     easiest: the rows that the model must do well on, as for `DataFrame.query`. By default, the best arm's.
     concurrency, batch: as for `sweep`.
-    plan_only: send nothing, and return what a live run would cost, as `plan` does.
+    plan_only: send nothing, and return what a live run would cost, as `plan` does, with a judge's calls.
     """
     cases = _listed(cases)
     check_counts(repeats=repeats)
@@ -88,10 +93,19 @@ def evaluate(
     ]
     if easiest:
         _check_query(easiest, pd.DataFrame(labels))
+    asked = [cases[case] for case, _, _ in order]
     if plan_only:
-        return _plan(client, [(cases[case], name, arms[name], n) for case, name, n in order], score, batch)
+        return _plan_first_steps(client, asked, [(name, arms[name], n) for _, name, n in order], score, batch)
+    rounds = count()
+
+    def send_round(trials: list[Trial]) -> pd.DataFrame:
+        is_first_of_judged = not next(rounds) and _has_judge(score) and isinstance(source_of(client), Live)
+        if is_first_of_judged and (whole := _plan(client, asked, trials, score, batch)).requests:
+            print(f"With the judge's calls: {whole}", flush=True)
+        return send(client, trials, concurrency=concurrency, batch=batch, planned=is_first_of_judged)
+
     runs = (_run(cases[case], name, arms[name], score, repeat) for case, name, repeat in order)
-    results = in_rounds(runs, partial(send, client, concurrency=concurrency, batch=batch))
+    results = in_rounds(runs, send_round)
     rows = pd.DataFrame([own | result for own, result in zip(labels, results, strict=True)])
     rows = rows.sort_values("case", kind="stable", ignore_index=True)
     print(report(rows, ["arm"], easiest))
@@ -148,8 +162,9 @@ def _run(case: Any, name: Hashable, arm: Arm, score: Score, repeat: int) -> Step
         if asked:
             last = asked[-1]
             row |= {"verdict": last["reply"], "judge_usd": sum(step["usd"] for step in asked)}
-            if last["outcome"] not in SCORED:
-                return row | {"outcome": "error", "error": f"no verdict: {last['error'] or last['outcome']}"}
+            if last["outcome"] not in SCORED or outcome == "error":
+                cause = "it cannot be read" if last["outcome"] in SCORED else last["error"] or last["outcome"]
+                return row | {"outcome": "error", "error": f"no verdict: {cause}"}
     return row | {"outcome": as_outcome(outcome)}
 
 
@@ -182,11 +197,41 @@ def _trial(request: object, who: str, repeat: int) -> Trial:
     return Trial(dict(request), lambda _: True, repeat=repeat)
 
 
-def _plan(
-    client: anthropic.Anthropic, runs: list[tuple[Any, Hashable, Arm, int]], score: Score, batch: bool
+def _plan_first_steps(
+    client: anthropic.Anthropic,
+    cases: list[Any],
+    runs: list[tuple[Hashable, Arm, int]],
+    score: Score,
+    batch: bool,
 ) -> Plan:
-    """Of each arm's first request. An arm's own code may run tools, so it is never sent a made-up reply."""
-    made = [(arm(case), name, repeat) for case, name, arm, repeat in runs]
-    trials = [_trial(next(_requests(each), None), f"The arm {name!r}", repeat) for each, name, repeat in made]
-    goes_on = any(isinstance(each, Generator) for each, _, _ in made)
-    return dataclasses.replace(plan(client, grouped(trials), batch=batch), first_steps_only=goes_on)
+    """A user's arm or score may run tools, so it is never sent a made-up reply."""
+    trials, goes_on = [], isgeneratorfunction(score)
+    for case, (name, arm, repeat) in zip(cases, runs, strict=True):
+        made = arm(case)
+        goes_on |= isinstance(made, Generator)
+        trials.append(_trial(next(_requests(made), None), f"The arm {name!r}", repeat))
+    return dataclasses.replace(_plan(client, cases, trials, score, batch), first_steps_only=goes_on)
+
+
+def _has_judge(score: Score) -> TypeGuard[Scorer]:
+    return isinstance(score, Scorer) and score.judge is not None
+
+
+def _plan(
+    client: anthropic.Anthropic, cases: list[Any], trials: list[Trial], score: Score, batch: bool
+) -> Plan:
+    """Of each trial and of the judge's call about it, where a reply not yet recorded fills max_tokens."""
+    if not _has_judge(score):
+        return plan(client, trials, batch=batch)
+    source, destination = source_of(client), live_destination(client)
+    known, guessed = list(trials), []
+    for case, trial in zip(cases, trials, strict=True):
+        call = source.find(trial.query(client), trial.repeat, destination)
+        if call is None or call.response.get("stop_reason") == "tool_use":
+            guessed.append(score.request(case, "the " * trial.request["max_tokens"]))
+        elif not unfinished(reply := Message.construct(**call.response)) and (
+            request := score.request(case, text_of(reply))
+        ):
+            known.append(_trial(request, "The score", trial.repeat))
+    bodies = [query.body for query, _ in to_buy(unrecorded(client, known), known).values()]
+    return estimate(len(trials), [*bodies, *filter(None, guessed)], batch=batch)

@@ -122,8 +122,8 @@ def _plain(text: str) -> str:
 
 
 def _spelling(value: Value) -> str:
-    """A value as `_plain` would leave it in a reply, without the signs that a reply may leave out."""
-    written = " ".join(_plain(str(value)).split())
+    """A value as `_plain` would leave it, without the article and signs that a reply may leave out."""
+    written = " ".join(_plain(str(value)).split()).removeprefix("the ")
     return written.strip("$€£¥%\"'*` ").removesuffix(".") or written
 
 
