@@ -110,7 +110,14 @@ REQUESTS = st.tuples(
     st.integers(0, 4_000),
     st.sampled_from([MODEL, MODEL, "claude-sonnet-4-6", "claude-haiku-5-5"]),
     st.tuples(st.integers(1, 3_000), st.integers(4_096, 90_000), st.integers(0, 150_000)),
-    st.lists(st.builds(Piece, st.sampled_from(["text", "thinking", "tool_result"]), st.integers(15, 9_000))),
+    st.lists(
+        st.builds(
+            Piece,
+            st.sampled_from(["text", "thinking", "tool_result"]),
+            st.integers(15, 9_000),
+            source=st.none(),
+        )
+    ),
     st.booleans(),
 )
 

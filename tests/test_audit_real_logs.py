@@ -131,7 +131,9 @@ def test_the_calibration_is_as_the_docs_give_it():
 
 def profile_of(folder):
     def bare(request):
-        return replace(request, added=tuple(piece._replace(file=0) for piece in request.added))
+        return replace(
+            request, added=tuple(piece._replace(file=0) for piece in request.added), held=(), calls=()
+        )
 
     threads = (replace(each, requests=tuple(map(bare, each.requests))) for each in audited(folder)[2])
     return Profile(CREDITS[folder.name], tuple(threads))

@@ -20,7 +20,7 @@ from ctxlab.accounting.policies import (
 )
 from ctxlab.accounting.prompt import Block, Prompt
 from ctxlab.accounting.session import (
-    MEMORY_VIEW_TOKENS,
+    FETCH_TOKENS,
     Observed,
     Turn,
     described,
@@ -317,7 +317,7 @@ class Naive:
             edits += 1
         if policy.memory and edits:
             self.blocks = [block for block in self.blocks if block["identity"][0] != "notes"]
-            passes.append(self.bill(turn, MEMORY_VIEW_TOKENS))
+            passes.append(self.bill(turn, FETCH_TOKENS))
             self.add(number, Block("text", ("notes", number), policy.memory.note_tokens))
         passes.append(self.bill(turn, turn.output))
         return self.size(), Usage(*map(sum, zip(*passes, strict=True)))

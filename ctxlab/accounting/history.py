@@ -9,6 +9,7 @@ from ctxlab.accounting.policies import ClearToolResults, Policy
 from ctxlab.accounting.prompt import Block, Prompt
 
 type Edit = Literal["clear", "compact", "truncate"]
+type Taker = Edit | Literal["cap", "clear_thinking", "caller"]
 
 # The API does not publish its placeholder, so its size is assumed.
 PLACEHOLDER_TOKENS = 20
@@ -42,6 +43,11 @@ class History:
         self.lost: defaultdict[Hashable, int] = defaultdict(int)
         self.cleared_tool_uses = self.cleared_tool_tokens = 0
         self.cleared_thinking_turns = self.cleared_thinking_tokens = 0
+        # By the identity that a block arrived with: what took it away, and the share of it that a cap left.
+        self.taken: dict[Hashable, Taker] = {}
+        self.capped: dict[Hashable, float] = {}
+        self.summarised: set[Hashable] = set()  # The blocks that the policy's summary stands for.
+        self._summary: int | None = None
         self._turn_starts: list[int] = []
         self._own: set[int] = set()
         self._thinking: deque[list[int]] = deque()
@@ -55,6 +61,10 @@ class History:
     def fixed_tokens(self) -> int:
         return self.prompt.ends[self.fixed - 1] if self.fixed else 0
 
+    def what_took(self, identity: Hashable, depth: float = 0.0) -> Taker | None:
+        """None if the block is still there, as far in as `depth`: the share of it that a cap must leave."""
+        return "cap" if depth > self.capped.get(identity, 1.0) else self.taken.get(identity)
+
     def add_turn(self, blocks: Iterable[Block]) -> None:
         """Add what is new since the last request: the model's reply, and what came back to it."""
         self.first_edit = None
@@ -65,9 +75,10 @@ class History:
         thinking, cap, clear = [], self.policy.cap, self.policy.clear
         for index, block in enumerate(added):
             if block.kind == "tool_result":
-                if cap and block.tokens > cap.tokens and (not cap.tools or block.tool in cap.tools):
-                    self.lost[block.identity] += block.tokens - cap.tokens
-                    added[index] = block._replace(identity=("capped", block.identity), tokens=cap.tokens)
+                if cap and (left := cap.leaves(block)) < block.tokens:
+                    self.lost[block.identity] += block.tokens - left
+                    self.capped[block.identity] = left / block.tokens
+                    added[index] = block._replace(identity=("capped", block.identity), tokens=left)
                 if clear:
                     self._track_result(first + index, added[index], clear)
             elif block.kind == "tool_use" and clear:
@@ -127,8 +138,7 @@ class History:
             self._clear_tool_results()
         if compact and policy.compact and self.prompt.tokens > policy.compact.trigger:
             yield "compact"
-            self.drop_conversation()
-            self.add_own("compaction", policy.compact.summary_tokens)
+            self._compact(policy.compact.summary_tokens)
         if (rule := policy.truncate) and self.prompt.tokens > max(
             rule.trigger, self.fixed_tokens + rule.keep_tokens
         ):
@@ -137,7 +147,7 @@ class History:
 
     def _clear_thinking(self, keep: int) -> None:
         while len(self._thinking) > keep:
-            if freed := self.remove(self._thinking.popleft()):
+            if freed := self.remove(self._thinking.popleft(), "clear_thinking"):
                 self.cleared_thinking_tokens += freed
                 self.cleared_thinking_turns += 1
 
@@ -149,14 +159,21 @@ class History:
 
     def _clear_tool_results(self) -> None:
         old, self._old, self._clearable = self._old, [], 0
+        placeholders = {number: block for use in old for number, block in use.placeholders.items()}
         self.cleared_tool_uses += len(old)
-        self.cleared_tool_tokens += self._edit({n: b for use in old for n, b in use.placeholders.items()})
+        self.cleared_tool_tokens += self._edit(placeholders, "clear")
+
+    def _compact(self, summary_tokens: int) -> None:
+        present = (self.originals[number].identity for number in self.numbers[self.fixed :])
+        self.summarised.update(identity for identity in present if identity not in self.taken)
+        self.remove(self.numbers[self.fixed :], "compact")
+        self._summary = self.add_own("compaction", summary_tokens)
 
     def _truncate(self, keep_tokens: int) -> None:
         # Cutting only between turns keeps each tool call with its result.
         last_to_go = bisect_left(self.prompt.ends, self.prompt.tokens - keep_tokens)
         turn = min(bisect_left(self._turn_starts, self.numbers[last_to_go] + 1), len(self._turn_starts) - 1)
-        self.remove(self.numbers[self.fixed : bisect_left(self.numbers, self._turn_starts[turn])])
+        self.remove(self.numbers[self.fixed : bisect_left(self.numbers, self._turn_starts[turn])], "truncate")
 
     def drop_conversation(self) -> None:
         self.remove(self.numbers[self.fixed :])
@@ -164,7 +181,7 @@ class History:
     def numbers_of(self, identities: Collection[Hashable]) -> list[int]:
         return [number for number in self.numbers if self.originals[number].identity in identities]
 
-    def remove(self, numbers: Iterable[int]) -> int:
+    def remove(self, numbers: Iterable[int], by: Taker = "caller") -> int:
         """Take blocks out, and return the tokens freed."""
         gone = dict.fromkeys(numbers)
         if self.policy.clear and any(self.originals[number].kind == "tool_result" for number in gone):
@@ -172,9 +189,11 @@ class History:
             self._recent = deque(use for use in self._recent if use.result not in gone)
             self._old = [use for use in self._old if use.result not in gone]
             self._clearable = sum(use.frees for use in self._old)
-        return self._edit(gone)
+        if self._summary in gone and by != "compact":
+            self.summarised.clear()
+        return self._edit(gone, by)
 
-    def _edit(self, changes: Mapping[int, Block | None]) -> int:
+    def _edit(self, changes: Mapping[int, Block | None], by: Taker) -> int:
         start = bisect_left(self.numbers, min(changes, default=len(self.originals)))
         while start < len(self.numbers) and self.numbers[start] not in changes:
             start += 1
@@ -193,8 +212,11 @@ class History:
             if now is not None:
                 self.numbers.append(number)
                 kept.append(now)
-            if now is not block and block.kind == "tool_result" and number not in self._own:
-                self.lost[self.originals[number].identity] += block.tokens - (now.tokens if now else 0)
+            if now is not block:
+                identity = self.originals[number].identity
+                self.taken.setdefault(identity, by)
+                if block.kind == "tool_result" and number not in self._own:
+                    self.lost[identity] += block.tokens - (now.tokens if now else 0)
         self.prompt.extend(kept)
         return before - self.prompt.tokens
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass, fields, replace
 from numbers import Integral
 from typing import Any, Literal, Self, get_args
 
+from ctxlab.accounting.prompt import Block
+
 CLEAR_THINKING = "clear_thinking_20251015"
 CLEAR_TOOL_USES = "clear_tool_uses_20250919"
 COMPACT = "compact_20260112"
@@ -50,6 +52,12 @@ class CapOutput:
     def __post_init__(self) -> None:
         at_least(0, tokens=self.tokens)
         object.__setattr__(self, "tools", _names(self.tools))
+
+    def leaves(self, result: Block) -> int:
+        """How many of a result's tokens the model sees."""
+        return (
+            min(result.tokens, self.tokens) if not self.tools or result.tool in self.tools else result.tokens
+        )
 
 
 @dataclass(frozen=True)

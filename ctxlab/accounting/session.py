@@ -18,7 +18,7 @@ type PerStep[T] = T | Sequence[T] | Mapping[int, T]
 
 KEEP_EVERYTHING = Policy()
 NEW_TOKENIZER_RATIO = 1.3  # Tokens from Opus 4.7 on, for each token of the models before it.
-MEMORY_VIEW_TOKENS = 60  # The output of a call that asks for the notes.
+FETCH_TOKENS = 60  # The output of a call that asks for the notes, or for a result again.
 MAX_STEPS = 1_000_000
 
 
@@ -43,6 +43,7 @@ class Turn(NamedTuple):
     output: int
     observed: Observed | None = None
     warm: bool = False  # Another conversation has just cached the tools and the system prompt.
+    refetched: Sequence[tuple[Hashable, int]] = ()  # Results that its reply needs back, and their tokens.
 
 
 class Row(NamedTuple):
@@ -176,7 +177,7 @@ def each_row(turns: Iterable[Turn], policy: Policy, ttl: Caching, reread: float)
         raise ValueError(f'`ttl` is "5m", "1h", "logged" or None, not {ttl!r}.')
     if not 0 <= reread <= 1:
         raise ValueError(f"`reread` is a share from 0 to 1, not {reread!r}.")
-    session = _Session(policy, ttl, reread)
+    session = Session(policy, ttl, reread)
     return (session.request(number, turn) for number, turn in enumerate(turns, 1))
 
 
@@ -211,7 +212,9 @@ def starts_to_pay(rows: Sequence[Row], baseline: Sequence[Row]) -> int | None:
     return since
 
 
-class _Session:
+class Session:
+    """A session being priced, for a caller that looks at its `history` between requests."""
+
     def __init__(self, policy: Policy, ttl: Caching, reread: float) -> None:
         self.policy, self.reread = policy, reread
         self.ttl: Caching = ttl
@@ -220,6 +223,7 @@ class _Session:
         self.models: dict[str, Model] = {}
         self.notes: list[int] = []
         self.fetched_again: dict[int, set[Hashable]] = {}  # By block number, the results it stands for.
+        self.copies: dict[Hashable, Hashable] = {}  # For each result that was refetched, its latest copy.
         self.passes: list[Usage] = []
         self.read_limit: int | None = None  # The most that the next pass can read from the cache.
         # The previous request: its size here, and what the log showed.
@@ -240,6 +244,8 @@ class _Session:
         history.add_turn(turn.blocks)
         self.passes = []
         edit = "" if self.keeps_everything else self._apply_policy(turn)
+        if turn.refetched:
+            self._refetch(turn)
         self._bill(turn, turn.output)
 
         usage = self.passes[0]
@@ -273,11 +279,25 @@ class _Session:
             self._restart(compact)
         if memory and edits:
             history.remove(self.notes)
-            self._bill(turn, MEMORY_VIEW_TOKENS)
+            self._bill(turn, FETCH_TOKENS)
             self.notes = [history.add_own("text", memory.note_tokens)]
         if self.reread and (again := round(sum(history.lost.values()) * self.reread)):
             self.fetched_again[history.add_own("tool_result", again)] = set(history.lost)
         return "+".join(edits)
+
+    def _refetch(self, turn: Turn) -> None:
+        """One more pass asks for the results, unless a copy of each is still in the context."""
+        history, copies = self.history, self.copies
+        missing = [
+            (key, tokens)
+            for key, tokens in turn.refetched
+            if key not in copies or copies[key] in history.taken
+        ]
+        if missing:
+            self._bill(turn, FETCH_TOKENS)
+        for key, tokens in missing:
+            number = history.add_own("tool_result", tokens)
+            copies[key], self.fetched_again[number] = history.originals[number].identity, {key}
 
     def _restart(self, rule: Compact) -> None:
         history = self.history

@@ -168,5 +168,7 @@ def _by_hand(replay: Replay, change: Change) -> Iterator[str]:
             yield "check that each prompt begins with an earlier one, which token counts alone cannot show"
     if change.cap:
         yield "apply the cap in your tools"
+    if rule := change.truncation():
+        yield f"send ctxlab.agent.edits.edit(messages, Policy(truncate={rule})) in place of your messages"
     if not _server_compacts(replay, change):
         yield "compact in your own code, since this model's server cannot"

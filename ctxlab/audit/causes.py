@@ -83,7 +83,7 @@ class Missed(NamedTuple):
 
 def diagnose(conversations: Sequence[Sequence[Exchange]], text: bool) -> list[Thread]:
     """The threads of these conversations, with a `cause` on each request whose miss can be named."""
-    threads = [thread_of(exchanges) for exchanges in conversations]
+    threads = [thread_of(exchanges, text) for exchanges in conversations]
     sent = _with_requests(threads, conversations)
     in_order = sorted(sent.values(), key=lambda each: each.at)
     for earlier, now in _pairs(in_order):

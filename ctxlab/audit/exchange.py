@@ -24,6 +24,8 @@ OPAQUE_TOKENS = 1_500  # A guess for an image, a document or a loaded tool defin
 EXCERPT = 80  # Characters.
 LAST_TIME = 253_402_214_400  # Seconds from 1970 to the last day that has a date.
 
+_as_json = json.JSONEncoder(ensure_ascii=False).encode  # `dumps` would make an encoder for every block.
+
 Count = Annotated[int, msgspec.Meta(ge=0, le=10**12)] | None
 
 
@@ -54,6 +56,13 @@ class LoggedUsage(_Counts, gc=False):
     inference_geo: str | None = None
 
 
+class Source(NamedTuple):
+    """A block as it was logged, and the message that it belongs to."""
+
+    message: Json
+    block: Any
+
+
 class Piece(NamedTuple):
     """A block of the context. `kind` is as in `Block`; the fixed prefix is one piece of kind "system"."""
 
@@ -64,6 +73,7 @@ class Piece(NamedTuple):
     text: str = ""  # The start of the block, or of the call that a result answers. Empty unless asked for.
     file: int = 0  # A checksum of the path that a Read opened, to tell when it is read again.
     tests: bool = False  # Whether it is a test run whose output `ctxlab hook` would shorten.
+    source: Source | None = None  # Only while its log is being read.
 
 
 @dataclass
@@ -77,6 +87,13 @@ class Detail:
     compacted: bool = False
     request: Json | None = None
     before: tuple[float | None, Usage] | None = None  # The time and counts of the request that it follows.
+    reply: Json | None = None  # As a message, where `response` does not hold its content.
+
+    @property
+    def answer(self) -> Json | None:
+        """The reply as a message, if it was logged."""
+        content = self.response.get("content")
+        return self.reply or ({"role": "assistant", "content": content} if content else None)
 
 
 class Exchange(msgspec.Struct, gc=False, array_like=True):
@@ -143,26 +160,33 @@ class Pieces:
         self._text = depth == "text"
         self._walk = Walk(_estimate, lambda data: data if isinstance(data, dict) else {})
 
-    def of(self, content: Any, line: int) -> Iterator[Piece]:
+    def of(self, content: Any, line: int, message: Json) -> Iterator[Piece]:
+        """`content` is all or a part of that of `message`."""
         for data in content if isinstance(content, list) else [content or ""]:
             excerpt = " ".join(words_of(data)[:400].split())[:EXCERPT] if self._text else ""
             # A call's identity is what its result takes over from it.
-            about = excerpt, *_purpose(data)
+            about, source = (excerpt, *_purpose(data)), Source(message, data)
             kind, _, tokens, _, tool, *_ = self._walk.block(data, about)
             if kind == "tool_result":
                 call = self._walk.call_of(data)
                 about = cast(_About, call.identity) if call else ("", 0, False)
-                yield Piece(kind, tokens, tool or "unknown tool", line, *about)
+                yield Piece(kind, tokens, tool or "unknown tool", line, *about, source)
             elif kind == "tool_use":
-                yield Piece(kind, tokens, tool, line, *about)
+                yield Piece(kind, tokens, tool, line, *about, source)
             else:
-                yield Piece(kind if kind == "thinking" else "text", tokens, "", line, excerpt)
+                yield Piece(kind if kind == "thinking" else "text", tokens, "", line, excerpt, source=source)
+
+
+def blocks_in(content: Any) -> list[Json]:
+    """Logged content as a list of blocks, whatever shape it has."""
+    items = content if isinstance(content, list) else [content] if content else []
+    return [item if isinstance(item, dict) else {"type": "text", "text": words_of(item)} for item in items]
 
 
 def words_of(block: Any) -> str:
     if isinstance(block, dict):
         block = next((block[key] for key in ("text", "thinking", "input", "content") if key in block), block)
-    return block if isinstance(block, str) else json.dumps(block, ensure_ascii=False)
+    return block if isinstance(block, str) else _as_json(block)
 
 
 def _purpose(call: Any) -> tuple[int, bool]:

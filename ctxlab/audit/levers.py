@@ -6,7 +6,7 @@ from typing import Any
 
 from ctxlab.accounting import models
 from ctxlab.accounting.content import Json
-from ctxlab.accounting.policies import MIN_COMPACTION_TRIGGER, ClearToolResults, Compact, Policy
+from ctxlab.accounting.policies import MIN_COMPACTION_TRIGGER, ClearToolResults, Compact, Policy, Truncate
 from ctxlab.accounting.prompt import TTL
 from ctxlab.views.text import typed_number
 
@@ -42,6 +42,7 @@ _VARIABLES = {
     "read_cap": "CLAUDE_CODE_FILE_READ_MAX_OUTPUT_TOKENS",
     "mcp_cap": "MAX_MCP_OUTPUT_TOKENS",
 }
+_NEEDS = {"clear_at_least": "clear", "keep": "clear", "truncate_to": "truncate"}
 _WORDS = {
     "model": "{}",
     "subagent_model": "subagents on {}",
@@ -53,7 +54,9 @@ _WORDS = {
     "read_cap": "cap file reads at {}",
     "mcp_cap": "cap MCP results at {}",
     "clear": "clear {least} or more at {}",
+    "keep": "keep the last {} results",
     "compact": "compact at {}",
+    "truncate": "truncate at {} to {left}",
 }
 
 
@@ -73,7 +76,10 @@ class Change:
     mcp_cap: int | None = None
     clear: int | None = None
     clear_at_least: int = 0
+    keep: int | None = None  # Results that clearing leaves.
     compact: int | None = None  # The API's trigger, or Claude Code's window.
+    truncate: int | None = None
+    truncate_to: int | None = None  # By default, half of `truncate`.
 
     def stated(self) -> Json:
         return {each.name: value for each in fields(self) if (value := getattr(self, each.name))}
@@ -83,16 +89,21 @@ class Change:
 
     def levers(self) -> list[str]:
         def short(value: Any) -> str:
-            return f"{value / 1000:g}k" if isinstance(value, int) else str(value)
+            return f"{value / 1000:g}k" if isinstance(value, int) and value >= 500 else str(value)
 
         mends = [name if name in ACTIONS else f"keep {name} the same" for name in self.mends]
-        stated, least = self.stated(), short(self.clear_at_least)
+        stated, least, rule = self.stated(), short(self.clear_at_least), self.truncation()
+        left = short(rule and rule.keep_tokens)
         return mends + [
-            _WORDS[key].format(short(stated[key]), least=least) for key in _WORDS if key in stated
+            _WORDS[key].format(short(stated[key]), least=least, left=left) for key in _WORDS if key in stated
         ]
 
     def clearing(self) -> ClearToolResults | None:
-        return ClearToolResults(self.clear, clear_at_least=self.clear_at_least) if self.clear else None
+        keep = self.keep or ClearToolResults.keep
+        return ClearToolResults(self.clear, keep, self.clear_at_least) if self.clear else None
+
+    def truncation(self) -> Truncate | None:
+        return Truncate(self.truncate, self.truncate_to or self.truncate // 2) if self.truncate else None
 
     def parameters(self) -> Json:
         """For `client.beta.messages.create`. A cap has no parameter: it belongs in your tools."""
@@ -113,7 +124,7 @@ class Change:
     def check(self, claude_code: bool) -> None:
         """Refuse what this kind of agent cannot set."""
         offered = (
-            [*CLAUDE_CODE, "model", "subagent_model"] if claude_code else [*API, "model", "clear_at_least"]
+            [*CLAUDE_CODE, "model", "subagent_model"] if claude_code else [*API, "model", "truncate", *_NEEDS]
         )
         if wrong := [key for key in self.stated() if key not in (*offered, "mends")]:
             agent = "Claude Code" if claude_code else "The API"
@@ -129,12 +140,12 @@ class Change:
 def change_of(settings: list[str]) -> Change:
     """From words such as `compact=150k` or `autoCompactWindow=150000`."""
     names = {name: key for key, name in (_SETTINGS | _VARIABLES).items()}
-    names |= {key: key for key in (*_WORDS, "clear_at_least")}
+    names |= {key: key for key in (*_WORDS, *_NEEDS)}
     stated: Json = {}
     for setting in settings:
         name, _, value = setting.partition("=")
         if not (key := names.get(name)):
-            raise ValueError(f"There is no setting {name!r} to try. There are: {', '.join(_WORDS)}.")
+            raise ValueError(f"There is no setting {name!r} to try. There are: {', '.join(_WORDS | _NEEDS)}.")
         # 2.000 is how many people write two thousand, and nobody means two tokens by it.
         number = math.nan if "." in value and value[-1].isdigit() else typed_number(value)
         if key == "hook" and not value:
@@ -147,6 +158,9 @@ def change_of(settings: list[str]) -> Change:
             stated[key] = int(number)
         else:
             raise ValueError(f"{setting!r} is not like compact=150k, ttl=1h, model=claude-haiku-5-5 or hook.")
-    if "clear_at_least" in stated and "clear" not in stated:
-        raise ValueError("clear_at_least needs a size to clear at as well, such as clear=100k.")
+    for key, needed in _NEEDS.items():
+        if key in stated and needed not in stated:
+            raise ValueError(f"{key} needs a size to {needed} at as well, such as {needed}=100k.")
+    if stated.get("truncate_to", 0) > stated.get("truncate", 0):
+        raise ValueError("truncate_to cannot be more than truncate.")
     return Change(**stated)

@@ -1,12 +1,15 @@
 """From the paths that the user names to a bill, and from a bill to its threads."""
 
+import json
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from operator import attrgetter
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from ctxlab.accounting.content import plain
 from ctxlab.audit.bill import Bill, counted_once, grouped
 from ctxlab.audit.exchange import Depth, Exchange, Piece
 from ctxlab.audit.readers.lines import MAX_LINE, Lines, NotALog, Skipped
@@ -15,9 +18,33 @@ from ctxlab.audit.workers import read_all, reader_of, shares_of, with_progress
 if TYPE_CHECKING:
     from ctxlab.audit.threads import Thread
 
+type Logs = Path | str | Iterable[Path | str] | Iterable[Mapping[str, Any]]
+
 LOGS = {".jsonl", ".ndjson", ".gz"}
 MAYBE_LOGS = {".json", ".log"}
 COUNTS = (b'input_tokens"', b"input_tokens'", b"input_tokens=", b'inputTokens"', b'prompt_tokens"')
+
+
+@contextmanager
+def opened(logs: Logs) -> Iterator[Bill]:
+    """The bill of a path, of several, or of dicts of `timestamp`, `request` and `response`.
+
+    Dicts are read from a temporary file, so read the bill's threads before leaving the block.
+    """
+    items: list[Any] = [logs] if isinstance(logs, Path | str | Mapping) else list(logs)
+    if paths := [item for item in items if isinstance(item, Path | str)]:
+        if len(paths) < len(items):
+            raise ValueError("Give either paths or dicts of `timestamp`, `request` and `response`, not both.")
+        yield read_bill(*paths)
+        return
+    from tempfile import TemporaryDirectory
+
+    with TemporaryDirectory() as folder:
+        path = Path(folder, "traffic", "traffic.jsonl")
+        path.parent.mkdir()
+        with path.open("w", encoding="utf-8") as file:
+            file.writelines(json.dumps(plain(item), default=str) + "\n" for item in items)
+        yield read_bill(path) if b'"usage"' in path.read_bytes() else Bill()
 
 
 def read_bill(*paths: Path | str, workers: int = 1) -> Bill:
@@ -83,28 +110,35 @@ def _name_projects(exchanges: Sequence[Exchange]) -> None:
 
 
 def read_threads(bill: Bill, text: bool = False) -> list["Thread"]:
-    """The threads of every session in the bill, the main ones first and then the dearest."""
+    """The threads of every session in the bill, the main ones first and then the most expensive."""
     from ctxlab.audit.causes import diagnose
     from ctxlab.audit.threads import thread_of
 
-    threads, with_requests, names = [], [], Counter[tuple[str, str]]()
+    threads, with_requests = [], []
+    for exchanges in exchanges_by_thread(bill, "text" if text else "blocks"):
+        if any(each.detail and each.detail.request for each in exchanges):
+            with_requests.append(exchanges)
+        else:
+            threads.append(thread_of(exchanges, text))
+    threads += diagnose(with_requests, text)
+    return sorted(threads, key=lambda each: (each.name != "main", -each.usd, -len(each.requests)))
+
+
+def exchanges_by_thread(bill: Bill, depth: Depth) -> Iterator[list[Exchange]]:
+    """Read the bill's files again, one at a time. No two threads of a session get the same name."""
+    names = Counter[tuple[str, str]]()
     files, reported = grouped(bill.exchanges, attrgetter("file")), {each[:2] for each in bill.skipped}
     for file, billed in with_progress("Explaining", files.items(), len(files)):
         lines = Lines(Path(file))
-        for exchanges in _conversations(lines, billed, "text" if text else "blocks"):
+        for exchanges in _conversations(lines, billed, depth):
             first = exchanges[0]
             names[first.session, first.thread] += 1
             if (repeat := names[first.session, first.thread]) > 1:
                 first.thread += f"-{repeat}"
-            if any(each.detail and each.detail.request for each in exchanges):
-                with_requests.append(exchanges)
-            else:
-                threads.append(thread_of(exchanges))
+            yield exchanges
         # Adding up passes over the inside of a long tool result, so damage there shows only now.
         bill.skipped += [each for each in lines.skipped if each[:2] not in reported]
     bill.skipped.sort()
-    threads += diagnose(with_requests, text)
-    return sorted(threads, key=lambda each: (each.name != "main", -each.usd, -len(each.requests)))
 
 
 def _conversations(lines: Lines, billed: Sequence[Exchange], depth: Depth) -> Iterator[list[Exchange]]:

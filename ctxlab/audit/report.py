@@ -1,16 +1,13 @@
 """The audit as plain data: what `--json` prints, and what the text and the page are made from."""
 
-import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from datetime import date
 from operator import attrgetter
-from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from ctxlab.accounting.content import Json, plain
+from ctxlab.accounting.content import Json
 from ctxlab.audit.bill import UNDATED, Bill, grouped, subtotals, totals
-from ctxlab.audit.read import read_bill, read_threads
+from ctxlab.audit.read import Logs, opened, read_threads
 from ctxlab.audit.readers.claude_code import SUMMARISER
 
 if TYPE_CHECKING:
@@ -19,21 +16,14 @@ if TYPE_CHECKING:
 REPORT_VERSION = 1
 
 
-def audit(source: Path | str | Iterable[Mapping[str, Any]], *, text: bool = False) -> Json:
+def audit(source: Logs, *, text: bool = False) -> Json:
     """The bill of some traffic, its causes and what to change, as `ctxlab audit --json` prints them.
 
-    `source` is a log, a folder of logs, or dicts of `timestamp`, `request` and `response`. With `text`, the
-    report quotes the start of messages, and the words that changed before a cache miss.
+    `source` is a log, a folder of logs, several of those, or dicts of `timestamp`, `request` and `response`.
+    With `text`, the report quotes the start of messages, and the words that changed before a cache miss.
     """
-    if isinstance(source, Path | str):
-        return full_report(read_bill(source), text=text)
-    with TemporaryDirectory() as folder:
-        path = Path(folder, "traffic", "traffic.jsonl")
-        path.parent.mkdir()
-        with path.open("w", encoding="utf-8") as file:
-            file.writelines(json.dumps(plain(entry), default=str) + "\n" for entry in source)
-        answered = b'"usage"' in path.read_bytes()
-        return full_report(read_bill(path) if answered else Bill(), text=text)
+    with opened(source) as bill:
+        return full_report(bill, text=text)
 
 
 def bill_report(bill: Bill) -> Json:

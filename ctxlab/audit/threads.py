@@ -17,7 +17,8 @@ from ctxlab.accounting.content import Json
 from ctxlab.accounting.models import api_id
 from ctxlab.accounting.prompt import TTL
 from ctxlab.accounting.usage import Pass, Rates, Usage, multiplier_of, passes, priced_passes, rates
-from ctxlab.audit.exchange import FRAME_TOKENS, Detail, Exchange, Piece
+from ctxlab.audit.exchange import FRAME_TOKENS, Detail, Exchange, Piece, Source, blocks_in
+from ctxlab.audit.trace import Call, Held, Tracer
 from ctxlab.paths import DATA
 
 PROFILES = DATA / "profiles"
@@ -58,6 +59,8 @@ class Step:
     cause: Cause | None = None
     remarked: Usage | None = None  # Its usage with the thread's `better_markers`.
     early: bool = False  # Sent before the entry that a mend would have it read could be read.
+    held: tuple[Held, ...] = ()  # The values in `added` that calls go on to use.
+    calls: tuple[Call, ...] = ()  # Those in its reply, if the log has their text.
 
     @property
     def rates(self) -> Rates:
@@ -83,6 +86,11 @@ class Thread:
     simulated: bool = False
     better_markers: tuple[tuple[str, TTL], ...] = ()
     is_guess: bool = False  # Only their sizes link its requests: no text, and no read from the cache.
+
+    @property
+    def full_name(self) -> str:
+        """No two threads of a bill have the same."""
+        return f"{self.session}/{self.name}"
 
     @property
     def usd(self) -> float:
@@ -115,18 +123,18 @@ def load_profile(name: str) -> Profile:
     return msgspec.json.decode((PROFILES / f"{name}.json").read_bytes(), type=Profile)
 
 
-def thread_of(exchanges: Sequence[Exchange]) -> Thread:
+def thread_of(exchanges: Sequence[Exchange], text: bool = False) -> Thread:
     """Fit what arrived before each request to the prompt size that it was billed for."""
     requests: list[Step] = []
     held: dict[int, Piece] = {}
     tokenizer: str | None = None
     numbers, size, at, reply, started = count(), 0, 0.0, None, None
-    for exchange in exchanges:
-        detail = exchange.detail
-        assert detail
+    details = [exchange.detail for exchange in exchanges if exchange.detail]
+    tracer = Tracer(details, quote=text)
+    for index, (exchange, detail) in enumerate(zip(exchanges, details, strict=True)):
         answer, others = _passes(exchange, detail.response)
         usage, arrived = answer.usage, _with_reply_size(detail.arrived, reply)
-        summaries = [Piece("text", each.usage.output) for each in others if each.kind == "compaction"]
+        summaries = [_summary(detail, each.usage.output) for each in others if each.kind == "compaction"]
         arrived, compacted = summaries[-1:] or arrived, detail.compacted or bool(summaries)
         removed = [n for n, piece in held.items() if piece.kind != "system"] if compacted else []
         size -= sum(held.pop(number).tokens for number in removed)
@@ -146,7 +154,8 @@ def thread_of(exchanges: Sequence[Exchange]) -> Thread:
             first_to_go = "tool_result" if answer.model == requests[-1].model else "thinking"
             gone, remnant = _shed(held, size + _tokens(added) - usage.prompt, usage.cache_read, first_to_go)
             removed, added = removed + gone, remnant + added
-        held.update((next(numbers), piece) for piece in added)
+        numbered = {next(numbers): piece for piece in added}
+        held |= numbered
         if detail.sent_at is not None:
             started = detail.sent_at if started is None else started
             at = max(at, detail.sent_at - started)  # Timestamps sometimes go backwards.
@@ -156,7 +165,7 @@ def thread_of(exchanges: Sequence[Exchange]) -> Thread:
             answer.model,
             usage,
             exchange.usd,
-            tuple(added),
+            tuple(Piece(*piece[:-1]) for piece in added),  # Without its source.
             tuple(removed),
             compacted,
             _miss_reason(detail.response),
@@ -164,6 +173,8 @@ def thread_of(exchanges: Sequence[Exchange]) -> Thread:
             detail.line,
             tuple(others),
             None if requests else _expiry_before(detail),
+            held=tracer.held(index, numbered),
+            calls=tracer.calls(index, held),
         )
         requests.append(request)
     first = exchanges[0]
@@ -178,6 +189,12 @@ def thread_of(exchanges: Sequence[Exchange]) -> Thread:
         first.simulated,
         is_guess=not (first.claude_code or any(_shows_its_prompt(each) for each in exchanges)),
     )
+
+
+def _summary(detail: Detail, tokens: int) -> Piece:
+    """What the server wrote in place of the conversation."""
+    written = [each for each in blocks_in(detail.response.get("content")) if each.get("type") == "compaction"]
+    return Piece("text", tokens, source=Source({}, written[-1:]))
 
 
 def _shows_its_prompt(exchange: Exchange) -> bool:
@@ -232,7 +249,7 @@ def _scaled(pieces: Sequence[Piece], total: int) -> list[Piece]:
     visible = min(total, int(estimate * MAX_SCALE))
     ends = [end * visible // (estimate or 1) for end in accumulate(piece.tokens for piece in pieces)]
     sized = [piece._replace(tokens=b - a) for piece, (a, b) in zip(pieces, pairwise([0, *ends]), strict=True)]
-    return [piece for piece in [*sized, Piece("text", total - visible)] if piece.tokens]
+    return [piece for piece in [*sized, Piece("text", total - visible)] if piece.tokens or piece.source]
 
 
 def _shed(held: dict[int, Piece], excess: int, intact: int, first: str) -> tuple[list[int], list[Piece]]:

@@ -23,7 +23,9 @@ from ctxlab.audit.exchange import (
     Piece,
     Pieces,
     billed,
+    blocks_in,
     seconds,
+    words_of,
 )
 from ctxlab.audit.readers.lines import Lines
 
@@ -233,6 +235,14 @@ class _Reading:
     compacted: bool = False
     # A request starts once its last input is ready; the response's own timestamp comes after generation.
     ready_at: float | None = None
+    # The latest reply, and what came back to it. Each takes many lines, and the two can be interleaved.
+    reply_id: str | None = None
+    reply: Json = field(default_factory=lambda: _message("assistant"))
+    came_back: Json = field(default_factory=lambda: _message("user"))
+
+
+def _message(role: str) -> Json:
+    return {"role": role, "content": []}
 
 
 class _Threads:
@@ -252,19 +262,30 @@ class _Threads:
         if line.uuid:
             self.places[line.uuid] = place
         reading = self.readings[place]
+        said = line.message if line.message and line.message.model != "<synthetic>" else None
+        if new or (line.type == "assistant" and said and said.id != reading.reply_id and not repeated):
+            reading.reply_id = said.id if said else None
+            reading.reply, reading.came_back = _message("assistant"), _message("user")
         if new and new.detail:
             new.thread, detail = place[1], new.detail
             detail.arrived, detail.compacted = reading.history[reading.sent :], reading.compacted
-            detail.sent_at = reading.ready_at or new.at
+            detail.sent_at, detail.reply = reading.ready_at or new.at, reading.reply
             reading.sent, reading.compacted = len(reading.history), False
         if repeated:
             return
         if line.subtype == "compact_boundary":
             self.readings[place] = _Reading(compacted=True, ready_at=reading.ready_at)
         elif line.type == "attachment":
-            reading.history += self.pieces.of([_decoded(line.attachment)], line.number)
-        elif line.type in ("user", "assistant") and line.message and line.message.model != "<synthetic>":
-            reading.history += self.pieces.of(_decoded(line.message.content), line.number)
+            attachment = _decoded(line.attachment)
+            reading.came_back["content"] += blocks_in(words_of(attachment))
+            reading.history += self.pieces.of([attachment], line.number, reading.came_back)
+        elif line.type in ("user", "assistant") and said:
+            content, message = (
+                _decoded(said.content),
+                reading.came_back if line.type == "user" else reading.reply,
+            )
+            message["content"] += blocks_in(content)
+            reading.history += self.pieces.of(content, line.number, message)
             reading.ready_at = seconds(line.timestamp) if line.type == "user" else None
 
     def _thread(self, line: _Line) -> str:

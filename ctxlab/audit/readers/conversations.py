@@ -42,7 +42,8 @@ class Conversations:
                 known = max(i for i, message in enumerate(messages) if message.get("role") == "assistant")
         exchange.thread = place.previous.thread if place.previous else self._new_thread()
         for message in messages[known:]:
-            detail.arrived += self._pieces.of(message.get("content"), detail.line)
+            # A copy, since equal messages are held once and each must still stand for itself.
+            detail.arrived += self._pieces.of(message.get("content"), detail.line, dict(message))
         placed = _Placed(exchange.thread, len(messages))
         tracker.add(place, reply, placed, is_aside=request.get("max_tokens") == 0)
         self._by_id[str(detail.response.get("id"))] = request, reply

@@ -1,0 +1,258 @@
+"""One logged thread as the turns of a session, to be run under other rules."""
+
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass, replace
+from itertools import count, pairwise
+from typing import NamedTuple
+
+from ctxlab.accounting import models
+from ctxlab.accounting.cache import SECONDS
+from ctxlab.accounting.policies import CapOutput, Compact, Policy
+from ctxlab.accounting.prompt import TTL, Block
+from ctxlab.accounting.session import KEEP_EVERYTHING, Observed, Row, Session, Turn, on_model, run_session
+from ctxlab.accounting.usage import Usage, price
+from ctxlab.audit.exchange import Piece
+from ctxlab.audit.levers import MARKERS, WARM_FIRST
+from ctxlab.audit.lost import Follower, LostCall, LostValue
+from ctxlab.audit.threads import Step, Thread
+
+TESTS, MCP = "a test run", "an MCP tool"
+
+
+@dataclass(frozen=True)
+class CapEach(CapOutput):
+    """A limit for each kind of result, as Claude Code has. A replayed block's `where` is its kind."""
+
+    limits: tuple[tuple[str, int], ...] = ()
+
+    def leaves(self, result: Block) -> int:
+        return min(result.tokens, dict(self.limits).get(result.where, result.tokens))
+
+
+class Rules(NamedTuple):
+    """A change as it falls on one thread."""
+
+    policy: Policy = KEEP_EVERYTHING
+    model: str | None = None
+    ttl: TTL | None = None
+    reread: float = 0.0  # A guess: the share of the tool output taken away that is fetched again.
+    refetch: bool = False  # Or else measured: each result is fetched again when a call needs it.
+
+
+class Outcome(NamedTuple):
+    usd: float
+    peak_context: int
+    fits: bool
+    compactions: int  # Those in the log included.
+    lost: tuple[LostCall, ...]
+
+
+class Replayed:
+    """One thread as the turns of a session, with the outcomes found so far."""
+
+    def __init__(self, thread: Thread) -> None:
+        self.thread, requests = thread, thread.requests
+        self.turns = _with_observed_reads(thread, _turns(thread))
+        self.prefix = requests[0].added[0].tokens
+        self.peak = max(request.usage.prompt for request in requests)
+        self.ttls = {turn.observed.ttl for turn in self.turns if turn.observed}
+        self.largest_results: dict[str, int] = {}
+        for block in (block for turn in self.turns for block in turn.blocks if block.kind == "tool_result"):
+            self.largest_results[block.where] = max(block.tokens, self.largest_results.get(block.where, 0))
+        self.has_calls = any(request.calls for request in requests)
+        # Fees and the server's own extra passes, which no change here would touch.
+        self._other_usd = [(request.usd or 0) - _usd(request, request.usage) for request in requests]
+        self._mixed_ttl_usd = [_mixed_ttl_usd(request) for request in requests]
+        if any(self._mixed_ttl_usd):
+            self.ttls |= SECONDS.keys()
+        self._outcomes: dict[Rules, Outcome] = {}
+
+    def mended(self, mends: tuple[str, ...]) -> "Replayed":
+        """The thread as it would have been logged with these things kept the same, or its markers moved."""
+        requests = list(self.thread.requests)
+        for index, (request, ttl) in enumerate(zip(requests, ["5m", *self.thread.ttls()], strict=False)):
+            usage, cause = request.usage, request.cause
+            if cause and cause.mend and set(cause.mend) <= set(mends):
+                expired = index and request.at - requests[index - 1].at >= SECONDS[ttl]
+                if not expired:  # Its own text would follow the last marker, and so be plain input.
+                    usage = usage.reading(cause.mended_read + cause.own)
+                    own = min(cause.own, usage.cache_read - request.usage.cache_read)
+                    usage = usage.plus(Usage(input=own, cache_read=-own))
+                request = replace(request, cause=None, reason="")
+            usage = (MARKERS in mends and request.remarked) or usage
+            if request.early and WARM_FIRST not in mends:
+                unready = max(usage.cache_read - request.usage.cache_read, 0)
+                usage = usage.plus(Usage(cache_write_5m=unready, cache_read=-unready))
+            usd = request.usd and request.usd + _usd(request, usage) - _usd(request, request.usage)
+            requests[index] = replace(request, usage=usage, usd=usd)
+        thread = replace(self.thread, requests=tuple(requests))
+        return self if thread == self.thread else Replayed(thread)
+
+    def outcome(self, rules: Rules) -> Outcome:
+        if rules not in self._outcomes:
+            self._outcomes[rules] = self._outcome(rules)
+        return self._outcomes[rules]
+
+    def _outcome(self, rules: Rules) -> Outcome:
+        # What is lost is counted on the logged work alone, so that fetching again cannot hide or add to it.
+        logged_work = self.outcome(rules._replace(refetch=False)) if rules.refetch else None
+        if logged_work and not any(_can_be_fetched(call) for call in logged_work.lost):
+            return logged_work
+        rows, paid, lost = self._run(rules, logged_work.lost if logged_work else ())
+        logged = sum(request.compacted for request in self.thread.requests)
+        return Outcome(
+            sum(paid),
+            max(row.context for row in rows),
+            all(row.fits for row in rows),
+            sum("compact" in row.edit for row in rows) + logged - len(self._spared(rules.policy.compact)),
+            logged_work.lost if logged_work else lost,
+        )
+
+    def rows(self, rules: Rules) -> list[Row]:
+        """Their dollars add up to the outcome's."""
+        rows, paid, _ = self._run(rules)
+        return [row._replace(usd=usd) for row, usd in zip(rows, paid, strict=True)]
+
+    def usd_by_rules_alone(self) -> float:
+        return sum(self._paid(run_session(_turns(self.thread, events=False), ttl="logged"), Rules()))
+
+    def _run(
+        self, rules: Rules, refetch: Sequence[LostCall] = ()
+    ) -> tuple[list[Row], list[float], tuple[LostCall, ...]]:
+        """One pass of the policy gives both the bill and the losses."""
+        turns = _without_compactions(self.turns, self._spared(rules.policy.compact))
+        turns = on_model(turns, rules.model) if rules.model else turns
+        turns = _without_outlived_hits(turns, rules.ttl) if rules.ttl else turns
+        turns = _refetching(turns, refetch, rules.policy.cap) if refetch else turns
+        session, rows = Session(rules.policy, rules.ttl or "logged", rules.reread), []
+        follower = Follower(session.history)
+        follows = self.has_calls and not (refetch or session.keeps_everything)
+        for index, (turn, request) in enumerate(zip(turns, self.thread.requests, strict=True)):
+            rows.append(session.request(index + 1, turn))
+            if follows:
+                follower.follow(index, request)
+        return rows, self._paid(rows, rules), tuple(follower.lost)
+
+    def _spared(self, rule: Compact | None) -> dict[int, float]:
+        """The logged compactions that a lower trigger takes the place of, and what each one's call cost."""
+        return {
+            index: _usd(before, Usage(cache_read=before.usage.prompt, output=rule.summary_tokens))
+            for index, (before, request) in enumerate(pairwise(self.thread.requests if rule else ()), start=1)
+            if rule and request.compacted and before.usage.prompt > rule.trigger
+        }
+
+    def _paid(self, rows: Sequence[Row], rules: Rules) -> list[float]:
+        """Each row's dollars on the terms of its logged request."""
+        each = zip(rows, self.thread.requests, self._other_usd, self._mixed_ttl_usd, strict=True)
+        paid = [
+            row.usd * logged.multiplier + other + (0 if rules.ttl else mixed)
+            for row, logged, other, mixed in each
+        ]
+        for index, usd in self._spared(rules.policy.compact).items():
+            paid[index] -= usd
+        return paid
+
+
+def _usd(request: Step, usage: Usage) -> float:
+    """The price of this usage on the terms of that request."""
+    return request.multiplier and price(usage, request.model) * request.multiplier
+
+
+def _mixed_ttl_usd(request: Step) -> float:
+    """A request that wrote with both TTLs is replayed with 5 minutes. This is what it paid on top of that."""
+    usage = request.usage
+    if not usage.cache_write_5m or not usage.cache_write_1h:
+        return 0.0
+    short = usage._replace(cache_write_5m=usage.written, cache_write_1h=0)
+    return _usd(request, usage) - _usd(request, short)
+
+
+def _kind_of_result(piece: Piece) -> str:
+    return TESTS if piece.tests else MCP if piece.tool.startswith("mcp__") else piece.tool
+
+
+def _turns(thread: Thread, events: bool = True) -> list[Turn]:
+    """Without `events`, only what a rule could know: times, models, new blocks, TTLs and compactions."""
+    turns, numbers = [], count()
+    priced = (request.model for request in thread.requests if request.usd is not None)
+    model = next(priced, None) or models.models()[0].id
+    for request, ttl in zip(thread.requests, thread.ttls(), strict=True):
+        usage = request.usage
+        # A request with no price still adds to the context. Its multiplier of zero keeps it off the bill.
+        model = model if request.usd is None else request.model
+        blocks = [
+            Block(piece.kind, next(numbers), piece.tokens, None, piece.tool, _kind_of_result(piece))
+            for piece in request.added
+        ]
+        seen = Observed(usage.prompt, restart=request.compacted, ttl=ttl if usage.cached else None)
+        if request.removed and (events or any(piece.kind == "system" for piece in request.added)):
+            seen = seen._replace(removed=frozenset(request.removed))
+        if events and usage.cached:
+            seen = seen._replace(uncached=usage.input)
+        if request.opening is not usage:  # The answer read what an earlier pass of the same request wrote.
+            seen = seen._replace(read_at_least=usage.cache_read)
+        turns.append(Turn(request.at, model, blocks, usage.output, seen))
+    return turns
+
+
+def _with_observed_reads(thread: Thread, turns: Sequence[Turn]) -> list[Turn]:
+    """Carry a logged cache read over as an event only where the rules get it wrong.
+
+    A miss that the rules explain stays with the rules, so that a longer TTL or one model can prevent it.
+    """
+    corrected = []
+    for request, turn, row in zip(thread.requests, turns, run_session(turns, ttl="logged"), strict=True):
+        seen, logged = turn.observed, request.usage.cache_read
+        assert seen is not None
+        changed = request.reason in ("tools_changed", "system_changed") or (
+            request.cause and request.cause.where
+        )
+        if logged < row.cache_read or changed:
+            seen = seen._replace(read_at_most=logged)
+        if logged > row.cache_read:
+            seen = seen._replace(read_at_least=logged)
+        corrected.append(turn._replace(observed=seen))
+    return corrected
+
+
+def _without_compactions(turns: Sequence[Turn], spared: Collection[int]) -> list[Turn]:
+    """Their summaries take no room, but still show what a summary of that work would hold."""
+    kept = list(turns)
+    for index in spared:
+        turn, seen = turns[index], turns[index].observed
+        assert seen
+        blocks = [Block("hidden", block.identity, 0) for block in turn.blocks]
+        kept[index] = turn._replace(blocks=blocks, observed=Observed(seen.context, ttl=seen.ttl))
+    return kept
+
+
+def _can_be_fetched(call: LostCall) -> list[LostValue]:
+    """What is read again after a compaction is a part of its restart."""
+    return [value for value in call.values if value.by != "compact"]
+
+
+def _refetching(turns: Sequence[Turn], lost: Sequence[LostCall], cap: CapOutput | None) -> list[Turn]:
+    """Before each lost call, the agent fetches the results with its values, or what a cap cut of them."""
+    blocks = [block for turn in turns for block in turn.blocks]
+    needed: dict[int, dict[Hashable, int]] = defaultdict(dict)
+    for call in lost:
+        for value in _can_be_fetched(call):
+            if (block := blocks[value.use.block]).kind == "tool_result":
+                left = cap.leaves(block) if cap else block.tokens
+                needed[call.request][block.identity] = block.tokens - left if value.by == "cap" else left
+    return [
+        turn._replace(refetched=list(needed[i].items())) if i in needed else turn
+        for i, turn in enumerate(turns)
+    ]
+
+
+def _without_outlived_hits(turns: Sequence[Turn], ttl: TTL) -> list[Turn]:
+    """A hit that the log shows after a pause is no evidence that a shorter-lived entry would have lasted."""
+    kept = [turns[0]]
+    for before, turn in pairwise(turns):
+        logged_ttl = (before.observed and before.observed.ttl) or ttl
+        if turn.observed and SECONDS[ttl] <= turn.at - before.at < SECONDS[logged_ttl]:
+            turn = turn._replace(observed=turn.observed._replace(read_at_least=0))
+        kept.append(turn)
+    return kept

@@ -1,0 +1,146 @@
+"""What each tool call copied from its context, and which blocks held it. No text is kept unless asked for."""
+
+from collections import defaultdict
+from collections.abc import Container, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ctxlab.accounting.content import Json
+from ctxlab.audit.exchange import EXCERPT, Detail, Piece, blocks_in
+from ctxlab.audit.values import NAME, Finder, kinds_in, spelling, text_of_input
+
+_UNREAD = ("type", "id", "tool_use_id", "signature", "data", "encrypted_content", "cache_control")
+
+
+class Held(NamedTuple):
+    """A block holds a value that a later call uses. Both are known by their numbers in the thread."""
+
+    block: int
+    value: int
+    depth: float  # The share of a result that a cap must keep, half at each end, for the value to stay.
+
+
+class Use(NamedTuple):
+    """A value in a call that the thread had held before."""
+
+    value: int
+    kind: str
+    block: int  # The newest that held it.
+    depth: float  # As in `Held`.
+    in_context: bool  # If not, the agent wrote it although the log shows it gone.
+    text: str = ""
+
+
+class Call(NamedTuple):
+    tool: str
+    uses: tuple[Use, ...]
+
+
+class _Written(NamedTuple):
+    text: str
+    kind: str
+    is_argument: bool  # Whether it is the whole of one.
+
+
+class Tracer:
+    """Follows one thread. Give it each request in order."""
+
+    def __init__(self, details: Sequence[Detail], quote: bool) -> None:
+        self._details, self._quote = details, quote
+        calls = _calls(details) if has_text(details) else [[] for _ in details]
+        self._calls = [[(str(call.get("name")), _values(call)) for call in each] for each in calls]
+        self._last_use = {
+            value: index for index, each in enumerate(self._calls) for _, values in each for value in values
+        }
+        self._numbers = {value: number for number, value in enumerate(self._last_use)}
+        self._finder = Finder(self._last_use)
+        self._holders: dict[str, list[Held]] = defaultdict(list)
+        self._newest: dict[str, Held] = {}
+        self._head: list[Any] = []
+        self._fixed: set[str] = set()  # In the tools or the system prompt, which no policy touches.
+        self._guessed: set[str] = set()
+
+    def held(self, index: int, added: Mapping[int, Piece]) -> tuple[Held, ...]:
+        """What the blocks that are new in a request hold, of the values still to be used."""
+        found = []
+        for number, piece in added.items() if self._last_use else ():
+            text = text_of(piece.source.block) if piece.source else ""
+            wanted = [each for each in self._finder.found_in(text) if self._last_use[each] >= index]
+            lowered = text.lower() if wanted and piece.kind == "tool_result" else ""
+            for value in wanted:
+                self._newest[value] = held = Held(number, self._numbers[value], _depth(value, lowered))
+                self._holders[value].append(held)
+                found.append(held)
+        return tuple(sorted(found))
+
+    def calls(self, index: int, context: Container[int]) -> tuple[Call, ...]:
+        """The calls in the reply to a request. `context` has the numbers of the blocks that it was sent."""
+        if not self._calls[index]:
+            return ()
+        request = self._details[index].request or {}
+        if (head := [request.get("system"), request.get("tools")]) != self._head:
+            self._head, self._fixed = head, self._finder.found_in(text_of(head))
+        return tuple(Call(tool, tuple(self._uses(values, context))) for tool, values in self._calls[index])
+
+    def _uses(self, values: Mapping[str, _Written], context: Container[int]) -> Iterator[Use]:
+        for value, (written, kind, is_argument) in values.items():
+            if value not in self._newest:
+                # It needed no context for this, which may be an option of a tool that is not logged.
+                if is_argument and kind == NAME:
+                    self._guessed.add(value)
+            elif value not in self._fixed and value not in self._guessed:
+                holders = self._holders[value]
+                while holders and holders[-1].block not in context:
+                    holders.pop()
+                block, number, depth = holders[-1] if holders else self._newest[value]
+                yield Use(number, kind, block, depth, bool(holders), written[: EXCERPT * self._quote])
+
+
+def text_of(block: Any) -> str:
+    """All that the model can read in a block."""
+    if isinstance(block, list):
+        return "\n".join(map(text_of, block))
+    if not isinstance(block, dict):
+        return "" if block is None else str(block)
+    if "input" in block:
+        return text_of_input(block["input"])
+    is_text = block.get("type") == "text"  # A plain-text document has its words under "data".
+    return text_of([part for key, part in block.items() if key not in _UNREAD or (is_text and key == "data")])
+
+
+def has_text(details: Sequence[Detail]) -> bool:
+    """A log may have its text blanked out, and keep only its lengths."""
+    sources = (piece.source for detail in details for piece in detail.arrived if piece.source)
+    texts = (text_of(source.block) for source in sources)
+    return any(" " in text or kinds_in(text) for text in texts)
+
+
+def _calls(details: Sequence[Detail]) -> list[list[Json]]:
+    """A log that leaves out a response's content still shows it, in the next request."""
+    found = []
+    for detail, following in zip(details, [*details[1:], None], strict=True):
+        sent = (piece.source.message for piece in following.arrived if piece.source) if following else ()
+        echoed = next((message for message in sent if message.get("role") == "assistant"), None)
+        found.append(_calls_in(detail.answer) or _calls_in(echoed))
+    return found
+
+
+def _calls_in(message: Json | None) -> list[Json]:
+    blocks = blocks_in(message.get("content")) if message else []
+    return [block for block in blocks if block.get("type") == "tool_use"]
+
+
+def _values(call: Json) -> dict[str, _Written]:
+    """By their spelling."""
+    text = text_of_input(call.get("input"))
+    arguments = set(text.split("\n"))
+    return {
+        spelling(value): _Written(value, kind, value in arguments)
+        for value, kind in sorted(kinds_in(text).items())
+    }
+
+
+def _depth(value: str, text: str) -> float:
+    first = text.find(value)
+    if first < 0:  # It is written another way, or this is no tool result.
+        return 0.0
+    return round(min(2 * min(first + len(value), len(text) - text.rfind(value)) / len(text), 1), 5)

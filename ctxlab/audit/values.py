@@ -1,0 +1,149 @@
+"""What counts as a value: something that an agent must copy from its context, since it could not guess it.
+
+docs/tradeoff.md has the rule in words, and how each part of it fares on real compactions.
+"""
+
+import re
+import string
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from itertools import pairwise
+from typing import Any
+
+# A whole path is no value, since a model joins one from its parts. Nor is any dotted name, such as os.path.
+_EXTENSIONS = (
+    "c cpp cs css csv docx go h html ipynb java jpg js json jsonl jsx kt md pdf php png pptx py rb rs sh sql "
+    "swift toml ts tsx txt xlsx xml yaml yml zip"
+)
+# The first alternative that fits takes the text, so an address or a date is never cut into smaller values.
+_CANDIDATE = re.compile(
+    r"""
+      (?P<address> \w[\w.+-]{0,63} @ [\w-]+ (?:\.[\w-]+)* \.[A-Za-z]{2,}\b )
+    | (?P<file>    \w[\w-]{0,80} \.(?:EXTENSIONS) \b (?![@(]) )
+    | (?P<date>    \d{4}-\d\d-\d\d (?![\d-]) | \d\d?[/.]\d\d?[/.]\d{4}\b )
+    | (?P<version> v?\d+ (?:\.\d+){2,} )
+    | (?P<amount>  \d{1,3} (?:,\d{3})+ (?:\.\d+)? \b | \d+\.\d+\b )
+    | (?P<word>    \w+ (?:-\w+)* )
+    """.replace("EXTENSIONS", _EXTENSIONS.replace(" ", "|")),
+    re.ASCII | re.VERBOSE,
+)
+_JOINT = re.compile(r"[^_]_[^_]|[a-z][A-Z]")
+_NUMBER = re.compile(r"[\d,]+(\.\d+)?")
+_MEASURE = re.compile(r"\d{1,3}-?[a-z]+")  # Such as 30-day or 500ms.
+_WORD = re.compile(r"\w+")
+_KEPT = (string.ascii_letters + string.digits + "_.@+,/-").encode()
+_SPACES = bytes(byte if byte in _KEPT else ord(" ") for byte in range(256))
+LONGEST = 200  # Characters. A longer run is encoded data.
+
+NAME = "name in code"
+_KINDS = {"address": "e-mail address", "file": "file name", "date": "date", "version": "id"}
+
+
+def values_in(text: str) -> set[str]:
+    """The ids, amounts, dates, e-mail addresses, file names and names in code in a text, as written."""
+    return set(kinds_in(text))
+
+
+def values_in_input(tool_input: Any) -> set[str]:
+    """The values in a tool call's `input`. A key is no value, and a number is written as in JSON."""
+    return values_in(text_of_input(tool_input))
+
+
+def kinds_in(text: str) -> dict[str, str]:
+    """Each value of a text, with its kind."""
+    return dict(value for run in _runs(text) for value in _values(run))
+
+
+class Finder:
+    """Looks for some values in many texts. They are given, and returned, by their `spelling`."""
+
+    def __init__(self, values: Iterable[str]) -> None:
+        self._values = set(values)
+        self._seen: set[bytes] = set()
+        self._holding: dict[bytes, set[str]] = {}
+
+    def found_in(self, text: str) -> set[str]:
+        runs = _runs(text)
+        for run in runs - self._seen:
+            if held := self._values.intersection(_spellings(run)):
+                self._holding[run] = held
+        self._seen |= runs
+        return set().union(*map(self._holding.__getitem__, self._holding.keys() & runs))
+
+
+def spelling(value: str) -> str:
+    """The same for every way to write a value, such as 1,299.50 and 1299.5."""
+    if value.isalnum() or not _NUMBER.fullmatch(value):
+        return value.lower()
+    number = value.replace(",", "")
+    return number.rstrip("0").removesuffix(".") if "." in number else number
+
+
+def text_of_input(tool_input: Any) -> str:
+    return "\n".join(_leaves(tool_input))
+
+
+def _leaves(value: Any) -> Iterator[str]:
+    waiting = [value]
+    while waiting:
+        item = waiting.pop()
+        if isinstance(item, dict | list):
+            waiting += reversed(item.values() if isinstance(item, dict) else item)
+        elif item is not None:
+            yield str(item)
+
+
+def _runs(text: str) -> set[bytes]:
+    """The stretches that could hold a value. Most recur, so the pattern sees only a small part of a log."""
+    # A result that is JSON has its line breaks escaped, and their letter would stick to the next word.
+    unescaped = text.encode(errors="replace").replace(b"\\n", b" ").replace(b"\\t", b" ")
+    return set(unescaped.translate(_SPACES).split())
+
+
+def _candidates(run: bytes) -> Iterator[re.Match[str]]:
+    if len(run) <= LONGEST:
+        return _CANDIDATE.finditer(run.decode())
+    parts = (part for part in re.split(rb"[,/]", run) if len(part) <= LONGEST)
+    return (found for part in parts for found in _CANDIDATE.finditer(part.decode()))
+
+
+@lru_cache(maxsize=2**16)
+def _values(run: bytes) -> tuple[tuple[str, str], ...]:
+    found: list[tuple[str, str | None]] = []
+    for match in _candidates(run):
+        value = match[0]
+        if match.lastgroup == "word":
+            found += [(word, _kind_of_word(word)) for word in _whole_or_parts(value)]
+        elif match.lastgroup == "amount":
+            found.append((value, "amount" if sum(map(str.isdigit, value)) >= 3 else None))
+        else:
+            found.append((value, _KINDS[str(match.lastgroup)]))
+    return tuple((value, kind) for value, kind in found if kind)
+
+
+def _whole_or_parts(word: str) -> list[str]:
+    """A hyphen is a part of an id such as ORD-48213. Between plain words it is only punctuation."""
+    return [word] if sum(map(str.isdigit, word)) >= 2 else word.split("-")
+
+
+def _kind_of_word(word: str) -> str | None:
+    digits = sum(map(str.isdigit, word))
+    if word.isdigit():  # A model makes up round numbers, for limits and timeouts.
+        return "id" if len(word) >= 4 and not word.endswith("00") else None
+    if _MEASURE.fullmatch(word):
+        return None
+    if digits >= 2 and len(word) >= 4:
+        return "id"
+    return NAME if len(word) >= 6 and (digits or _JOINT.search(word)) else None
+
+
+@lru_cache(maxsize=2**17)
+def _spellings(run: bytes) -> tuple[str, ...]:
+    """All that can be copied out of a run: its values, and their parts."""
+    found = set()
+    for match in _candidates(run):
+        found.add(spelling(whole := match[0]))
+        if not whole.isalnum():
+            found.update(_WORD.findall(whole := whole.lower()), map(spelling, whole.split(",")))
+            found.update(map("-".join, pairwise(whole.split("-"))))
+    return tuple(found)
