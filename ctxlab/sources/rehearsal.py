@@ -165,12 +165,20 @@ class _Fork:
         # The replies by their own words, and all of them, in heaps of (uses, position).
         self._groups: dict[frozenset[str], list[tuple[int, int]]] = defaultdict(list)
         self._all = [(0, position) for position in range(len(replies))]
-        self._holding: dict[str | int, dict[frozenset[str], None]] = defaultdict(dict)
+        self._by_messages: dict[int, list[frozenset[str]]] = defaultdict(list)
         for position, (every, said) in enumerate(zip(words, messages, strict=True)):
             own = every - self._common
+            if own not in self._groups:
+                self._by_messages[said].append(own)
             self._groups[own].append((0, position))
-            for key in (said, *own):
-                self._holding[key][own] = None
+
+    @cached_property
+    def _by_word(self) -> dict[str, list[frozenset[str]]]:
+        index = defaultdict(list)
+        for own in self._groups:
+            for word in own:
+                index[word].append(own)
+        return index
 
     def choose(self, request: Mapping[str, Any]) -> Scripted:
         every, said = _words(request)
@@ -182,10 +190,9 @@ class _Fork:
         return reply
 
     def _most_alike(self, words: frozenset[str], said: int) -> list[frozenset[str]]:
-        holders = [self._holding[key] for key in (said, *sorted(words)) if key in self._holding]
-        holders.sort(key=len)
+        rarest_first = sorted((self._by_word.get(word, []) for word in sorted(words)), key=len)
         candidates: set[frozenset[str]] = set()
-        for own in chain.from_iterable(holders):
+        for own in chain(self._by_messages.get(said, []), *rarest_first):
             candidates.add(own)
             if len(candidates) == MOST_COMPARED:
                 break
