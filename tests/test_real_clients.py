@@ -2,17 +2,13 @@
 
 import os
 import shutil
-import subprocess
-import sys
-from pathlib import Path
-from zlib import crc32
 
 import pytest
+from installs import CLIENTS, installed, python_environment, run
 
 from ctxlab.testing import Meter
 
 pytestmark = pytest.mark.system
-CLIENTS = Path(__file__).parent / "clients"
 TYPESCRIPT_SDK = "@anthropic-ai/sdk@1.25.0"
 SYSTEM = "Report the weather plainly, and never guess. " * 100
 REPLIES = [[{"type": "tool_use", "name": "weather", "input": {"city": "Oslo"}}], "It is snowing."]
@@ -23,28 +19,8 @@ NO_TELEMETRY = {
 }
 
 
-def run(*command, **options):
-    result = subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
-    assert result.returncode == 0, result.stdout[-3_000:] + result.stderr[-3_000:]
-    return result.stdout
-
-
-def installed(config, pins, install):
-    """A folder in pytest's cache, filled once for each set of pins."""
-    folder = config.cache.mkdir(f"clients-{crc32(f'{sys.version} {pins}'.encode()):08x}")
-    if not (folder / "done").exists():
-        install(folder)
-        (folder / "done").touch()
-    return folder
-
-
 def python_command(config, client):
-    def install(folder):
-        run(sys.executable, "-m", "venv", "--without-pip", folder)
-        pip = [sys.executable, "-m", "pip", "--python", folder / "bin" / "python"]
-        run(*pip, "install", "--no-compile", "--no-deps", "-r", CLIENTS / "requirements.txt")
-
-    folder = installed(config, (CLIENTS / "requirements.txt").read_text(), install)
+    folder = python_environment(config, "requirements.txt")
     return [folder / "bin" / "python", CLIENTS / "python_clients.py", client]
 
 
