@@ -6,6 +6,7 @@ Explain the cache   why_miss, best_markers
 Price a policy      described, run_session, Policy, CapOutput, ClearThinking, ClearToolResults,
                     Compact, Truncate, Memory
 Run an experiment   evaluate, or Trial, plan and sweep
+Test your agent     probe
 Read the result     compare, plot, accuracy, paired
 
 `help(ctxlab.connect)` is the place to start.

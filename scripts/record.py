@@ -6,6 +6,7 @@ from collections.abc import Callable
 import anthropic
 
 import ctxlab
+from ctxlab.course import support_desk
 from ctxlab.experiments import delegation, recall, rot, tool_choice, triggers, verifiers
 from ctxlab.experiments.sweep import sweep
 from ctxlab.paths import SHIPPED_RECORDINGS
@@ -20,6 +21,9 @@ def remedy(client: anthropic.Anthropic) -> None:
 
 
 EXPERIMENTS: dict[str, Callable[[anthropic.Anthropic], object]] = {
+    "support": lambda client: ctxlab.probe(
+        client, support_desk.support_log(), support_desk.POLICIES, model=MODEL
+    ),
     "rot": lambda client: sweep(client, rot.ladder(MODEL)),
     "remedy": remedy,
     "tools": lambda client: sweep(

@@ -186,8 +186,11 @@ def _run(client: anthropic.Anthropic, trial: Trial) -> dict[str, Any]:
 
 
 def _failed(trial: Trial, source: str, reason: str) -> dict[str, Any]:
+    return {**trial.labels, **failed_row(trial.request["model"], source, reason)}
+
+
+def failed_row(model: str, source: str, reason: str) -> dict[str, Any]:
     return {
-        **trial.labels,
         "outcome": "error",
         "reply": "",
         "tokens": math.nan,
@@ -195,6 +198,6 @@ def _failed(trial: Trial, source: str, reason: str) -> dict[str, Any]:
         "usd": 0.0,
         "error": reason,
         "source": source,
-        "model": trial.request["model"],
+        "model": model,
         "message": None,
     }
