@@ -7,6 +7,8 @@ from typing import Any
 
 from ctxlab.accounting.content import Json, Walk, content_of, plain
 from ctxlab.accounting.history import Edit, edited
+from ctxlab.accounting.measure import content_tokens, measured
+from ctxlab.accounting.parts import content_parts, parse
 from ctxlab.accounting.policies import MIN_COMPACTION_TRIGGER, Compact, Policy
 from ctxlab.accounting.prompt import Block
 
@@ -31,6 +33,12 @@ def rough_tokens(block: Json) -> int:
         return sum(map(rough_tokens, content_of(block)))
     text = block["text"] if block["type"] == "text" else json.dumps(block, ensure_ascii=False)
     return round(len(text) / CHARACTERS_PER_TOKEN)
+
+
+def counted_tokens(model: str) -> Size:
+    """A size that counts with the model's tokenizer. Slower than `rough_tokens`, and close to the bill."""
+    request = parse({"model": model, "messages": [{"role": "user", "content": "."}]}, ATTACHMENT_TOKENS)
+    return lambda block: measured(content_parts([block], "content")[0], request, content_tokens)[0]
 
 
 def turns_of(messages: Sequence[Json], size: Size = rough_tokens) -> list[list[Block]]:

@@ -18,11 +18,10 @@ from ctxlab.audit.replay import rows_under
 from ctxlab.audit.threads import Thread
 from ctxlab.audit.transcripts import transcript_of
 from ctxlab.experiments.case_files import Cases, read_cases
-from ctxlab.experiments.evaluate import Score
+from ctxlab.experiments.judge import scorer
 from ctxlab.experiments.plan import Plan
 from ctxlab.experiments.questioning import Questioning, holds
 from ctxlab.experiments.rebuild import Transcript, Wording
-from ctxlab.experiments.scoring import score_value, text_of
 
 USUAL_TURNS = (10, 30, 50)
 _WRITING_TOKENS = {True: 16_000, False: 2_000}  # By whether it is Claude. A small model can go on for ever.
@@ -32,13 +31,13 @@ _WRITING_TOKENS = {True: 16_000, False: 2_000}  # By whether it is Claude. A sma
 def probe(
     client: anthropic.Anthropic, logs: Logs, policies: Mapping[str, Policy], *, model: str,
     questions: Cases | None = ..., turns: Iterable[int] | None = ..., per_turn: int = ...,
-    judge: Score | None = ..., plan_only: Literal[False] = ...,
+    judge: str | None = ..., plan_only: Literal[False] = ...,
 ) -> pd.DataFrame: ...  # fmt: skip
 @overload
 def probe(
     client: anthropic.Anthropic, logs: Logs, policies: Mapping[str, Policy], *, model: str,
     questions: Cases | None = ..., turns: Iterable[int] | None = ..., per_turn: int = ...,
-    judge: Score | None = ..., plan_only: Literal[True],
+    judge: str | None = ..., plan_only: Literal[True],
 ) -> Plan: ...  # fmt: skip
 def probe(
     client: anthropic.Anthropic,
@@ -49,7 +48,7 @@ def probe(
     questions: Cases | None = None,
     turns: Iterable[int] | None = None,
     per_turn: int = 10,
-    judge: Score | None = None,
+    judge: str | None = None,
     plan_only: bool = False,
 ) -> pd.DataFrame | Plan:
     """Rebuild logged conversations under each policy, and measure what a model can still answer about them.
@@ -66,7 +65,7 @@ def probe(
     turns: where to ask. Turn 30 is after the 30th reply and what came back to it. By default, 10, 30 and 50
         for questions made from the log; your own are asked at each of these unless they name a turn.
     per_turn: the most questions to make for one conversation at one turn.
-    judge: for answers in free text, as from `ctxlab.judge(model)`.
+    judge: the model that grades answers in free text. Without one, such answers are refused.
     plan_only: send nothing, and return what a live run would cost. A live run prints that first.
 
     There is a row for each question and policy, with a sweep's columns and `policy`, `conversation`, `turn`,
@@ -98,9 +97,7 @@ def probe(
     names = {question["conversation"] for question in asked}
     used = [each for each in transcripts if each.name in names]
     wording = Wording(writing_tokens=_WRITING_TOKENS[is_claude])
-    run = Questioning(
-        used, asked, policies, model, lambda c, r: score_value(text_of(r), c["answer"]), wording
-    )
+    run = Questioning(used, asked, policies, model, scorer(asked, judge), wording)
     return run.plan(client) if plan_only else _with_dollars(run.run(client).probes, threads, policies)
 
 
@@ -163,4 +160,4 @@ def _with_dollars(
             [so_far[c, p][turn - 1] if c in priced else None for c, p, turn in places], dtype=float
         ),
         session_model=[threads[name].requests[-1].model for name in rows["conversation"]],
-    ).sort_values("case", kind="stable", ignore_index=True)
+    )

@@ -27,8 +27,8 @@ class DryRun:
         rows = [self._stand_in(trial) if i in missing else next(replayed) for i, trial in enumerate(trials)]
         return pd.DataFrame(rows)
 
-    def plan(self, batch: bool) -> Plan:
-        return plan(self._client, self._trials, batch=batch)
+    def plan(self) -> Plan:
+        return plan(self._client, self._trials)
 
     def _stand_in(self, trial: Trial) -> Json:
         """Each is different, or what follows two of them would be planned as one request."""

@@ -23,12 +23,27 @@ from ctxlab.experiments.scoring import Value, mentions
 from ctxlab.experiments.sweep import failed_row, send
 from ctxlab.sources.live import Live
 
+type Send = Callable[[list[Trial]], pd.DataFrame]
+
 WRITING_COLUMNS = "policy conversation turn wrote outcome reply tokens output usd error source model"
+_OURS = ("policy", "in_context", "summary", "failure")
+_NOT_SAID = ("type", "role", "id", "tool_use_id", "source")  # Keys of a message or a block.
+_FEWEST_FOR_A_CHECK = 10  # Questions at one turn.
 
 
 class Answers(NamedTuple):
     probes: pd.DataFrame  # One row a question and policy.
     writings: pd.DataFrame  # One row for each call that wrote a summary or notes.
+
+
+class _Asking(NamedTuple):
+    """One question, under one policy."""
+
+    case: int
+    policy: str
+    question: Json
+    rebuild: Rebuild
+    context: Context
 
 
 @dataclass(frozen=True)
@@ -42,113 +57,110 @@ class Questioning:
     score: Score
     wording: Wording
 
-    def plan(self, client: anthropic.Anthropic, batch: bool = False) -> Plan:
+    def plan(self, client: anthropic.Anthropic) -> Plan:
         """Of every summary, note, question and verdict. What is not written yet has a stand-in."""
-        longest = max(
-            (policy.compact.summary_tokens for policy in self.policies.values() if policy.compact),
-            default=1_000,
-        )
-        dry_run = DryRun(client, longest)
-        self._ask(dry_run, dry_run, "live")
-        return dry_run.plan(batch)
+        sizes = [policy.compact.summary_tokens for policy in self.policies.values() if policy.compact]
+        dry_run = DryRun(client, max(sizes, default=1_000))
+        self._answers(self._rebuilt(dry_run)[0], dry_run, "planned")
+        return dry_run.plan()
 
-    def run(self, client: anthropic.Anthropic, batch: bool = False) -> Answers:
-        source = source_of(client)
-        if isinstance(source, Live) and (planned := self.plan(client, batch)).requests:
+    def run(self, client: anthropic.Anthropic) -> Answers:
+        source, sender = source_of(client), partial(send, client, planned=True)
+        if isinstance(source, Live) and (planned := self.plan(client)).requests:
             print(planned, flush=True)
-        direct = partial(send, client, planned=True)
-        answers = self._ask(direct, partial(direct, batch=batch), source.name)
-        rows = self._with_causes(answers.probes)
-        print(report(rows, ["policy", "turn"]))
-        return answers._replace(probes=rows)
+        askings, writings = self._rebuilt(sender)
+        rows = _labels(askings).join(self._answers(askings, sender, source.name))
+        causes = rows["in_context"].map({0.0: "gone", 1.0: "missed"}).fillna("not in the log")
+        rows["failure"] = causes.where(rows["outcome"].isin(("wrong", "abstained")), "")
+        rows = rows.sort_values("case", kind="stable", ignore_index=True)
+        by_turn = (
+            min(Counter(question["turn"] for question in self.questions).values()) >= _FEWEST_FOR_A_CHECK
+        )
+        print(report(rows, ["policy", "turn"] if by_turn else ["policy"]))
+        return Answers(rows, writings)
 
-    def _ask(
-        self,
-        write: Callable[[list[Trial]], pd.DataFrame],
-        ask: Callable[[list[Trial]], pd.DataFrame],
-        source: str,
-    ) -> Answers:
-        asked = Counter((question["conversation"], question["turn"]) for question in self.questions)
-        rebuilds = {
-            (transcript.name, name): Rebuild(transcript, policy, self.model, self.wording)
+    def what_is_left(self, client: anthropic.Anthropic) -> Answers:
+        """Whether each answer is still `in_context`. The model writes the summaries, and is asked nothing."""
+        askings, writings = self._rebuilt(partial(send, client))
+        return Answers(_labels(askings).assign(source=source_of(client).name, model=self.model), writings)
+
+    def _rebuilt(self, send: Send) -> tuple[list[_Asking], pd.DataFrame]:
+        """One history after another, each as it grows, so that a local server can reuse its last prompt."""
+        asked: dict[str | int, list[tuple[int, Json]]] = {each.name: [] for each in self.transcripts}
+        for case, question in sorted(enumerate(self.questions), key=lambda pair: pair[1]["turn"]):
+            asked[question["conversation"]].append((case, question))
+        rebuilds = [
+            (name, Rebuild(transcript, policy, self.model, self.wording))
             for transcript in self.transcripts
             for name, policy in self.policies.items()
-        }
-        turns = {each.name: {turn for name, turn in asked if name == each.name} for each in self.transcripts}
-        rebuilt = in_rounds([each.contexts(turns[name]) for (name, _), each in rebuilds.items()], write)
-        contexts = dict(zip(rebuilds, rebuilt, strict=True))
-
-        def one(number: int, name: str) -> Steps[Json]:
-            question = self.questions[number]
-            conversation, turn = question["conversation"], question["turn"]
-            context, rebuild = contexts[conversation, name][turn], rebuilds[conversation, name]
-            labels = {"case": number, "policy": name} | _fields(question) | {"context": context}
-            if context.failure:
-                return labels | failed_row(self.model, source, context.failure)
-            request = self._request(rebuild, context, question, is_shared=asked[conversation, turn] > 1)
-            return labels | (yield from _run(question, name, lambda _: request, self.score, 0))
-
-        # One history after another, each as it grows, so that a local server can reuse its last prompt.
-        places = {key: place for place, key in enumerate(rebuilds)}
-        order = sorted(
-            (places[question["conversation"], name], question["turn"], number, name)
-            for number, question in enumerate(self.questions)
-            for name in self.policies
-        )
-        rows = pd.DataFrame(in_rounds([one(number, name) for *_, number, name in order], ask))
+        ]
+        runs = (each.contexts({q["turn"] for _, q in asked[each.transcript.name]}) for _, each in rebuilds)
+        askings = [
+            _Asking(case, name, question, rebuild, contexts[question["turn"]])
+            for (name, rebuild), contexts in zip(rebuilds, in_rounds(runs, send), strict=True)
+            for case, question in asked[rebuild.transcript.name]
+        ]
         writings = [
-            row | {"conversation": conversation, "policy": name}
-            for (conversation, name), rebuild in rebuilds.items()
+            row | {"conversation": rebuild.transcript.name, "policy": name}
+            for name, rebuild in rebuilds
             for row in rebuild.writings
         ]
-        return Answers(rows, pd.DataFrame(writings, columns=WRITING_COLUMNS.split()))
+        return askings, pd.DataFrame(writings, columns=WRITING_COLUMNS.split())
 
-    def _request(self, rebuild: Rebuild, context: Context, question: Json, is_shared: bool) -> Json:
-        messages = context.messages
+    def _answers(self, askings: list[_Asking], send: Send, source: str) -> pd.DataFrame:
+        sharing = Counter(id(each.context) for each in askings)
+
+        def answer(asking: _Asking) -> Steps[Json]:
+            if asking.context.failure:
+                return failed_row(self.model, source, asking.context.failure)
+            request = self._request(asking, is_shared=sharing[id(asking.context)] > 1)
+            return (yield from _run(asking.question, asking.policy, lambda _: request, self.score, 0))
+
+        return pd.DataFrame(in_rounds(map(answer, askings), send))
+
+    def _request(self, asking: _Asking, is_shared: bool) -> Json:
+        messages, notes = asking.context.messages, asking.context.notes
         if is_shared and models.model(self.model).is_claude:
             *others, last = content_of(messages[-1])
             cached = [*others, last | {"cache_control": {"type": "ephemeral"}}]
             messages = [*messages[:-1], messages[-1] | {"content": cached}]
-        notes = context.notes and f"Your notes, read from memory:\n{context.notes}\n\n"
-        words = notes + self.wording.question.format(question["question"])
-        return rebuild.request(messages, self.wording.answer_tokens, words)
+        words = self.wording.question.format(asking.question["question"])
+        words = f"Your notes, read from memory:\n{notes}\n\n{words}" if notes else words
+        return asking.rebuild.request(messages, self.wording.answer_tokens, words)
 
-    def _with_causes(self, rows: pd.DataFrame) -> pd.DataFrame:
-        """Add whether each answer was among what the model saw, and so why it failed."""
-        transcripts, present = {each.name: each for each in self.transcripts}, []
-        for row in rows[["case", "context", "outcome"]].itertuples():
-            question, context = self.questions[row.case], row.context
-            transcript, answer = transcripts[question["conversation"]], question["answer"]
-            if row.outcome == "error" or answer is None:
-                present.append(math.nan)
-            elif holds([transcript.system, context.notes, context.messages], answer):
-                present.append(1.0)
-            else:  # An answer in the user's own words was never there to be lost.
-                present.append(0.0 if holds(transcript.turns[: question["turn"] + 1], answer) else math.nan)
-        rows = rows.assign(in_context=present, summary=[context.summary for context in rows["context"]])
-        causes = rows["in_context"].map({0.0: "gone", 1.0: "missed"}).fillna("not in the log")
-        return rows.assign(failure=causes.where(rows["outcome"].isin(("wrong", "abstained")), "")).drop(
-            columns="context"
-        )
+
+def _labels(askings: list[_Asking]) -> pd.DataFrame:
+    return pd.DataFrame(
+        {"case": each.case, "policy": each.policy}
+        | {f"case_{name}" if name in _OURS else name: value for name, value in _fields(each.question).items()}
+        | {"in_context": _in_context(each), "summary": each.context.summary}
+        for each in askings
+    )
+
+
+def _in_context(asking: _Asking) -> float:
+    """NaN for an answer that was never there to be lost, such as one in the user's own words."""
+    answer, context, transcript = asking.question["answer"], asking.context, asking.rebuild.transcript
+    if context.failure or answer is None:
+        return math.nan
+    if holds([transcript.system, context.notes, context.messages], answer):
+        return 1.0
+    return 0.0 if holds(transcript.turns[: asking.question["turn"] + 1], answer) else math.nan
 
 
 def holds(content: Any, value: Value) -> bool:
     """Whether `value` stands whole in any text of these messages."""
-    start = (
-        str(value).casefold()[:1]
-        if not isinstance(value, str) or value[:1].isdigit()
-        else value.casefold().split()[0]
+    # `mentions` is too slow for a whole history. A number may be written in several ways, but a word may not.
+    words = [word for word in str(value).casefold().split() if word[0].isalpha()]
+    return any(
+        all(w in text.casefold() for w in words[:1]) and mentions(text, value) for text in _texts(content)
     )
-    return any(start in text.casefold() and mentions(text, value) for text in _texts(content))
 
 
 def _texts(content: Any) -> Iterator[str]:
     if isinstance(content, dict):
-        content = [
-            value
-            for key, value in content.items()
-            if key not in ("type", "role", "id", "tool_use_id", "source")
-        ]
+        is_block = "type" in content or "role" in content
+        content = [value for key, value in content.items() if not (is_block and key in _NOT_SAID)]
     if isinstance(content, list | tuple):
         for part in content:
             yield from _texts(part)

@@ -135,17 +135,16 @@ class Rebuild:
         # A small model that is offered tools calls them instead of answering.
         if self.transcript.tools and models.model(self.model).is_claude:
             request |= {"tools": list(self.transcript.tools), "tool_choice": {"type": "none"}}
-        request["messages"] = messages + (self._closed(messages) + [{"role": "user", "content": say}]) * bool(
-            say
-        )
+        request["messages"] = [*messages, *self._saying(say, messages[-1])] if say else messages
         if any(block["type"] == "compaction" for block in content_of(messages[0])):
             # Claude refuses its own summary unless the request also carries the edit that wrote it.
             request |= Policy(compact=self.policy.compact).carrying_summary().parameters()
         return request
 
-    def _closed(self, messages: list[Json]) -> list[Json]:
-        is_open = self.wording.closing and messages[-1]["role"] == "user"
-        return [{"role": "assistant", "content": self.wording.closing}] if is_open else []
+    def _saying(self, words: str, after: Json) -> list[Json]:
+        closing = [{"role": "assistant", "content": self.wording.closing}]
+        is_open = self.wording.closing and after["role"] == "user"
+        return [*(closing if is_open else []), {"role": "user", "content": words}]
 
     def _write(self, request: Json, what: str, turn: int) -> Steps[Json]:
         row = yield Trial(request, lambda _: True, {"turn": turn, "wrote": what})

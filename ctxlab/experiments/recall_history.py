@@ -1,12 +1,10 @@
 """A seeded agent history with ten planted facts, two of each kind. A program writes it, not a model."""
 
 import random
-from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 from ctxlab.accounting.content import Json
 from ctxlab.agent.loop import text_tool
-from ctxlab.experiments.scoring import Outcome, score_value, text_of
 
 STRETCH = 8  # Facts are planted in the first stretch of turns; two values are replaced in every stretch.
 SYSTEM = "You are a coding agent. You are moving a shop's services to a new cluster."
@@ -20,23 +18,18 @@ _WORDS = """amber birch cedar cobalt comet coral delta ember falcon garnet harbo
 lotus maple meadow nectar onyx otter pebble quartz raven saffron tundra velvet walnut willow zephyr"""
 
 
-@dataclass(frozen=True)
-class Fact:
+class Fact(NamedTuple):
     kind: str
     question: str
     answer: str
     stale: tuple[str, ...] = ()  # Earlier values, now wrong.
 
 
-@dataclass(frozen=True)
-class Story:
+class Story(NamedTuple):
     """`messages` is the task, then a reply and its tool result for each turn. `facts` hold at its end."""
 
     messages: list[Json]
     facts: list[Fact]
-
-    def score(self, fact: Fact, reply: Any) -> Outcome:
-        return score_value(text_of(reply), fact.answer, fact.stale, others=[f.answer for f in self.facts])
 
 
 def story(seed: int, turns: int, scale: int = 1) -> Story:
