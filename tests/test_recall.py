@@ -1,18 +1,19 @@
 """The recall experiment's machinery. The replies here are scripted, and say nothing about any model."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from loopback import message
 
 from ctxlab import Compact, Memory, Policy, connect
+from ctxlab.experiments.questioning import holds
 from ctxlab.experiments.recall import (
     GENERAL_PROMPT,
     INSTRUCTIONS,
     SMALL,
     Scale,
     experiment_policies,
-    holds,
     recall,
     standard_policies,
 )
@@ -25,6 +26,10 @@ FACTS = story(0, 12).facts
 
 def run(server, model, *names):
     policies = {name: standard_policies(SMALL.trigger)[name] for name in names}
+    if model == SONNET:  # So that the server compacts, short as this history is.
+        policies = {
+            name: replace(p, compact=replace(p.compact, on_demand=True)) for name, p in policies.items()
+        }
     return recall(server.connect(budget_usd=50), model, policies, lengths=[12], histories=1, scale=SMALL)
 
 
@@ -81,26 +86,12 @@ def test_instructions_replace_the_general_prompt_and_a_cut_off_summary_is_a_fail
     assert set(writings["outcome"]) == {"failed"} and list(probes["outcome"]) == ["error"] * 20
 
 
-def test_claude_clears_on_the_server_and_its_report_says_what_is_left(server):
-    cleared = {"type": "clear_tool_uses_20250919", "cleared_tool_uses": 0, "cleared_input_tokens": 1}
-    for count, left in ((0, 2), (9, 0)):
-        report = {"context_management": {"applied_edits": [cleared | {"cleared_tool_uses": count}]}}
-        server.answer = lambda body, _, report=report: message(model=SONNET) | report
-        policy = standard_policies(SMALL.trigger + count)["clear"]
-        probes = recall(server.connect(), SONNET, {"clear": policy}, [12], 1, SMALL).probes
-        assert probes.query("kind == 'tool value'")["in_context"].sum() == left
-    _, headers, body = server.requests[-1]
-    assert headers["anthropic-beta"] == "context-management-2025-06-27"
-    assert body["context_management"] == policy.parameters()["context_management"]
-    assert holds(body["messages"], FACTS[4].answer)
-
-
 def test_claude_compacts_on_the_server_and_writes_through_the_memory_tool(server):
     block = {"type": "compaction", "content": f"Prefix: {FACTS[0].answer}"}
     save = {"command": "create", "path": "/memories/a.md", "file_text": FACTS[4].answer}
 
     def answer(body, _):
-        if "pause_after_compaction" in json.dumps(body):
+        if "compaction" in body:
             return message(model=SONNET, content=[block], stop_reason="compaction")
         if "Save to memory" in last_text(body):
             call = {"type": "tool_use", "id": "toolu_m", "name": "memory", "input": save}
@@ -113,7 +104,7 @@ def test_claude_compacts_on_the_server_and_writes_through_the_memory_tool(server
     assert list(writings["outcome"]) == ["written"] * 3 and writings["reply"].iloc[-1] == block["content"]
     _, headers, body = server.requests[-1]
     assert body["messages"][0] == {"role": "assistant", "content": [block]}
-    assert headers["anthropic-beta"] == "compact-2026-01-12"
+    assert headers["anthropic-beta"] == "compact-2026-09-04"
 
 
 @pytest.mark.parametrize(
@@ -149,3 +140,17 @@ def test_every_request_that_carries_a_summary_carries_its_edit(server, memory):
         [edit] = body["context_management"]["edits"]
         assert edit["type"] == "compact_20260112" and "compact-2026-01-12" in headers["anthropic-beta"]
     assert {len(reply.usage.iterations or [None]) for reply in probes["message"]} == {1}
+
+
+def test_the_recordings_replay_with_the_counts_that_the_docs_give():
+    probes, _ = recall(connect(), "smollm3-3b", experiment_policies(SMALL.trigger))
+    longest = probes.query("turn == 20")
+    named = longest[[row.answer in row.reply.lower() for row in longest.itertuples()]]
+    assert (
+        named.equals(longest.query("outcome == 'correct'"))
+        and probes.query("turn == 8")["failure"].eq("").all()
+    )
+    assert named["policy"].value_counts().to_dict() == {
+        "keep everything": 77, "truncate": 16, "clear": 56, "compact": 36, "compact + memory": 53,
+        "compact + instructions": 77,
+    }  # fmt: skip

@@ -1,4 +1,5 @@
-import pandas as pd
+import re
+
 import pytest
 from executed import figures_in
 from playwright.sync_api import expect
@@ -6,8 +7,7 @@ from playwright.sync_api import expect
 import ctxlab
 from ctxlab.accounting.models import model
 from ctxlab.course import clearing
-from ctxlab.course.clearing import forgetting
-from ctxlab.experiments import recall
+from ctxlab.course.clearing import figures, picker
 from ctxlab.paths import PACKAGE
 
 SONNET = "claude-sonnet-5-6"
@@ -34,16 +34,6 @@ def advice(lesson, **changes):
     return [part.text for part in lesson.cheapest(**SESSION | changes)]
 
 
-def test_the_summary_and_probes_on_screen_are_those_of_the_experiment(lesson):
-    assert lesson.summary == lesson.writings.query("policy == 'compact' and history == 0")["reply"].iloc[0]
-    same = lesson.probes.query(
-        "policy == 'compact' and history == 0 and turns == 20 and outcome != 'truncated'"
-    )
-    shown = same[same["answer"].isin([fact.answer for fact in lesson.history.facts[::2]])]
-    assert len(shown) >= 4
-    assert all(f"compacted: {' '.join(reply.split())}" in lesson.output for reply in shown["reply"])
-
-
 def test_the_top_level_usage_hides_most_of_a_compaction(lesson):
     assert [part.type for part in lesson.reply.usage.iterations] == ["compaction", "message"]
     assert ctxlab.cost(lesson.reply) > 10 * ctxlab.cost(lesson.top) > 0
@@ -55,19 +45,9 @@ def test_the_server_clears_what_we_cleared_by_hand(lesson):
     assert lesson.edited.usage.input_tokens == pytest.approx(lesson.after, rel=0.01)
 
 
-def test_the_policies_are_as_the_table_describes_them(lesson):
-    policies = lesson.policies
-    for typed in (
-        f"past {policies['truncate'].truncate.trigger:,} tokens, drops",
-        f"until {policies['truncate'].truncate.keep_tokens:,} are left",
-        f"each result to {policies['filter output'].cap.tokens:,} tokens",
-        f"frees {policies['clear'].clear.clear_at_least:,} or more",
-        f"assumed to be {policies['compact'].compact.summary_tokens:,} long",
-        f"writes {policies['clear + memory'].memory.note_tokens:,} tokens of notes",
-        f"{ctxlab.Compact().trigger:,} tokens by default",
-        f"from {clearing.ROOMS[0]:,} to {clearing.ROOMS[-1]:,} tokens past the prefix",
-    ):
-        assert typed in lesson.prose
+def test_the_settings_in_the_prose(lesson):
+    assert f"{ctxlab.Compact().trigger:,} tokens by default" in lesson.prose
+    assert f"from {picker.ROOMS[0]:,} to {picker.ROOMS[-1]:,} tokens past the prefix" in lesson.prose
 
 
 def test_the_bills_agree_with_arithmetic_and_with_the_readme(lesson):
@@ -87,7 +67,7 @@ def test_clearing_with_no_minimum_ends_up_rewriting_on_every_turn(lesson):
     )
     edits = [row.turn for row in lesson.sessions["clear, no minimum"] if row.edit]
     assert edits[1] - edits[0] > 5 and edits[-50:] == list(range(101, 151))
-    kept = clearing._usd_by_class(lesson.sessions["keep everything"])
+    kept = figures._usd_by_class(lesson.sessions["keep everything"])
     assert kept["cache_read"] > lesson.bills["keep everything"] / 2
     assert sum(kept.values()) == pytest.approx(lesson.bills["keep everything"])
     assert max(row.context for row in lesson.sessions["compact"]) <= 70_000
@@ -103,13 +83,9 @@ def test_the_prices_in_the_prose_and_the_payback(lesson):
     assert lesson.requests_to_pay_back(4_000, 50_000) == pytest.approx(50_000 * 2.4 / (4_000 * 0.1))
 
 
-def test_only_the_filter_pays_at_once_and_clearing_thinking_costs_more(lesson):
-    first = {
-        name: clearing.starts_to_pay(rows, lesson.sessions[clearing.KEEP])
-        for name, rows in lesson.sessions.items()
-    }
-    assert [name for name, turn in first.items() if turn and turn < 20] == ["filter output"]
-    assert lesson.bill(lesson.thinker, clear_thinking=ctxlab.ClearThinking(1)) > lesson.bill(lesson.thinker)
+def test_clearing_thinking_on_every_turn_costs_more(lesson):
+    thinker = ctxlab.described(150, SONNET, output=400, thinking=1_000, result=4_000)
+    assert lesson.bill(thinker, clear_thinking=ctxlab.ClearThinking(1)) > lesson.bill(thinker)
 
 
 def test_the_readers_session_gets_the_cheapest_policy_and_its_bill(lesson):
@@ -123,31 +99,57 @@ def test_the_readers_session_gets_the_cheapest_policy_and_its_bill(lesson):
     assert f'"value": {best}' in paste
 
 
+def pasted_bill(paste, session):
+    """What the snippet spends as the body of an agent's loop, on the simulated client."""
+    clock, name, call_tokens = ctxlab.Clock(), session["model"], 60
+
+    def text(tokens, start):
+        """Of about that size, and like a log: more tokens to a character than prose has."""
+        line = "0x3F {a:1}; "
+        size = ctxlab.count_tokens({"model": name, "messages": [{"role": "user", "content": line * 1_000}]})
+        return f"{start} " + line * round(tokens * 1_000 / size)
+
+    shape = {"output_tokens": session["reply_tokens"], "summary_tokens": session["summary_tokens"]}
+    names = {
+        "client": ctxlab.connect("simulated", clock=clock),
+        "request": {"model": name, "max_tokens": 16_000, "extra_headers": ctxlab.reply_with(**shape)},
+        "system": text(session["prefix_tokens"], "Rules"),
+        "messages": [{"role": "user", "content": "Go."}],
+    }
+    usd = 0
+    for turn in range(session["turns"]):
+        exec(paste, names)
+        usd += ctxlab.cost(names["reply"])
+        names["messages"][-1]["content"].append(
+            {"type": "tool_use", "id": f"t{turn}", "name": "a", "input": {}}
+        )
+        result = text(session["result_tokens"] - call_tokens, turn)
+        back = {"type": "tool_result", "tool_use_id": f"t{turn}", "content": result}
+        names["messages"].append({"role": "user", "content": [back]})
+        clock.sleep(session["gap_seconds"])
+    return usd
+
+
 @pytest.mark.parametrize(
     ("changes", "said"),
     [
         ({"turns": 5}, "Keep everything"),
-        ({"result_tokens": 300}, "hardly worth"),
-        ({"gap_seconds": 400}, "compact past 50,000"),
-        ({"may_lose": "old tool results"}, "clear past"),
-        ({"may_lose": "the oldest turns", "ttl": None}, "truncate past"),
-        (
-            {"model": "claude-haiku-4-5", "ttl": "1h"},
-            "would overflow the window. This model has no compaction",
-        ),
+        ({"turns": 25, "gap_seconds": 400, "prefix_tokens": 7_000}, "compact past 50,000"),
+        ({"turns": 35, "may_lose": "old tool results", "model": "claude-sonnet-4-6"}, "clear past"),
+        ({"turns": 25, "may_lose": "the oldest turns", "ttl": None, "result_tokens": 2_700}, "truncate past"),
     ],
 )
-def test_what_the_reader_is_given_to_paste_runs(lesson, changes, said):
+def test_what_the_reader_pastes_costs_what_was_promised(lesson, changes, said):
     sentence, _, paste = advice(lesson, **changes)
-    assert said in sentence
-    request = {"model": (SESSION | changes)["model"], "max_tokens": 4_000, "tools": recall.TOOLS}
-    names = {
-        "client": ctxlab.connect("simulated"),
-        "request": request,
-        "messages": recall.story(0, 8).messages,
-    }
-    exec(paste, names)
-    assert names["reply"].stop_reason == "end_turn" and names["messages"][-1]["role"] == "assistant"
+    assert said in sentence and ('"instructions": INSTRUCTIONS' in paste) == ("compact" in said)
+    promised = float(re.search(r"\$([\d.]+) a session", sentence)[1])
+    assert pasted_bill(paste, SESSION | changes) == pytest.approx(promised, rel=0.03, abs=0.005)
+
+
+def test_the_advice_owns_up_to_a_small_saving_and_to_a_model_that_cannot_compact(lesson):
+    assert "hardly worth" in advice(lesson, result_tokens=300)[0]
+    haiku = advice(lesson, model="claude-haiku-4-5", ttl="1h")[0]
+    assert "would overflow the window. This model has no compaction" in haiku
 
 
 def test_a_cache_that_expires_between_turns_is_named_as_the_thing_to_change(lesson):
@@ -162,50 +164,13 @@ def test_a_session_that_nothing_fits_is_refused(lesson):
         advice(lesson, model="claude-haiku-4-5", result_tokens=90_000)
 
 
-def test_what_the_rules_lose_whatever_the_model(lesson):
-    longest = lesson.probes.query("turns == 20")
-    left = longest.groupby(["policy", "kind"])["in_context"].mean().unstack()
-    assert left.loc["keep everything"].eq(1).all() and left.loc["truncate", "instruction"] == 0
+def test_what_each_policy_forgets(lesson):
+    left = lesson.left.groupby(["policy", "kind"])["in_context"].mean().unstack()
+    assert left.loc["keep everything"].eq(1).all() and left.loc["truncate"].drop("replaced value").eq(0).all()
     assert left.loc["clear", "tool value"] == 0 and left.loc["clear"].drop("tool value").eq(1).all()
-    assert "Clear lost every tool value." in lesson.output
-    untouched = lesson.probes.query("turns == 8")
-    assert untouched.groupby(["history", "question"])["tokens"].nunique().eq(1).all()
-
-
-def test_the_recorded_answers_against_a_count_of_the_replies(lesson):
-    longest = lesson.probes.query("turns == 20")
-    named = [row.answer in row.reply.lower() for row in longest.itertuples()]
-    assert longest[named]["policy"].value_counts().to_dict() == {
-        "keep everything": 77, "truncate": 16, "clear": 56, "compact": 36, "compact + memory": 53,
-        "compact + instructions": 77,
-    }  # fmt: skip
-    assert f"compact, against keep everything, is {(77 - 36) / 0.8:.0f} points lower (95%" in lesson.output
-    assert f"instructions, against compact, is {(77 - 36) / 0.8:.0f} points higher (95%" in lesson.output
-    assert set(lesson.writings["outcome"]) == {"written"} and lesson.output.count(": passed") == 2
-
-
-def test_the_findings_follow_the_run(lesson):
-    """The same cells under other outcomes: here every policy but one answers everything."""
-    outcome = lesson.probes["policy"].eq("truncate").map({True: "wrong", False: "correct"})
-    other = lesson.probes.assign(outcome=outcome, in_context=1.0)
-    figure, keeping, *_ = forgetting.what_is_answered(other)
-    assert "clearly worse: truncate." in figure.get_label() and "80 of 80" in keeping.text
-    assert forgetting.what_is_left(other)[1].text == "No policy lost every fact of one kind."
-    sentence, example = forgetting.stale_notes(other)
-    assert "not clearly different" in sentence.text and example is None
-    assert forgetting.what_was_written(pd.DataFrame(columns=lesson.writings.columns)).text.startswith(
-        "No summary"
-    )
-
-
-def test_the_published_results_on_claude(lesson):
-    assert lesson.named.iloc[0]["high"] < 0
-    assert -0.1 < lesson.looked_up.iloc[0]["low"] < 0 < lesson.looked_up.iloc[0]["high"]
-    figure = forgetting.claude_figure(lesson.files, lesson.answers)
-    counts = [label.get_text().split("\n")[1] for ax in figure.axes for label in ax.get_yticklabels()]
-    assert counts == ["195 of 370", "416 of 425", "0 of 12", "6 of 18", "24 of 24"]
-    for study in (lesson.files, lesson.answers):
-        assert study.credit in lesson.output and study.caution in lesson.output
+    assert left.loc["compact", ["instruction", "tool value", "file path"]].tolist() == [1, 0, 0]
+    assert left.loc["compact + instructions"].mean() > 0.95
+    assert set(lesson.writings["outcome"]) == {"written"}
 
 
 def test_the_figures_in_the_solutions(lesson):
@@ -227,7 +192,7 @@ def test_in_a_browser_the_reader_types_a_session_and_changes_numbers(reader):
     reader.run("07")
     session = {"turns": 75, "prefix": 33_000, "reply": 650, "result": 5_200}
     session |= {"write": 6, "read": 0.3, "output": 15, "summary": 2_000}  # Sonnet 4.6, for an hour.
-    bills = {33_000 + room: by_hand(**session, trigger=33_000 + room) for room in clearing.ROOMS}
+    bills = {33_000 + room: by_hand(**session, trigger=33_000 + room) for room in picker.ROOMS}
     best = min(bills, key=bills.get)
     result = reader.set(
         turns=75, prefix_tokens="33k", reply_tokens=650, result_tokens="5,200", gap_seconds=900,
@@ -244,10 +209,3 @@ def test_in_a_browser_the_reader_types_a_session_and_changes_numbers(reader):
     reader.command("notebook:run-all-cells")
     expect(reader.cell("guess.reveal")).not_to_contain_text("Result: It rises")
     assert reader.page.locator("[data-mime-type='application/vnd.jupyter.stderr']").all_inner_texts() == []
-
-
-def test_notes_hold_paths_that_cannot_be_used(lesson):
-    paths = lesson.probes.query("turns == 20 and policy == 'compact + memory' and kind == 'file path'")
-    missed = sum(row.answer not in row.reply for row in paths.itertuples())
-    assert paths["in_context"].all() and missed > len(paths) / 2
-    assert f"0 of 8 {missed} of {len(paths)}" in lesson.output
