@@ -49,8 +49,8 @@ def test_a_question_is_a_later_call_with_a_value_that_the_turn_holds(probe):
 def test_calls_that_look_alike_are_told_apart_by_the_words_before_them_or_asked_once(probe):
     log = api_log(12, USES)
     assert probe(log, KEEP, turns=[8])["answer"].tolist() == [order(1)]
-    for entry in log[10:]:
-        entry["request"]["messages"][19]["content"].insert(0, {"type": "text", "text": f"The fourth, {order(4)}."})
+    for reply in (log[9]["response"], *(entry["request"]["messages"][19] for entry in log[10:])):
+        reply["content"].insert(0, {"type": "text", "text": f"The fourth, {order(4)}."})
     assert probe(log, KEEP, turns=[8])["question"][1].startswith("Later, this is said: The fourth, ____.")
 
 

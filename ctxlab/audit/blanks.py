@@ -25,7 +25,9 @@ def blanks(transcript: Transcript, turn: int) -> Iterator[Json]:
     So is a question that has been asked already, since it would have two answers.
     """
     later = list(takewhile(lambda n: n not in transcript.restarts, range(turn + 1, len(transcript.turns))))
-    inputs = (block["input"] for n in later for block in _blocks(transcript, n) if block["type"] == "tool_use")
+    inputs = (
+        block["input"] for n in later for block in _blocks(transcript, n) if block["type"] == "tool_use"
+    )
     finder = Finder(spelling(value) for given in inputs for value in values_in_input(given))
     earlier = transcript.since_restart(turn)
     last_seen = {value: n for n in earlier for value in finder.found_in(text_of(_blocks(transcript, n)))}

@@ -188,7 +188,7 @@ class Rebuild:
                 return
             results = [answer({"memory": memory}, call) for call in calls]
             step = [{"role": "assistant", "content": reply["content"]}, {"role": "user", "content": results}]
-            request = request | {"messages": request["messages"] + step}
+            request = request | {"messages": [*request["messages"], *step]}
 
 
 def _notes_in(folder: str) -> str:

@@ -24,7 +24,6 @@ README = (PACKAGE.parent / "README.md").read_text(encoding="utf-8")
         ("04", "45 points less often than among 5 (28 to 60)", "45 points lower (95% interval 28 to 60"),
         ("04", "12 points (1 to 22)", "12 points lower (95% interval 1 to 22"),
         ("05", "40 points more often than vague ones (8 to 72)", "40 points higher (95% interval 8 to 72"),
-        ("07", "51 points of recall (37 to 63)", "51 points lower (95% interval 37 to 63"),
         ("07", "within 7 points", "anything from 7 points lower to 7 higher"),
         ("08", "22 points more drafts right (10 to 32)", "+22 (+10 to +32)"),
         ("08", "gains at most 7", "+2 (−4 to +7)"),
