@@ -7,7 +7,7 @@ from itertools import takewhile
 
 from ctxlab.accounting.content import Json, content_of
 from ctxlab.audit.trace import text_of
-from ctxlab.audit.values import Finder, spelling, text_of_input, values_in, values_in_input
+from ctxlab.audit.values import Finder, spelling, text_of_input, values_in_input
 from ctxlab.experiments.rebuild import Transcript
 
 BLANK = "____"
@@ -58,7 +58,7 @@ def _question(call: Json, value: str, said: str) -> str:
     argument = next(key for key, given in call["input"].items() if value in text_of_input(given))
     shown = _blanked(json.dumps(call["input"], ensure_ascii=False), value)
     question = ASK.format(tool=call["name"], input=shown, argument=argument)
-    if said and not values_in(shown):
+    if said and values_in_input(call["input"]) == {value}:
         return f"Later, this is said: {_blanked(said[-AROUND:], value)}\n{question}"
     return question
 
