@@ -19,7 +19,7 @@ from ctxlab.study.sittings import drills
 # The order of the manual. A page that is not named here goes at the end of the reference.
 GUIDES = ["bill", "test-your-agent", "study", "running"]
 REFERENCE = ["api", "audit", "recordings", "simulator", "models", "policies", "experiments", "agents"]
-REFERENCE += ["tool-search", "skills", "hook", "formats"]
+REFERENCE += ["servers", "tool-search", "skills", "hook", "formats"]
 PROJECT = ["methods", "performance", "development"]
 
 _FENCE = "`" * 8  # Longer than any that a cell holds.

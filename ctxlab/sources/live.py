@@ -19,7 +19,7 @@ from ctxlab.sources.budget import FREE_STATUSES, Budget, BudgetExceeded, Reserva
 from ctxlab.sources.recorded import Repeats
 from ctxlab.sources.recording_file import Call
 from ctxlab.sources.recordings import Query, Recordings
-from ctxlab.sources.source import Ask, Reply, Waiting, no_threads, pauses
+from ctxlab.sources.source import Ask, Reply, Unsendable, Waiting, no_threads, pauses
 from ctxlab.sources.worst_case import charged, worst_case
 
 BATCHES = "/v1/messages/batches"
@@ -40,7 +40,7 @@ class PaidRequest:
         held: ExitStack,
         keep: Callable[[int, Json], None] | None = None,
     ) -> None:
-        self._reservation, self._held, self._keep = reservation, held, keep
+        self._ask, self._reservation, self._held, self._keep = ask, reservation, held, keep
         self._events: list[Json] = []
         self.streams = ask.stream
         self.request = httpx2.Request(
@@ -62,8 +62,10 @@ class PaidRequest:
         self.streams = self.streams and response.status_code == 200
 
     def receive(self, status: int, content: bytes) -> None:
+        body = wire.json_object(content) or {}
+        _require_the_endpoint(self._ask, status, body)
         if self._keep:
-            self._keep(status, wire.json_object(content) or {})
+            self._keep(status, body)
 
     def receive_event(self, data: str) -> None:
         event = wire.json_object(data) or {}
@@ -182,6 +184,20 @@ def mcp_tokens(request: Json) -> list[str]:
     """The credentials in a request's body."""
     servers = request.get("mcp_servers") or ()
     return [server["authorization_token"] for server in servers if server.get("authorization_token")]
+
+
+def _require_the_endpoint(ask: Ask, status: int, body: Json) -> None:
+    """A server that has the endpoint answers 404 too, but names the model or uses the API's form of error."""
+    if status not in (404, 405) or not ask.is_query or ask.path != wire.MESSAGES:
+        return
+    said = wire.error_message(body) or ""
+    is_the_apis = body.get("type") == "error" and said.casefold() != "not found"
+    if status == 405 or not (is_the_apis or str(ask.body.get("model")) in said):
+        raise Unsendable(
+            f"The server at {ask.http.url.netloc.decode()} has no Messages endpoint: it answered {status} to "
+            f"POST {wire.MESSAGES}. Check base_url, which must not end in /v1. If the server speaks only "
+            "OpenAI's API, upgrade it or put a gateway such as LiteLLM in front of it (docs/servers.md)."
+        )
 
 
 def _is_a_rejection_to_keep(ask: Ask, status: int, body: Json) -> bool:
