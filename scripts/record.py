@@ -26,15 +26,17 @@ EXPERIMENTS: dict[str, Callable[[anthropic.Anthropic], object]] = {
     ),
     "rot": lambda client: sweep(client, rot.ladder(MODEL)),
     "remedy": remedy,
-    "tools": lambda client: sweep(
-        client, tool_choice.trials(tool_choice.cases([5, 10, 30, 60], 5, ["similar"]), MODEL)
+    "tools": lambda client: ctxlab.evaluate(
+        client, tool_choice.cases([5, 10, 30, 60], 5), tool_choice.arms(MODEL), tool_choice.score
     ),
     "recall": lambda client: recall.recall(client, MODEL, recall.experiment_policies(recall.SMALL.trigger)),
     "delegation": lambda client: delegation.handoffs(client, MODEL, delegation.cases(40)),
     "verifiers": lambda client: verifiers.generate_and_verify(
         client, MODEL, verifiers.orders(60), verifiers.LENSES
     ),
-    "skills": lambda client: sweep(client, triggers.trigger_trials(MODEL, triggers.description_styles())),
+    "skills": lambda client: ctxlab.evaluate(
+        client, triggers.cases(), triggers.arms(MODEL, triggers.description_styles()), triggers.score
+    ),
 }
 
 if __name__ == "__main__":

@@ -46,21 +46,20 @@ def test_tool_search(reader):
     tools = [{"name": f"tool_{n}", "inputSchema": {"type": "object"}} for n in range(7)]
     (reader.lab.folder / "mine.json").write_text(json.dumps({"tools": tools}), encoding="utf-8")
     reader.run("04")
-    values = {"tools": 83, "tokens_a_tool": 350, "steps": 4, "searches": 1, "tasks_a_day": 250}
-    result = reader.set(**values, cache="warm", priced_as="claude-opus-5-6")
+    values = {"tools": 83, "tokens_a_tool": 350, "steps": 4, "searches": 1, "tasks_a_day": 50_000}
+    result = reader.set(**values, priced_as="claude-opus-5-6")  # The prefix is always warm.
 
     base, steps = 2_000 + model("claude-opus-5-6").tool_prompt[0], [(300, 1_500)] * 4
     loaded = cached_task(base + 83 * 350, 200, steps, warm=True)
     searched = cached_task(
         base + search_overhead("claude-opus-5-6"), 200, [(100, 5 * 350), *steps], warm=True
     )
-    expect(result).to_contain_text(f"Search saves ${loaded - searched:.4f} a task")
-    expect(result).to_contain_text(f"${(loaded - searched) * 250 * 30:,.2f} in 30 days")
+    expect(result).to_contain_text(f"Search saves ${(loaded - searched) * 50_000 * 30:,.2f} in 30 days")
 
     reader.edit("my_catalogue = None", 'my_catalogue = "mine.json"')
     reader.command("notebook:run-all-cells")
     expect(reader.page.get_by_label("tools", exact=True)).to_have_value("7")
-    expect(reader.cell("lesson.advice")).to_contain_text("Load them all")
+    expect(reader.cell("mine.advice")).to_contain_text("Load them all")
 
 
 def test_skills(reader):
@@ -82,4 +81,4 @@ def test_skills(reader):
     reader.edit("skills_folder = None", 'skills_folder = "my skills"')
     reader.command("notebook:run-all-cells")
     expect(reader.page.get_by_label("skills", exact=True)).to_have_value("2")
-    expect(reader.cell("lesson.advice")).to_contain_text("Pasting is cheaper")
+    expect(reader.cell("mine.advice")).to_contain_text("Pasting is cheaper")

@@ -7,15 +7,15 @@ import pytest
 import ctxlab
 from ctxlab.commands.notebooks import shipped
 from ctxlab.commands.run import defaults_of
-from ctxlab.course import rot, tool_search
-from ctxlab.experiments import delegation, recall, triggers, verifiers
+from ctxlab.course import rot
+from ctxlab.experiments import delegation, recall, tool_choice, triggers, verifiers
 from ctxlab.views.errors import is_about_input
 
 MODEL = "smollm2-360m"
 # Each parameter, and the call that its lesson hands it to.
 COUNTS = {
     "documents": lambda count: rot.design(MODEL, documents=count),
-    "groups": lambda count: tool_search.run(ctxlab.connect(), MODEL, [5, 10], [5], count),
+    "groups": lambda count: tool_choice.cases([5, 10], count),
     "repeats": lambda count: triggers.trigger_trials(MODEL, {}, count),
     "histories": lambda count: recall.recall(ctxlab.connect(), MODEL, {"": ctxlab.Policy()}, histories=count),
     "case_count": delegation.cases,
@@ -23,8 +23,7 @@ COUNTS = {
 }
 LISTS = {
     "lengths": lambda sizes: rot.design(MODEL, lengths=sizes),
-    "similar_sizes": lambda sizes: tool_search.run(ctxlab.connect(), MODEL, sizes, [5], 1),
-    "random_sizes": lambda sizes: tool_search.run(ctxlab.connect(), MODEL, [5, 10], sizes, 1),
+    "sizes": tool_choice.cases,
 }
 MISTAKES = [
     *((name, wrong) for name in COUNTS for wrong in (1.5, "2", [2], True, 0)),

@@ -1,20 +1,17 @@
-"""What lessons 02, 04 and 05 say about runs and files that are not the shipped ones.
+"""What lesson 02 says about runs and files that are not the shipped ones.
 
 The loopback server's answers are scripted: these tests are of the reporting, and measure no model.
 """
 
-import json
 import re
 
-import pandas as pd
 import pytest
 from loopback import message
 
 import ctxlab
 from ctxlab import views
-from ctxlab.course import evidence, rot, skills, tool_search
+from ctxlab.course import evidence, rot
 from ctxlab.course.rot.costs import remedy_trials
-from ctxlab.experiments import triggers
 from ctxlab.views.results import Shown, parts_of
 
 LOCAL = "smollm3-3b"
@@ -151,62 +148,3 @@ def test_a_key_pasted_for_a_variables_name_is_not_shown():
 def test_a_bad_design_is_refused_by_name(setting):
     with pytest.raises(ValueError, match=next(iter(setting))):
         rot.design(LOCAL, **setting)
-
-
-@pytest.mark.parametrize(("similar", "random"), [(5, []), ([5, 5], []), ([5, 10], "5")])
-def test_catalogue_sizes_that_are_no_list_are_refused_by_name(similar, random):
-    with pytest.raises(ValueError, match="_sizes must be a list"):
-        tool_search.run(ctxlab.connect(), "smollm2-360m", similar, random, groups=1)
-
-
-def test_a_model_that_never_calls_a_tool_gets_no_sentence_about_the_recorded_one(server):
-    rows = tool_search.run(server.connect(50), "claude-haiku-5-5", [5, 10], [], groups=1)
-    said = text((tool_search.choice(rows), tool_search.recall_and_choice(rows), tool_search.mistakes(rows)))
-    assert "called 0% of the time among 5 tools, and 0% among 10" in said
-    assert "server bm25" in said and "server regex" in said and "no wrong tool was called" in said
-
-
-def test_a_small_catalogue_is_better_loaded(tmp_path):
-    tools = [
-        {"name": f"tool_{n}", "description": "Reads a file.", "inputSchema": {"type": "object"}}
-        for n in range(3)
-    ]
-    (tmp_path / "files.json").write_text(json.dumps({"tools": tools}), encoding="utf-8")
-    count, tokens = tool_search.catalogue_sizes(tmp_path).sum()
-    sentence, _, paste = tool_search.advice(count, tokens / count, 10, 2, 100, "warm", "claude-sonnet-5-6")
-    assert sentence.text.startswith("Load them all") and "cache_control" in paste.text
-
-
-@pytest.mark.parametrize("count", [3, 300])
-def test_the_tools_to_paste_are_accepted(count):
-    names = {"my_tools": tool_search.example_tools()[:3]}
-    exec(tool_search.advice(count, 400, 10, 2, 100, "warm", "claude-sonnet-5-6")[2].text, names)
-    request = {
-        "model": "claude-sonnet-5-6",
-        "max_tokens": 99,
-        "messages": [{"role": "user", "content": "Hi"}],
-    }
-    assert ctxlab.connect("simulated").messages.create(**request, tools=names["tools"]).usage.output_tokens
-    assert any(tool.get("defer_loading") for tool in names["tools"]) == (count == 300)
-
-
-@pytest.mark.parametrize(("count", "choice"), [(1, "Pasting is cheaper"), (80, "Load them on demand")])
-def test_the_system_prompt_to_paste_follows_the_cheaper_way(count, choice):
-    sentence, _, paste = skills.advice(count, 100, 2_500, 1, 10, 100, "claude-sonnet-5-6")
-    names = {}
-    exec(paste.text.replace('".claude/skills"', repr(str(skills.EXAMPLES))), names)
-    assert sentence.text.startswith(choice)
-    assert ("Set a lock timeout" in names["system"][0]["text"]) == (count == 1)
-
-
-def test_the_trigger_figure_is_titled_from_its_rows():
-    trials = triggers.trigger_trials(LOCAL, triggers.description_styles())
-    rows = pd.DataFrame([trial.labels for trial in trials]).assign(source="live", model="mine", reply="none")
-    rows["outcome"] = ((rows["style"] == "vague") | (rows.needs == "none")).map(
-        {True: "correct", False: "wrong"}
-    )
-    assert "Vague descriptions missed 0% of the Skills needed, and precise ones 100%" in text(
-        skills.trigger_figure(rows)
-    )
-    assert "0 of 40 (near miss), 0 of 20 (unrelated)" in text(skills.mistakes(rows, "broad", "false"))
-    assert "no request was answered" in text(skills.mistakes(rows.assign(outcome="error"), "broad", "missed"))

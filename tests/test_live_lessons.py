@@ -25,7 +25,7 @@ from ctxlab.sources.simulated import Simulated
 LIVE_LESSONS = [lesson for lesson in shipped() if "source" in defaults_of(lesson) and lesson != find("03")]
 SMALLER = {
     "02_context_rot": {"lengths": "[1000, 2000]", "documents": "2"},
-    "04_tool_search": {"similar_sizes": "[5, 10]", "random_sizes": "[10]", "groups": "1"},
+    "04_tool_search": {"sizes": "[5, 10]", "groups": "1"},
     "07_clearing_and_compaction": {"histories": "1"},
     "08_subagents_and_verifiers": {"case_count": "6", "order_count": "8"},
 }

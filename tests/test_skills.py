@@ -1,9 +1,8 @@
-import pandas as pd
 import pytest
 
 from ctxlab.accounting.tokens import text_tokens
 from ctxlab.agent.skills import EXAMPLES, levels, problems, read_skills
-from ctxlab.experiments.triggers import description_styles, loaded, mistake_rates, trigger_trials
+from ctxlab.experiments.triggers import description_styles, trigger_trials
 
 MODEL = "claude-sonnet-5-6"
 CLEAN = "---\nname: notes\ndescription: Takes notes. Use when asked to.\n---\n\nWrite.\n\n---\n\nStop.\n"
@@ -185,23 +184,6 @@ def test_three_levels_are_counted_and_nothing_is_run_or_followed(tmp_path):
         "scripts": 1,
     }
     assert not trace.exists()
-
-
-@pytest.mark.parametrize(
-    ("reply", "expected"),
-    [("**Charts**.", "charts"), ("None, not charts", "none"), ("math", "none"), ("flow-charts", "none")],
-)
-def test_a_reply_loads_the_first_listed_skill_it_names(reply, expected):
-    assert loaded(reply, ["charts"]) == expected
-
-
-def test_missed_and_false_triggers_have_their_own_denominators_and_leave_failures_out():
-    outcomes = [("charts", o) for o in ("wrong", "correct", "correct", "correct", "error")]
-    outcomes += [("none", o) for o in ("wrong", "correct", "truncated", "refused")]
-    rows = pd.DataFrame(outcomes, columns=["needs", "outcome"])
-    rates = mistake_rates(rows.assign(style="vague", text=rows.index, source="live", model="m"))
-    assert rates[["n", "rate", "unscored"]].to_numpy().tolist() == [[4, 0.25, 1], [2, 0.5, 2]]
-    assert ((rates["low"] < rates["rate"]) & (rates["rate"] < rates["high"])).all()
 
 
 def test_only_the_descriptions_differ_between_styles():

@@ -104,12 +104,12 @@ def test_bad_settings_are_refused(bad):
 
 
 def test_catalogues_are_nested_shuffled_and_hold_the_right_tool():
-    cases = tool_choice.cases(SIZES, groups=12)
-    assert set(Counter((case.distractors, len(case.tools)) for case in cases).values()) == {120}
+    cases = tool_choice.cases(SIZES, 12, ["random", "similar"])
+    assert set(Counter((case["distractors"], len(case["tools"])) for case in cases).values()) == {120}
     series = {}
     for case in cases:
-        series.setdefault((case.text, case.tool, case.distractors), []).append(
-            [t["name"] for t in case.tools]
+        series.setdefault((case["text"], case["tool"], case["distractors"]), []).append(
+            [t["name"] for t in case["tools"]]
         )
     places = Counter()
     for (_, tool, _), catalogues in series.items():
@@ -127,15 +127,15 @@ def test_similar_distractors_hold_more_of_the_wanted_tools_neighbours(size):
     tools = all_tools(load_catalogue())
     index, descriptions = ToolIndex(tools), {tool["name"]: tool["description"] for tool in tools}
     near = Counter()
-    for case in tool_choice.cases([size], groups=4):
-        neighbours = set(index.bm25(f"{case.tool} {descriptions[case.tool]}", 4)) - {case.tool}
-        near[case.distractors] += len(neighbours & {tool["name"] for tool in case.tools})
+    for case in tool_choice.cases([size], 4, ["random", "similar"]):
+        neighbours = set(index.bm25(f"{case['tool']} {descriptions[case['tool']]}", 4)) - {case["tool"]}
+        near[case["distractors"]] += len(neighbours & {tool["name"] for tool in case["tools"]})
     assert near["similar"] > 1.5 * near["random"]
 
 
 def test_a_smaller_experiment_is_part_of_the_larger():
     whole = tool_choice.cases(SIZES, groups=5)
-    assert tool_choice.cases([10], groups=2) == [c for c in whole if len(c.tools) == 10 and c.group < 2]
+    assert tool_choice.cases([10], groups=2) == [c for c in whole if len(c["tools"]) == 10 and c["group"] < 2]
 
 
 def test_claude_is_given_the_servers_own_search_tools():
@@ -161,23 +161,26 @@ def test_retrieval_and_choice_are_scored_apart_and_failures_not_at_all(server):
         return result(type="tool_search_tool_search_result", tool_references=references)
 
     server.script = [
-        message(content=[found(cases[0].tool), call(cases[0].tool)], stop_reason="tool_use"),
-        message(content=[found(cases[1].tool), call("other"), call(cases[1].tool)], stop_reason="tool_use"),
+        message(content=[found(cases[0]["tool"]), call(cases[0]["tool"])], stop_reason="tool_use"),
+        message(
+            content=[found(cases[1]["tool"]), call("other"), call(cases[1]["tool"])], stop_reason="tool_use"
+        ),
         message(content=[found("other"), call("other")], stop_reason="tool_use"),
-        message(f"I would call {cases[3].tool}."),
+        message(f"I would call {cases[3]['tool']}."),
         message(content=[result(type="tool_search_tool_result_error", error_code="unavailable")]),
         message(content=[call("other")], stop_reason="max_tokens"),
         400,
     ]
-    trials = [trial for trial in tool_choice.trials(cases, CLAUDE) if trial.labels["arm"] == "server bm25"]
-    rows = sweep(server.connect(budget_usd=20), trials)
+    arms = {"searched": tool_choice.arms(CLAUDE)["server bm25"]}
+    rows = ctxlab.evaluate(server.connect(budget_usd=20), cases, arms, tool_choice.score, concurrency=1)
     assert list(rows["outcome"]) == ["correct", "wrong", "wrong", "abstained", "error", "truncated", "error"]
-    assert tool_choice.seen(rows) == [True, True, False, False, False, False, False]
+    found = tool_choice.with_choices(rows, cases)["found"]
+    assert list(found) == [cases[0]["tool"], cases[1]["tool"], "other", "", "", "", ""]
 
 
 def test_each_group_has_a_catalogue_and_an_order_of_its_own():
     catalogues = {
-        case.group: [t["name"] for t in case.tools] for case in tool_choice.cases([130], 5, ["similar"])
+        case["group"]: [t["name"] for t in case["tools"]] for case in tool_choice.cases([130], 5, ["similar"])
     }
     assert len(set(map(tuple, catalogues.values()))) == 5
 
@@ -195,5 +198,19 @@ def test_a_call_is_well_formed_if_its_arguments_fit_the_tool(server):
         ),
         message("No."),
     ]
-    rows = sweep(server.connect(20), tool_choice.trials(tool_choice.cases([5], 1), CLAUDE)[:4])
-    assert tool_choice.well_formed(rows) == [True, False, False, False]
+    cases, arms = tool_choice.cases()[:4], {"loaded": tool_choice.arms(CLAUDE)["all loaded"]}
+    rows = ctxlab.evaluate(server.connect(20), cases, arms, tool_choice.score, concurrency=1)
+    assert list(tool_choice.with_choices(rows, cases)["valid"]) == [True, False, False, False]
+
+
+def test_the_documented_trials_replay_with_the_recorded_counts():
+    rows = sweep(ctxlab.connect(), tool_choice.trials(tool_choice.cases(SIZES, 5, ["similar"]), "smollm3-3b"))
+    assert list(ctxlab.accuracy(rows, ["arm", "size"], "tool")["correct"]) == [50, 47, 45, 27, 38, 38, 36, 35]
+
+
+def test_few_tasks_a_day_find_the_cache_cold_and_many_find_it_warm():
+    def saved(cache):
+        return compare(30, 400, CLAUDE, cache)["usd_saved"]
+
+    assert saved(5) == pytest.approx(saved("cold"), rel=0.05) and saved(5) > 0
+    assert saved(100_000) == pytest.approx(saved("warm")) and saved("warm") < 0

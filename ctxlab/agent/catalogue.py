@@ -4,7 +4,7 @@ import json
 import re
 import warnings
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +63,30 @@ def all_tools(catalogue: Mapping[str, list[dict[str, Any]]]) -> list[dict[str, A
     return [tool for tools in catalogue.values() for tool in tools]
 
 
+def sendable(tools: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The tools as the API accepts them, all loaded: no search tool, no cache breakpoint, and `api_name`s.
+
+    One that the API would still refuse is left out, with a warning.
+    """
+    kept: dict[str, dict[str, Any]] = {}
+    for number, given in enumerate(tools, 1):
+        tool = _definition(given, number)
+        tool = {key: value for key, value in tool.items() if key not in ("defer_loading", "cache_control")}
+        name = tool["name"] = api_name(tool["name"])
+        if name in kept:
+            raise CatalogueError(f"Two tools would be sent as {name!r}. Rename one.")
+        if not _is_built_in(tool) and (faults := list(definition_faults(tool))):
+            warnings.warn(f"Left out, since the API would refuse it: {name!r}. {faults[0]}", stacklevel=2)
+        elif not str(tool.get("type")).startswith("tool_search_tool"):
+            kept[name] = tool
+    return list(kept.values())
+
+
+def api_name(name: str) -> str:
+    """MCP allows names that the API does not, such as `files.read`. Like MCP clients, write `files_read`."""
+    return re.sub("[^A-Za-z0-9_-]", "_", name)
+
+
 def _with_distinct_names(catalogue: Catalogue) -> Catalogue:
     """The API refuses a name used twice. Like MCP clients, put the server's name in front."""
     uses = Counter(tool["name"] for tool in all_tools(catalogue))
@@ -76,7 +100,7 @@ def _with_distinct_names(catalogue: Catalogue) -> Catalogue:
                     continue
                 built_in.add(name)
             elif uses[name] > 1:
-                name = f"{re.sub('[^A-Za-z0-9_-]', '_', server)}__{name}"
+                name = f"{api_name(server)}__{name}"
                 while name in uses:
                     name += "_"
                 uses[name] = 1

@@ -13,6 +13,7 @@ import yaml
 
 from ctxlab.accounting import models
 from ctxlab.accounting.tokens import sampled_tokens
+from ctxlab.agent.loop import Tool, text_tool
 from ctxlab.paths import DATA
 
 EXAMPLES = DATA / "skills" / "library"
@@ -162,6 +163,37 @@ def _head(file: Path, size: int) -> bytes:
 def listing(entries: Iterable[tuple[str, str]]) -> str:
     """Level 1 as a model sees it: a line for each name and description."""
     return "\n".join(f"- {name}: {description}" for name, description in entries)
+
+
+def offered(path: str | Path) -> list[Skill]:
+    """The Skills under `path` that a model may load: no manual ones, and a warning for broken ones."""
+    skills = read_skills(path)
+    for skill in skills:
+        if skill.error:
+            warnings.warn(f"Left out: {skill.error}", stacklevel=2)
+    kept = [skill for skill in skills if not skill.error and not skill.manual]
+    if not kept:
+        raise ValueError(f"No Skill under {path} is offered to the model: each is manual or cannot be read.")
+    if twice := [name for name, count in Counter(skill.name for skill in kept).items() if count > 1]:
+        raise ValueError(
+            f"Two Skills under {path} are named {twice[0]!r}, so a model cannot tell them apart."
+        )
+    return kept
+
+
+def descriptions(path: str | Path) -> dict[str, str]:
+    """What the listing says of each `offered` Skill, by name."""
+    return dict(map(_listed, offered(path)))
+
+
+def skill_tool(skills: Sequence[Skill]) -> Tool:
+    """Level 2: a tool that takes a Skill's name and returns its body."""
+    bodies = {skill.name: skill.body for skill in skills}
+
+    def body(name: str) -> str:
+        return bodies.get(name, f"There is no skill called {name}.")
+
+    return text_tool("load_skill", "Read a listed skill's instructions.", body, name="The skill's name")
 
 
 def _listed(skill: Skill) -> tuple[str, str]:

@@ -3,10 +3,10 @@
 import json
 import random
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from functools import partial
-from itertools import chain, product, zip_longest
+from itertools import batched, chain, product, zip_longest
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -14,36 +14,25 @@ import pandas as pd
 from ctxlab.accounting import models
 from ctxlab.accounting.content import Json
 from ctxlab.accounting.policies import check_counts
-from ctxlab.agent.catalogue import EXAMPLE, all_tools, load_catalogue
+from ctxlab.agent.catalogue import EXAMPLE, Catalogue, all_tools, api_name, load_catalogue, sendable
 from ctxlab.agent.loop import schema_faults
-from ctxlab.agent.tool_search import METHODS, ToolIndex, deferred, server_search
+from ctxlab.agent.tool_search import METHODS, Search, ToolIndex, deferred, keywords, server_search
+from ctxlab.experiments.case_files import Cases
+from ctxlab.experiments.choices import NONE, Arms, accepted, check_offered, finder, labels, read_requests
 from ctxlab.experiments.plan import Trial
-from ctxlab.experiments.scoring import Outcome
+from ctxlab.experiments.rounds import grouped
+from ctxlab.experiments.scoring import Outcome, text_of
 from ctxlab.experiments.settings import settings
 
+type Tools = str | Path | Catalogue | Sequence[Json]  # What `load_catalogue` reads or returns, or a list.
+
 DISTRACTORS = ("random", "similar")
+TARGETS = 5  # In a group.
 SYSTEM = "Handle the user's request by calling the one tool that fits it best."
 ANSWER_TOKENS = 600
 _ASK = "Guess any missing argument, and reply only with a tool call for this request: "
-_MAY_SEARCH = (
-    "There are tools for GitHub, Slack, Sentry, Grafana and Splunk; search for one if it is not loaded. "
-)
-
-
-@dataclass(frozen=True)
-class Case:
-    """One request, and a catalogue that holds its tool."""
-
-    text: str
-    tool: str
-    wording: str  # "direct" uses the tool's own words; "indirect" says what the user wants.
-    group: int
-    distractors: str
-    tools: list[Json]
-
-    @property
-    def labels(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "tools"} | {"size": len(self.tools)}
+_MAY_DECLINE = 'If no tool is meant for the request, reply "none". Otherwise: '
+_EXAMPLE_SERVICES = "GitHub, Slack, Sentry, Grafana and Splunk"
 
 
 def labelled_requests() -> list[dict[str, str]]:
@@ -52,148 +41,213 @@ def labelled_requests() -> list[dict[str, str]]:
     return requests
 
 
-def cases(sizes: Sequence[int], groups: int, kinds: Sequence[str] = DISTRACTORS, seed: int = 0) -> list[Case]:
-    """Each group has one target tool from each server, and so ten requests.
+def cases(
+    sizes: Sequence[int] | None = None,
+    groups: int | None = None,
+    kinds: Sequence[str] = ("similar",),
+    seed: int = 0,
+    *,
+    catalogue: Tools | None = None,
+    requests: Cases | None = None,
+    services: str | None = None,
+) -> list[Json]:
+    """Each request's `text`, the tool that it `needs`, and the `tools` to choose among.
 
-    Its catalogues are nested: a larger one adds distractors to the smaller, in the group's own order.
+    catalogue, requests: give both, or neither for ours. The requests are a CSV or JSON file, or a list, with
+        the columns `request` and `tool`, which may be "none".
+    sizes: ask each request among this many tools. By default it is asked once, among all of them.
+    groups: with `sizes`, the requests for five tools share their catalogues. Use only this many such groups.
+    kinds: with `sizes`, whether a catalogue grows by the most "similar" tools, or by "random" ones.
+    services: what the tools are for, such as "files and git". Claude is told, so that it knows to search.
     """
-    check_counts(groups=groups)
-    catalogue, requests, dice = load_catalogue(), labelled_requests(), random.Random(seed)
-    tools, asked_for = all_tools(catalogue), {request["tool"] for request in requests}
-    targets = [[tool for tool in server if tool["name"] in asked_for] for server in catalogue.values()]
-    draws = list(zip(*(dice.sample(server, len(server)) for server in targets), strict=True))
-    if groups > len(draws):
-        raise ValueError(f"groups must be from 1 to {len(draws)}, not {groups}.")
+    if (catalogue is None) != (requests is None):
+        raise ValueError("Give both your catalogue and your requests: ours are only for the example tools.")
+    if catalogue is None or requests is None:
+        catalogue, requests, services = EXAMPLE, labelled_requests(), services or _EXAMPLE_SERVICES
+    servers = _servers(catalogue)
+    tools = all_tools(servers)
+    asked = read_requests(requests, [tool["name"] for tool in tools], api_name)
+    # The same for every request, so that the wording gives no answer away.
+    prompt = {"services": services, "may_decline": any(each["needs"] == NONE for each in asked)}
+    asked = [each | prompt | {"tool": each["needs"]} for each in asked]  # For cluster="tool".
+    if sizes is None:
+        return [each | {"tools": tools, "size": len(tools)} for each in asked]
+    if not isinstance(sizes, list | tuple | range) or not all(type(size) is int for size in sizes):
+        raise ValueError(f"sizes must be a list of whole numbers, not {sizes!r}.")
+    if not all(min(TARGETS, len(tools)) <= size <= len(tools) for size in sizes):
+        raise ValueError(f"Each size must be from {min(TARGETS, len(tools))} to {len(tools)}, not {sizes}.")
     if not set(kinds) <= set(DISTRACTORS):
         raise ValueError(f"kinds must be a list of {' or '.join(DISTRACTORS)}, not {kinds!r}.")
-    if not all(len(catalogue) <= size <= len(tools) for size in sizes):
-        raise ValueError(f"Each size must be from {len(catalogue)} to {len(tools)}, not {sizes}.")
+    return _nested(servers, asked, sizes, groups, kinds, seed)
 
-    index, made = ToolIndex(tools), []
-    for (group, chosen), distractors in product(enumerate(draws[:groups]), kinds):
+
+def _servers(given: Tools) -> Catalogue:
+    read = load_catalogue(given) if isinstance(given, str | Path) else given
+    # A tool of the API's own has no description to test, and one such as web search would run and be billed.
+    return {
+        server: [tool for tool in sendable(tools) if "input_schema" in tool]
+        for server, tools in (read if isinstance(read, dict) else {"": read}).items()
+    }
+
+
+def _nested(
+    servers: Catalogue,
+    asked: list[Json],
+    sizes: Sequence[int],
+    groups: int | None,
+    kinds: Sequence[str],
+    seed: int,
+) -> list[Json]:
+    """A group's larger catalogue adds other tools to its smaller one, in an order of the group's own."""
+    tools, dice, wanted = all_tools(servers), random.Random(seed), {accepted(each)[0] for each in asked}
+    targets = [[tool for tool in server if tool["name"] in wanted] for server in servers.values()]
+    in_turn = chain.from_iterable(zip_longest(*(dice.sample(server, len(server)) for server in targets)))
+    draws = list(batched(filter(None, in_turn), TARGETS)) or [()]
+    if groups is not None:
+        check_counts(groups=groups)
+        if groups > len(draws):
+            raise ValueError(f"groups must be from 1 to {len(draws)}, not {groups}.")
+    index, made, need_none = ToolIndex(tools), [], [each for each in asked if each["needs"] == NONE]
+    for (group, chosen), kind in product(enumerate(draws[:groups]), kinds):
         # Dice of its own, so that a group is the same whichever others are asked for.
-        dice = random.Random(f"{seed} {group} {distractors}")
-        queue, order = _queue(chosen, distractors, index, dice), dice.sample(tools, len(tools))
-        asked = [request for request in requests if request["tool"] in queue[: len(chosen)]]
+        dice = random.Random(f"{seed} {group} {kind}")
+        queue, order = _queue(chosen, kind, index, dice), dice.sample(tools, len(tools))
+        own = [each for each in asked if accepted(each)[0] in queue[: len(chosen)]]
         for size in set(sizes):
-            offered = [tool for tool in order if tool["name"] in queue[:size]]
-            made += [Case(**each, group=group, distractors=distractors, tools=offered) for each in asked]
-    return sorted(made, key=lambda case: len(case.tools))
+            names = set(queue[:size])
+            offered = {"tools": [tool for tool in order if tool["name"] in names], "size": size}
+            shared = offered | {"group": group, "distractors": kind}
+            made += [each | shared for each in own + need_none[group :: len(draws)]]
+    return sorted(made, key=lambda case: case["size"])
 
 
-def _queue(targets: Sequence[Json], distractors: str, index: ToolIndex, dice: random.Random) -> list[str]:
+def _queue(targets: Sequence[Json], kind: str, index: ToolIndex, dice: random.Random) -> list[str]:
     """Every name, in the order of joining a catalogue. Similar means each target's nearest by BM25."""
     everything = len(index.names)
-    rankings = [index.bm25(f"{tool['name']} {tool['description']}", everything) for tool in targets]
-    similar = chain.from_iterable(zip_longest(*rankings)) if distractors == "similar" else ()
+    rankings = [index.bm25(f"{tool['name']} {tool.get('description', '')}", everything) for tool in targets]
+    similar = chain.from_iterable(zip_longest(*rankings)) if kind == "similar" else ()
     names = [*(tool["name"] for tool in targets), *similar, *dice.sample(index.names, everything)]
     return [name for name in dict.fromkeys(names) if name]
 
 
-def searches(all_cases: Iterable[Case]) -> list[list[str]]:
-    """What BM25 returns for each case, with the user's own words as the query."""
-    indexes: dict[tuple[str, ...], ToolIndex] = {}
-    found = []
-    for case in all_cases:
-        names = tuple(tool["name"] for tool in case.tools)
-        if names not in indexes:
-            indexes[names] = ToolIndex(case.tools)
-        found.append(indexes[names].bm25(case.text))
-    return found
+def request(model: str, case: Json, tools: Sequence[Json]) -> Json:
+    """Offer these tools, and ask for one call."""
+    ask = _MAY_DECLINE * case["may_decline"] + _ASK
+    if case["services"] and models.model(model).is_claude:
+        ask = f"There are tools for {case['services']}; search for one if it is not loaded. {ask}"
+    elif any(tool.get("defer_loading") for tool in tools):
+        ask = f"Search for a tool first. {ask}"
+    system = [{"type": "text", "text": SYSTEM, "cache_control": {"type": "ephemeral"}}]
+    made = {"system": system, "messages": [{"role": "user", "content": ask + case["text"]}]}
+    return settings(model, ANSWER_TOKENS) | made | ({"tools": list(tools)} if tools else {})
 
 
-def retrieval(all_cases: Sequence[Case]) -> pd.DataFrame:
-    """Whether the search found each case's tool, in the columns that `accuracy` reads. No model is called."""
-    rows = [
-        case.labels | {"outcome": "correct" if case.tool in found else "wrong"}
-        for case, found in zip(all_cases, searches(all_cases), strict=True)
-    ]
-    return pd.DataFrame(rows).assign(source="calculated", model="BM25")
+def arms(model: str, search: Search | None = None) -> Arms:
+    """Every tool loaded, against the five that `search` finds for the request.
 
-
-def trials(all_cases: Sequence[Case], model: str) -> list[Trial]:
-    """Every case with all its tools loaded, then searched.
-
-    Claude writes its own queries for the API's two search tools. Other models have no server tools,
-    so they are offered what BM25 found for the request.
+    With no `search`, Claude writes its own queries for the API's two search tools. Other models get BM25.
     """
-    made = [_trial(case, model, "all loaded", case.tools) for case in all_cases]
-    if models.model(model).is_claude:
-        for method, case in product(METHODS, all_cases):
-            tools = [server_search(method), *deferred(case.tools)]
-            made.append(_trial(case, model, f"server {method}", tools))
-    else:
-        for case, found in zip(all_cases, searches(all_cases), strict=True):
-            made.append(
-                _trial(case, model, "searched", [tool for tool in case.tools if tool["name"] in found])
-            )
-    return made
+    find = finder(search or keywords)
+
+    def searched(case: Json) -> Json:
+        found = find(case)
+        return request(model, case, [tool for tool in case["tools"] if tool["name"] in found])
+
+    def on_server(method: Any, case: Json) -> Json:
+        return request(model, case, [server_search(method), *deferred(case["tools"])])
+
+    made: Arms = {"all loaded": lambda case: request(model, case, case["tools"])}
+    if search or not models.model(model).is_claude:
+        return made | {"searched": searched}
+    return made | {f"server {method}": partial(on_server, method) for method in METHODS}
 
 
-def _trial(case: Case, model: str, arm: str, tools: list[Json]) -> Trial:
-    request = settings(model, ANSWER_TOKENS)
-    ask = _MAY_SEARCH + _ASK if models.model(model).is_claude else _ASK
-    request["system"] = [{"type": "text", "text": SYSTEM, "cache_control": {"type": "ephemeral"}}]
-    request["messages"] = [{"role": "user", "content": ask + case.text}]
-    if tools:
-        request["tools"] = tools
-    # Whether the right tool is in the request, and whether it is also in the context from the start.
-    right = [tool for tool in tools if tool["name"] == case.tool]
-    loaded = any(not tool.get("defer_loading") for tool in right)
-    labels = case.labels | {"arm": arm, "offered": bool(right), "loaded": loaded}
-    return Trial(request, partial(score, case.tool), labels, group=tuple(tool["name"] for tool in tools))
+def versions(model: str, catalogues: Mapping[str, Tools]) -> Arms:
+    """An arm for each version of the descriptions, all loaded, such as {"old": "a.json", "new": "b.json"}."""
+
+    def arm(name: str, tools: Mapping[str, Json], case: Json) -> Json:
+        check_offered(case, tools, repr(name))
+        names = {tool["name"] for tool in case["tools"]} if "group" in case else tools
+        return request(model, case, [tool for tool in tools.values() if tool["name"] in names])
+
+    return {
+        name: partial(arm, name, {tool["name"]: tool for tool in all_tools(_servers(given))})
+        for name, given in catalogues.items()
+    }
 
 
-def first_call(message: Any) -> str | None:
+def first_call(reply: Any) -> str | None:
     """The name in a reply's first `tool_use` block. A server's search is a block of another type."""
-    return getattr(_first_use(message), "name", None)
+    return next((block.name for block in _blocks(reply, "tool_use")), None)
 
 
-def _first_use(message: Any) -> Any:
-    return next((block for block in _blocks(message) if block.type == "tool_use"), None)
-
-
-def score(tool: str, message: Any) -> Outcome:
+def score(case: Json, reply: Any) -> Outcome | bool:
     """Only the choice is scored, not the arguments."""
-    if (called := first_call(message)) is not None:
-        return "correct" if called == tool else "wrong"
+    called = first_call(reply)
+    return called in accepted(case) if called else without_a_call(case, reply)
+
+
+def without_a_call(case: Json, reply: Any) -> Outcome:
+    """The outcome of a reply that calls nothing: "abstained", unless no tool is needed."""
     # A search that the service could not run says nothing about the model.
-    failures = {getattr(result, "error_code", None) for result in _search_results(message)}
-    return "error" if failures & {"unavailable", "too_many_requests"} else "abstained"
+    failures = {getattr(result, "error_code", None) for result in _searches(reply)}
+    if failures & {"unavailable", "too_many_requests"}:
+        return "error"
+    if case["needs"] != NONE:
+        return "abstained"
+    return "wrong" if set(_written_calls(reply)) - {NONE} else "correct"
+
+
+def with_choices(rows: pd.DataFrame, all_cases: Sequence[Json]) -> pd.DataFrame:
+    """`evaluate`'s rows with more columns, for `confusions` and `rewrite_first`.
+
+    chose: the tool that was called, or else written out as text. No name, or an invented one, is "none".
+    valid: whether the call's arguments fit the tool's schema.
+    found: the tools that the API's search returned, if it ran.
+    """
+    more = [
+        _choice(all_cases[case], reply) for case, reply in zip(rows["case"], rows["message"], strict=True)
+    ]
+    return rows.assign(**{name: [each[name] for each in more] for name in ("chose", "valid", "found")})
+
+
+def _choice(case: Json, reply: Any) -> Json:
+    calls = _blocks(reply, "tool_use")[:1]
+    name = next(chain((call.name for call in calls), _written_calls(reply)), None)
+    schema = next((tool["input_schema"] for tool in case["tools"] if tool["name"] == name), None)
+    found = [each.tool_name for result in _searches(reply) for each in getattr(result, "tool_references", ())]
+    return {
+        "chose": name if schema else NONE,
+        "valid": bool(calls and schema and not schema_faults(calls[0].input, schema)),
+        "found": ", ".join(found),
+    }
 
 
 def counting_text(rows: pd.DataFrame) -> pd.DataFrame:
-    """A sweep's rows, with a reply that made no call counted right if it wrote the right one out as JSON."""
+    """The rows, with a reply that made no call counted right if it wrote the right one out as JSON."""
     written = [
-        outcome == "abstained" and bool(re.search(rf'"name":\s*"{re.escape(tool)}"', reply))
-        for outcome, tool, reply in zip(rows["outcome"], rows["tool"], rows["reply"], strict=True)
+        row["outcome"] == "abstained" and bool(set(_written_calls(row["message"])) & set(accepted(row)))
+        for row in rows[["outcome", "message", "needs"]].to_dict("records")
     ]
     return rows.assign(outcome=rows["outcome"].mask(pd.Series(written, rows.index), "correct"))
 
 
-def well_formed(rows: pd.DataFrame) -> list[bool]:
-    """For each row of a sweep, whether its first call names a tool and fits that tool's schema."""
-    schemas = {tool["name"]: tool["input_schema"] for tool in all_tools(load_catalogue())}
-    calls = [_first_use(message) for message in rows["message"]]
-    return [bool(c) and c.name in schemas and not schema_faults(c.input, schemas[c.name]) for c in calls]
+def _written_calls(reply: Any) -> list[str]:
+    return re.findall(r'"name":\s*"([\w-]+)"', text_of(reply)) if reply else []
 
 
-def seen(rows: pd.DataFrame) -> list[bool]:
-    """For each row of a sweep, whether the right tool reached the model: loaded, or found by the server."""
-    return [
-        loaded or tool in _found_by_server(message)
-        for tool, loaded, message in zip(rows["tool"], rows["loaded"], rows["message"], strict=True)
-    ]
+def _searches(reply: Any) -> list[Any]:
+    return [block.content for block in _blocks(reply, "tool_search_tool_result")]
 
 
-def _found_by_server(message: Any) -> list[str]:
-    results = _search_results(message)
-    return [found.tool_name for result in results for found in getattr(result, "tool_references", ())]
+def _blocks(reply: Any, kind: str) -> list[Any]:
+    return [block for block in getattr(reply, "content", ()) if block.type == kind]  # A failed call has none.
 
 
-def _search_results(message: Any) -> list[Any]:
-    return [block.content for block in _blocks(message) if block.type == "tool_search_tool_result"]
-
-
-def _blocks(message: Any) -> Sequence[Any]:
-    return getattr(message, "content", ())  # A call that failed has no message.
+def trials(all_cases: Sequence[Json], model: str) -> list[Trial]:
+    """Every case under each of `arms`, as trials for `sweep`."""
+    made = [(case, name, arm(case)) for name, arm in arms(model).items() for case in all_cases]
+    return grouped([
+        Trial(asked, partial(score, case), labels(case) | {"arm": name})
+        for case, name, asked in made
+    ])  # fmt: skip

@@ -9,7 +9,7 @@ from typing import Literal
 import pandas as pd
 
 from ctxlab.accounting import models
-from ctxlab.accounting.session import Row, described, run_session, total_usd
+from ctxlab.accounting.session import Turn, described, run_session, total_usd, usd_in_traffic
 from ctxlab.accounting.tokens import FRAMING, Uncountable, tool_tokens
 from ctxlab.agent.catalogue import EXAMPLE, Catalogue
 from ctxlab.agent.tool_search import server_search
@@ -18,6 +18,7 @@ from ctxlab.sources.tool_index import RESULTS
 # "cold": the task writes its own cache entry. "warm": an earlier task left tools and system prompt cached.
 type CacheState = Literal["off", "cold", "warm"]
 CACHE_STATES: tuple[CacheState, ...] = ("off", "cold", "warm")
+type Traffic = CacheState | float  # Or the tasks a day, at random times, which keep it warm for each other.
 
 SERVER_SIZES = EXAMPLE.with_name("server_sizes.json")
 
@@ -70,16 +71,17 @@ def search_overhead(model: str) -> int:
 
 
 def compare(
-    tools: int, tokens_each: float, model: str, cache: CacheState, task: Task = TASK
+    tools: int, tokens_each: float, model: str, cache: Traffic, task: Task = TASK
 ) -> dict[str, float]:
     """Definition tokens in the context at the end of a task, and its dollars, loaded and searched.
 
+    `cache` is "off", "cold", "warm", or the tasks a day, from which the share of warm starts follows.
     `tokens_saved` and `usd_saved` are what search saves. The columns that end in `_share` give the same as a
     share of the figure with everything loaded.
     """
     loaded, overhead, found = _definitions(tools, tokens_each, model, task)
-    loaded_usd = total_usd(_session(loaded, [], model, cache, task))
-    searched_usd = total_usd(_session(overhead, found, model, cache, task))
+    loaded_usd = _usd(_turns(loaded, [], model, task), cache)
+    searched_usd = _usd(_turns(overhead, found, model, task), cache)
     return {
         "tools": tools,
         "loaded_tokens": loaded,
@@ -96,12 +98,13 @@ def compare(
 def fits(tools: int, tokens_each: float, model: str, task: Task = TASK) -> tuple[bool, bool]:
     """Whether the task ends inside the window with every tool loaded, and with search."""
     loaded, overhead, found = _definitions(tools, tokens_each, model, task)
-    return _session(loaded, [], model, "off", task)[-1].fits, _session(overhead, found, model, "off", task)[
-        -1
-    ].fits
+    all_loaded, searched = (
+        run_session(_turns(*way, model, task), ttl=None)[-1].fits for way in ((loaded, []), (overhead, found))
+    )
+    return all_loaded, searched
 
 
-def break_even(tokens_each: float, model: str, cache: CacheState, task: Task = TASK) -> int | None:
+def break_even(tokens_each: float, model: str, cache: Traffic, task: Task = TASK) -> int | None:
     """The fewest tools at which search is cheaper, or None if that is more than the window holds."""
     counts = range(1, int(models.model(model).window / max(tokens_each, 1)) + 1)
     place = bisect_left(
@@ -121,17 +124,23 @@ def _definitions(tools: int, tokens_each: float, model: str, task: Task) -> tupl
     return round(tools * tokens_each), search_overhead(model), found
 
 
-def _session(definitions: int, found: list[int], model: str, cache: CacheState, task: Task) -> list[Row]:
-    """A search is one more pass over the prompt, after which the definitions that it found stay in it."""
+def _usd(turns: list[Turn], cache: Traffic) -> float:
+    if not isinstance(cache, str):
+        return usd_in_traffic(turns, cache)
     if cache not in CACHE_STATES:
-        raise ValueError(f"cache must be one of {', '.join(CACHE_STATES)}, not {cache!r}.")
+        raise ValueError(
+            f"cache must be one of {', '.join(CACHE_STATES)}, or the tasks a day, not {cache!r}."
+        )
+    turns = [turn._replace(warm=cache == "warm") for turn in turns]
+    return total_usd(run_session(turns, ttl=None if cache == "off" else "5m"))
+
+
+def _turns(definitions: int, found: list[int], model: str, task: Task) -> list[Turn]:
+    """A search is one more pass over the prompt, after which the definitions that it found stay in it."""
     steps = []
     for step in range(task.steps):
         due = [tokens for number, tokens in enumerate(found) if number * task.steps // len(found) == step]
         steps += [(task.search_output, tokens) for tokens in due] + [(task.output, task.result)]
     outputs, results = zip(*steps, strict=True)
     base = models.model(model).tool_prompt[0] + definitions + task.system
-    turns = described(
-        len(steps), model, base=base, task=task.request, output=outputs, result=results, warm=cache == "warm"
-    )
-    return run_session(turns, ttl=None if cache == "off" else "5m")
+    return described(len(steps), model, base=base, task=task.request, output=outputs, result=results)

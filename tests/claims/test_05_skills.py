@@ -21,32 +21,32 @@ def test_fifty_skills_against_a_sum_by_hand(lesson):
 
 
 def test_one_skill_that_is_always_needed_is_cheaper_pasted(lesson):
-    one, two = (
-        bill["all, cached"] / bill["on demand, cached"] for bill in (lesson.bills[1], lesson.bills[2])
-    )
+    one, two = (bill["pasted"] / bill["on demand"] for bill in (lesson.bills[1], lesson.bills[2]))
     assert one < 1 < two
 
 
 def test_the_requests_are_as_described(lesson):
-    kinds = lesson.rows[lesson.rows["style"] == "vague"].kind.value_counts().to_dict()
+    kinds = lesson.rows[lesson.rows.arm == "vague"].kind.value_counts().to_dict()
     assert kinds == {"needs a Skill": 60, "near miss": 40, "unrelated": 20}
     assert "40 are near misses" in lesson.prose and "20 are unrelated" in lesson.prose
 
 
-def test_the_primary_comparison_and_the_gates(lesson):
+def test_precise_descriptions_miss_least_and_broad_ones_fire_on_near_misses(lesson):
     wrong = lesson.rows[lesson.rows.outcome == "wrong"]
     missed, false = wrong[wrong.needs != "none"], wrong[wrong.needs == "none"]
-    assert missed["style"].value_counts().to_dict() == {"vague": 33, "broad": 25, "precise": 9}
-    assert false["style"].value_counts().to_dict() == {"broad": 11, "vague": 1, "precise": 1}
-    assert f"{(33 - 9) * 100 // 60} points higher (95% interval 8 to 72; 60 requests)" in lesson.output
-    assert "With broad ones it is 17 points lower (95% interval 5 to 27" in lesson.output
-    assert "scores 92%: passed" in lesson.output and "0.0% are: passed" in lesson.output
+    assert missed.arm.value_counts().to_dict() == {"vague": 33, "broad": 25, "precise": 9}
+    assert false.arm.value_counts().to_dict() == {"broad": 11, "vague": 1, "precise": 1}
+    assert false[false.arm == "broad"].kind.value_counts().to_dict() == {"near miss": 10, "unrelated": 1}
+    assert f"for {60 - 9} of 60 requests, and vague ones for {60 - 33}." in lesson.prose
+    assert "fired on 11 of the 60 requests that needed nothing. Ten of those" in lesson.prose
+    assert "Check 1 passed" in lesson.output and "Check 2 passed" in lesson.output
 
 
-def test_the_published_result_is_told_as_a_null_one(lesson):
-    assert "85% of the time with passive descriptions" in lesson.output
-    assert "directive against passive is not clearly different (measured +13," in lesson.output
-    assert "Ivan Seleznov" in lesson.output
+def test_precise_is_a_clear_gain_and_broad_is_a_null_result(lesson):
+    needed = lesson.rows[lesson.rows.needs != "none"]
+    changes = ctxlab.paired(needed, "arm", on="case", baseline="vague", cluster="needs").set_index("arm")
+    assert changes.low["broad"] < 0 < changes.low["precise"]
+    assert "no clear difference to the misses" in lesson.prose
 
 
 def test_the_cost_of_a_live_run(lesson):
@@ -61,13 +61,3 @@ def test_the_figures_in_the_solutions():
     assert skills.tokens_in_context.expected() == count * metadata + body + printed
     percent, window, tokens = figures_in(skills.listing_budget.working)
     assert window * percent / 100 == tokens == 100 * skills.listing_budget.expected()
-
-
-def test_a_way_that_outgrows_the_window_is_never_advised():
-    def advice(body_tokens, steps):
-        return skills.advice(6, 100, body_tokens, 1, steps, 100, "claude-haiku-4-5")[0].text
-
-    # A step adds 700 tokens, and the window is 200,000.
-    assert advice(30_000, 50).startswith("Load them on demand") and "outgrow" in advice(30_000, 50)
-    with pytest.raises(ValueError, match="outgrows the window"):
-        advice(2_500, 500)
