@@ -30,15 +30,12 @@ def test_context_rot(reader):
     cached = 37_500 * WRITE + 6 * (37_488 * READ + 12 * WRITE) + 7 * 150 * OUTPUT
     expect(result).to_contain_text(f"cost ${uncached:.3f} with no cache, and ${cached:.3f} with")
 
-    result = reader.set(claude_model="claude-opus-5-6", longest_prompt="30k", documents=3)
-    expect(result).to_contain_text(f"{(3 + 2 + 2) * 3 * 10 * 3} requests")
-    expect(result).to_contain_text("lengths = [4000, 16000, 30000]")
-    expect(reader.set(filler="unrelated", length=350)).to_contain_text("10 wrong of 80 answered")
+    expect(reader.set(task="one hop", length=6400)).to_contain_text("15 of 80 were not right")
 
     reader.edit("documents = None", "documents = 2")
     reader.edit("views.short_errors()", "views.short_errors()")
     reader.command("notebook:run-all-cells")
-    expect(reader.cell("lesson.failure")).to_contain_text("of 20 answered")
+    expect(reader.cell("lesson.failure")).to_contain_text("of 20 were not right")
     expect(reader.page.get_by_text("NotRecorded")).to_have_count(0)
 
 

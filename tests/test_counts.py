@@ -38,13 +38,6 @@ def test_a_wrong_count_is_one_sentence_that_names_it(name, wrong):
     assert is_about_input(refusal.value) and str(refusal.value).endswith(f"not {wrong!r}.")
 
 
-@pytest.mark.parametrize(("lengths", "documents"), [(500, 4), ([500], "4")])
-def test_so_is_one_for_the_readers_own_text(tmp_path, lengths, documents):
-    (text := tmp_path / "notes.txt").write_text("The gate is red.", encoding="utf-8")
-    with pytest.raises(ValueError, match="whole number"):
-        rot.own_curve(ctxlab.connect(), MODEL, str(text), [], lengths, documents)
-
-
 def test_no_lesson_has_a_count_that_is_not_tried_here():
     defaults = [named for lesson in shipped() for named in defaults_of(lesson).items()]
     whole = {name for name, default in defaults if type(ast.literal_eval(default)) in (int, list)}

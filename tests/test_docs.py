@@ -10,6 +10,7 @@ import pytest
 from loopback import message
 
 import ctxlab
+from ctxlab.experiments.scoring import score_value
 from ctxlab.paths import PACKAGE
 from ctxlab.sources.client import adapter_of
 
@@ -40,7 +41,13 @@ def test_the_hand_built_experiment_compares_two_prompts(server, capsys):
     server.answer, names = right_only_when_careful, {}
     exec(example.replace("http://127.0.0.1:8080", server.url), names)
     assert len(example.splitlines()) <= 15
-    assert re.search(r"careful +40 +1\.0 ", capsys.readouterr().out)
+    assert re.search(r"careful +100% \(40 of 40\) +\+100 ", capsys.readouterr().out)
+
+
+def test_the_table_of_scored_replies():
+    page = (DOCS / "experiments.md").read_text(encoding="utf-8")
+    table = re.findall(r"^\| ([^`|]+) \| `(correct|wrong|abstained)` \|$", page, re.M)
+    assert len(table) == 8 and all(score_value(reply, 4821, [1177]) == outcome for reply, outcome in table)
 
 
 def test_the_four_ways_to_connect(server, monkeypatch):

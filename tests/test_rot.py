@@ -10,10 +10,10 @@ from loopback import message
 
 import ctxlab
 from ctxlab.accounting import models, rules
-from ctxlab.course.rot import effective_length, published, usd_per_question
+from ctxlab.course.rot import effective_length, published, question_cost
 from ctxlab.experiments import needles, rot
 from ctxlab.experiments.intervals import accuracy
-from ctxlab.experiments.scoring import mentions
+from ctxlab.experiments.scoring import ANSWER_LINE, mentions
 from ctxlab.experiments.sweep import sweep
 
 LOCAL = "smollm2-360m"
@@ -83,8 +83,8 @@ def test_sharing_a_document_costs_under_a_quarter(name):
     client = ctxlab.connect("simulated")
     made = rot.trials(name, ["literal"], [16_000], documents=1)
     paid = sum(ctxlab.cost(client.messages.create(**trial.request)) for trial in made)
-    assert paid < 0.25 * 10 * usd_per_question(16_000, name, cached=False)
-    assert paid == pytest.approx(10 * usd_per_question(16_000, name), rel=0.1)
+    uncached, cached = map(float, re.findall(r"\$([\d.]+)", question_cost(16_000, 10, 12, name).text))
+    assert paid < 0.25 * uncached and paid == pytest.approx(cached, rel=0.15)
 
 
 def test_own_text_is_used_once_and_running_out_is_an_error():
@@ -190,3 +190,25 @@ def test_own_text_with_no_full_stops_still_gives_each_length():
     assert [ctxlab.count_tokens(trial.request) for trial in (short, long)] == pytest.approx(
         [500, 4_000], abs=300
     )
+
+
+def test_claude_and_own_questions_are_asked_for_an_answer_line_with_room_for_it():
+    text, asked = " ".join(map(str, range(4_000))), [needles.Item("Who?", "Priya", "It is Priya.")]
+    made = [rot.ladder(CURRENT[0], [1_000], 1), rot.trials(CURRENT[1], lengths=[1_000])]
+    for first, *_ in [*made, rot.own_trials(LOCAL, text, asked, [500])]:
+        assert first.request["system"].endswith(ANSWER_LINE) and first.request["max_tokens"] >= 1_000
+    assert rot.own_trials(LOCAL, text, asked, [500], max_tokens=77)[0].request["max_tokens"] == 77
+    with pytest.raises(ValueError, match="needs a judge"):
+        rot.own_trials(LOCAL, text, [needles.Item("Why?", "The disk was full.", "The disk was full.")], [500])
+
+
+@pytest.mark.parametrize("task", ["one hop", "two hops", "chain", "nth"])
+def test_the_facts_shown_beside_a_failure_are_enough_to_answer(task):
+    for case in rot.cases([task], 1, **rot.HARD_END):
+        assert set(case.facts) <= set(rot.notes(case, CURRENT[0], 4_000).splitlines())
+        told = (
+            case.facts[-1][:-1].split()[-1]
+            if task == "one hop"
+            else follow("\n".join(case.facts), case.question)
+        )
+        assert told == case.answer

@@ -11,6 +11,8 @@ from math import prod
 import bm25s
 import numpy as np
 
+from ctxlab.accounting import models
+from ctxlab.accounting.tokens import text_tokens
 from ctxlab.sources.tool_index import words
 
 MOST_TOKENS = 2_000_000
@@ -34,6 +36,12 @@ def unrelated(rng: random.Random) -> Iterator[str]:
     """Scenery, which shares no key word with any question."""
     for parts in distinct([column.split("|") for column in _WORDS], rng):
         yield " ".join(parts) + "."
+
+
+def density(text: str, model: str) -> float:
+    """Characters a token, from up to twenty samples spread over the text."""
+    sample = "".join(text[start : start + 2_500] for start in range(0, len(text), max(2_500, len(text) // 20)))
+    return len(sample) / text_tokens(sample, models.model(model))
 
 
 def sentences_of(text: str) -> list[str]:
@@ -63,7 +71,10 @@ def plant(facts: Sequence[tuple[float, str]], filler: Iterable[str], characters:
 
 
 def search(document: str, question: str, lines: int, searches: int) -> str:
-    """At most `lines` lines of the document, in their order, from that many BM25 searches."""
+    """At most `lines` lines of the document, in their order, from that many BM25 searches.
+
+    Each search after the first adds the best line so far to the question, which is how it follows a lead.
+    """
     if not 1 <= searches <= lines:
         raise ValueError(f"searches must be from 1 to {lines}.")
     sentences, index = _indexed(document)

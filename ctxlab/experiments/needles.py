@@ -1,4 +1,4 @@
-"""The ladder of questions, from a needle that matches word for word to one that is not there.
+"""Questions of rising difficulty, from a needle that matches word for word to one that is not there.
 
 Each question of a document is about a different topic, so needles do not distract from one another.
 """
@@ -117,7 +117,7 @@ def items(task: str, seed: int = 0, distractors: int = 2, hops: int = 3) -> list
         role, name, values = roles[index], names[index], tuple(topic.values.split())
         answer, *others = rng.sample(values, len(values))[: 1 + distractors]
         bystanders = rng.sample(_OTHER_ROLES, MOST_DISTRACTORS)
-        strangers = rng.sample(names[len(_TOPICS) :], MOST_DISTRACTORS)
+        other_names = rng.sample(names[len(_TOPICS) :], MOST_DISTRACTORS)
         asked, needle = topic.question.format(role), f"The {role} {topic.verb} {answer}."
         look_alikes = tuple(
             f"The {who} {topic.verb} {value}." for who, value in zip(bystanders, others, strict=False)
@@ -148,7 +148,7 @@ def items(task: str, seed: int = 0, distractors: int = 2, hops: int = 3) -> list
                 item = _chain(topic, role, [answer, *others], hops, staff)
             case _:
                 decoys = (
-                    f"{who} {topic.verb} {value}." for who, value in zip(strangers, others, strict=False)
+                    f"{who} {topic.verb} {value}." for who, value in zip(other_names, others, strict=False)
                 )
                 hop = f"{name} is the {role}."
                 question, expected = {
@@ -173,9 +173,9 @@ def _chain(topic: _Topic, role: str, values: list[str], hops: int, staff: Iterat
     return Item(f"{question}?", values[0], needle, topic.values.split(), elsewhere)
 
 
-def related(rng: random.Random, asked: Sequence[Item]) -> Iterator[str]:
+def related(rng: random.Random, needles: Sequence[str]) -> Iterator[str]:
     """Filler about other people, in the needles' own words. It never holds a needle's value."""
-    taken = {word for item in asked for word in item.needle.rstrip(".").split()}
+    taken = {word for needle in needles for word in needle.rstrip(".").split()}
     for *name, ending in distinct([_SYLLABLES] * 4 + [("", "n", "s")], rng):
         topic = rng.choice(_TOPICS)
         value = rng.choice([value for value in topic.values.split() if value not in taken])

@@ -6,6 +6,7 @@ from ctxlab.accounting import models
 
 # Thinking counts against max_tokens, and can use all of it before any answer is written.
 THINKING_ROOM = 4_000
+REPLY_TOKENS = 1_024  # Room for a reply that shows its working.
 
 
 def settings(model: str, answer_tokens: int) -> dict[str, Any]:

@@ -1,3 +1,5 @@
+import json
+
 import pandas as pd
 import pytest
 from executed import figures_in
@@ -5,92 +7,111 @@ from scipy import stats
 
 import ctxlab
 from ctxlab.accounting.models import model
+from ctxlab.accounting.usage import Usage, price
 from ctxlab.course import rot
-from ctxlab.course.rot.costs import remedy_trials
-from ctxlab.experiments.rot import HARD_END, SEARCH_LINES, lengths_for
+from ctxlab.experiments.rot import ladder, searched
 
 
-def test_the_call_built_on_screen_is_the_first_trial_of_the_experiment(lesson):
-    assert lesson.trials[0].request["messages"][0]["content"] == lesson.content
-    assert lesson.said == lesson.rows.reply[0]
-
-
-def right_answers(rows):
+def right(rows):
     """By a rule of its own: the answer's word is in the reply."""
     return pd.Series([row.answer.lower() in row.reply.lower() for row in rows.itertuples()], rows.index)
 
 
-def test_the_headline_against_a_count_of_the_replies(lesson):
-    asked = lesson.rows.query("task != 'no answer'")
-    right = right_answers(asked)
-    assert right.equals(asked.outcome == "correct")
-    by_document = right.groupby([asked.task, asked.filler, asked.length, asked.document]).mean()
-    short, long = (by_document["two hops", "related", length] for length in (350, 6_400))
-    assert f"goes from {short.mean():.0%} to {long.mean():.0%}" in lesson.output
+def shares(rows, task):
+    asked = rows[rows.task == task]
+    assert right(asked).equals(asked.outcome == "correct")
+    return right(asked).groupby(asked.arm).mean()
+
+
+def test_the_arms_on_screen_send_the_requests_of_the_design(lesson):
+    design = [trial for trial in ladder("smollm3-3b") if trial.labels["filler"] == "related"]
+    design += searched([trial for trial in design if trial.labels["length"] == 6_400], 2)
+    arms = [*lesson.arms.values(), lesson.ways["two searches"]]
+    sent = [json.dumps(arm(case), sort_keys=True) for arm in arms for case in lesson.cases]
+    assert sorted(sent) == sorted(json.dumps(trial.request, sort_keys=True) for trial in design)
+    assert "Check 1 FAILED" not in lesson.output and "Check 2 FAILED" not in lesson.output
+
+
+def test_the_fall_against_a_count_of_the_replies(lesson):
+    one, two = shares(lesson.rows, "one hop"), shares(lesson.rows, "two hops")
+    assert f"{two[350]:.0%} of the time in the shortest prompt, and {two[6_400]:.0%} of the" in lesson.prose
+    assert f"only fell from {one[350]:.0%} to {one[6_400]:.0%}" in lesson.prose
+    assert one[350] - one[6_400] < (two[350] - two[6_400]) / 2
+    asked = lesson.rows.query("task == 'two hops'")
+    by_document = right(asked).groupby([asked.arm, asked.document]).mean()
     # Ours may only be wider than the t interval of the eight documents.
-    low, high = stats.ttest_rel(short, long).confidence_interval()
-    assert round(low, 2) >= 0.34 and round(high, 2) <= 0.60
-    assert "48 points lower (95% interval 34 to 60; 80 questions) in related filler" in lesson.output
-    gap = 100 * (by_document["two hops", "unrelated", 6_400] - long).mean()
-    assert f"related filler against unrelated is {gap:.0f} points lower" in lesson.output
+    low, high = stats.ttest_rel(by_document[350], by_document[6_400]).confidence_interval()
+    assert round(low, 2) >= 0.34 and round(high, 2) <= 0.60 and "+48 (+34 to +60)" in lesson.output
 
 
-def test_both_fillers_do_harm_and_the_null_results_are_told(lesson):
-    assert "Result: both." in lesson.output and "scores 99%: passed" in lesson.output
-    assert "0.1% are: passed" in lesson.output
-    assert (
-        "“no answer” task, the longest prompt against the shortest is not clearly different" in lesson.output
+def test_the_null_results_are_told(lesson):
+    assert "+24 (−2 to +50): no clear difference" in lesson.output and "could be chance" in lesson.prose
+    assert "two searches 61% (49 of 80) −4 (−25 to +18): no clear difference" in lesson.output
+    assert "no answer, though, two searches made no clear difference" in lesson.prose
+
+
+def test_few_failures_admit_it(lesson):
+    missed = lesson.rows.query("task == 'two hops' and arm == 6400 and outcome != 'correct'")
+    named = sum(
+        any(rival in row.reply for rival in lesson.cases[row.case].rivals) for row in missed.itertuples()
     )
-    assert "In unrelated filler it is not clearly different (measured −4," in lesson.output
+    assert f"missed {len(missed)} `two hops`" in lesson.prose
+    assert named > 0.7 * len(missed) and "most name a wrong answer" in lesson.prose
+
+
+def test_search_against_a_count_of_the_replies(lesson):
+    two = shares(lesson.results, "two hops")
+    assert two["one search"] < two["long"] < two["short"] < two["two searches"]
+    assert f"from {two['long']:.0%} to {two['two searches']:.0%}, for 3% of the uncached" in lesson.prose
+    assert "With one search, the winner is: all the notes." in lesson.output
+    asked = lesson.results.query("task == 'two hops'")
+    usd = 2 * asked.groupby("arm").tokens.mean() + 10 * asked.groupby("arm").output.mean()  # Sonnet 5.6.
+    assert round(usd["two searches"] / usd["long"], 2) == 0.03
+    once = asked[asked.arm == "one search"]
+    sent = [lesson.ways["one search"](lesson.cases[case])["messages"][0]["content"] for case in once.case]
+    kept = [needle in text for needle, text in zip(once.needle, sent, strict=True)]
+    assert kept == right(once).tolist() and f"only {sum(kept)} of the 80" in lesson.prose
+    assert f"got those {sum(kept)} right, and none of the rest" in lesson.prose
+
+
+def test_both_fillers_hurt(lesson):
+    short, scenery, alike = shares(lesson.changed, "two hops")[list(lesson.my_arms)]
+    assert f"from {short:.0%} to {scenery:.0%}, and look-alikes took it to {alike:.0%}" in lesson.prose
+    assert (
+        ctxlab.paired(lesson.changed, "arm", on="case", baseline="short", cluster="document").high < 0
+    ).all()
 
 
 def test_the_effective_length_depends_on_the_task(lesson):
-    for task, tokens in {"one hop": "2,471", "two hops": "993", "no answer": "358"}.items():
-        assert f"“{task}” task, accuracy holds to {tokens} tokens" in lesson.output
+    def holds(task):
+        curve = shares(lesson.rows, task)
+        return curve.index[(curve >= 0.85 * curve[350]).cummin()].max()
 
-
-def test_the_remedy_against_a_count_of_the_replies(lesson):
-    trials = [each for each in remedy_trials(lesson.model, 6_400, 8) if each.labels["task"] == "two hops"]
-    rows = ctxlab.sweep(ctxlab.connect(), trials)
-    right = right_answers(rows).groupby(rows.context).sum().to_dict()
-    assert right == {"whole document": 32, "one search": 13, "two searches": 80}
-    assert "60 points higher (95% interval 43 to 77; 80 questions) after two searches" in lesson.output
-    assert "24 points lower (95% interval 6 to 41; 80 questions) after one" in lesson.output
-    once = [each for each in trials if each.labels["context"] == "one search"]
-    kept = sum(each.labels["needle"] in each.request["messages"][0]["content"] for each in once)
     assert (
-        f"for {kept} of the 80 “two hops” questions. The model got 13 of those right, and 0" in lesson.output
+        f"{holds('one hop'):,} tokens for `one hop` and {holds('two hops'):,} for `two hops`" in lesson.prose
     )
-    usd = 2 * rows.groupby("context").tokens.mean() + 10 * 12  # A million questions on Sonnet 5.6.
-    assert f"for {usd['two searches'] / usd['whole document']:.0%} of its uncached price" in lesson.output
 
 
-def test_the_second_model_differs_and_its_failed_check_is_told(lesson):
-    assert "goes from 80% to 27% (35% with cut-off replies scored)" in lesson.output
-    assert "45 points lower (95% interval 23 to 66; 40 questions)" in lesson.output
-    assert "10.8% are: failed" in lesson.output and "when it fails a check" in lesson.prose
-    assert "80 points lower (95% interval 50 to 100; 20 questions) for needles in the first" in lesson.output
-
-
-def test_the_design_is_as_the_prose_describes_it(lesson):
-    assert (HARD_END, SEARCH_LINES) == ({"distractors": 7, "hops": 5}, 12)
-    for words in ("`nth` of eight look-alikes", "`chain` of five hops", "only the twelve lines"):
-        assert words in lesson.prose
-    assert lengths_for("claude-sonnet-5-6", "full")[-1] == 960_000
-
-
-def test_a_live_run_costs_about_a_dollar(lesson):
-    assert "about a dollar on Haiku 5.5" in lesson.prose
-    _, _, _, short, full, _ = figures_in(rot.budget_for("claude-haiku-5-5", 64_000, 8)[0].text)
-    assert 0.6 < short < full < 1.2
+def test_a_live_run_costs_about_a_dollar_and_fits_the_budget_given(lesson):
+    haiku, whole = "claude-haiku-5-5", ladder("claude-haiku-5-5", documents=1)
+    longest = [t for t in whole if (t.labels["length"], t.labels["filler"]) == (64_000, "related")]
+    sent = [t for t in whole if t.labels["filler"] == "related" or t.labels["task"] == "nth"]
+    plan = ctxlab.plan(ctxlab.connect(), [*sent, *searched(longest, 1), *searched(longest, 2)])
+    unused = plan.requests * price(Usage(output=whole[0].request["max_tokens"] - 200), haiku)
+    assert 0.6 < 8 * (plan.usd - unused) < 1.3 and "about a dollar on Haiku 5.5" in lesson.prose
+    assert 8 * plan.usd + 4 * plan.largest_reservation_usd < 2 and "`budget_usd = 2`" in lesson.prose
 
 
 def test_the_published_scores(lesson):
     opus = rot.published().query("model == 'Claude Opus 5'").set_index("tokens").score
     assert opus.loc[:131_072].min() > 90 and "above 90 up to 131,072 tokens" in lesson.prose
     assert f"{opus[524_288]} at 524,288" in lesson.prose
-    # Right of 50 in the longest quarter, by the authors' table: Sonnet 4.5 32, Opus 4.1 11.
-    assert f"On the longest quarter it is {2 * (32 - 11)} points higher" in lesson.output
+
+
+def test_the_cache_prices_in_the_exercise(lesson):
+    facts = model("claude-sonnet-5-6")
+    write, read = facts.cache_write_5m / facts.input, facts.cache_read / facts.input
+    assert f"costs {write:g} times the input price, and reading from it {read:g} times" in lesson.prose
 
 
 def test_the_figures_in_the_solutions():

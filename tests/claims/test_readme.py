@@ -2,7 +2,7 @@
 
 import pytest
 
-from ctxlab import accuracy
+from ctxlab import accuracy, paired
 from ctxlab.experiments.published import study
 from ctxlab.paths import PACKAGE
 
@@ -12,13 +12,10 @@ README = (PACKAGE.parent / "README.md").read_text(encoding="utf-8")
 @pytest.mark.parametrize(
     ("lesson", "in_the_readme", "in_the_lesson"),
     [
-        ("02", "48 points (95% interval 34 to 60)", "48 points lower (95% interval 34 to 60"),
-        ("02", "26 among unrelated ones (11 to 41)", "26 points lower (95% interval 11 to 41"),
-        ("02", "60 points (43 to 77)", "60 points higher (95% interval 43 to 77"),
-        ("02", "3% of the uncached price", "3% of its uncached price"),
-        ("02", "One search loses 24 (6 to 41)", "24 points lower (95% interval 6 to 41"),
-        ("02", "(25 lower to 18 higher)", "25 points lower to 18 higher"),
-        ("02", "29 points more often than one search (17 to 39)", "29 points lower (95% interval 17 to 39"),
+        ("02", "48 points (95% interval 34 to 60)", "+48 (+34 to +60)"),
+        ("02", "60 points (43 to 77)", "+60 (+43 to +77)"),
+        ("02", "One search loses 24 (6 to 41)", "−24 (−41 to −6)"),
+        ("02", "(25 lower to 18 higher)", "−4 (−25 to +18)"),
         ("03", "50-turn conversation by 88%", "88% by turn 50"),
         ("04", "89% of the definition tokens", "89% of the definition tokens"),
         ("04", "100% of the time among 5 tools", "all loaded 100% (50 of 50)"),
@@ -43,3 +40,16 @@ def test_the_files_that_summaries_name():
         f"named {named['edited']:.0%} of the files that had been edited, and {named['only read']:.0%}"
         in README
     )
+
+
+@pytest.mark.parametrize("lesson", ["02"], indirect=True)
+def test_the_findings_that_lesson_02s_table_leaves_out(lesson):
+    def loss(rows, baseline, arm):
+        row = paired(rows, "arm", on="case", baseline=baseline, cluster="document").set_index("arm").loc[arm]
+        return [round(-100 * row[name]) for name in ("difference", "high", "low")]
+
+    unrelated = loss(lesson.changed, "short", "long, unrelated filler")
+    invented = loss(lesson.results.query("task == 'no answer'"), "one search", "two searches")
+    assert "{} among unrelated ones ({} to {})".format(*unrelated) in README
+    assert "{} points more often than one search ({} to {})".format(*invented) in README
+    assert "3% of the uncached price" in README and "3% of the uncached price" in lesson.prose
