@@ -5,6 +5,7 @@ Count and price     count_tokens, cost, add_model
 Explain the cache   why_miss, best_markers
 Price a policy      described, run_session, Policy, CapOutput, ClearThinking, ClearToolResults,
                     Compact, Truncate, Memory
+Try it on your logs tradeoff, losses
 Run an experiment   evaluate, or Trial, plan and sweep
 Test your agent     probe
 Read the result     compare, plot, accuracy, paired

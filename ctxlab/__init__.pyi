@@ -12,7 +12,9 @@ from .accounting.request import count_tokens as count_tokens
 from .accounting.session import described as described
 from .accounting.session import run_session as run_session
 from .accounting.usage import cost as cost
+from .audit.losses import losses as losses
 from .audit.probe import probe as probe
+from .audit.tradeoff import tradeoff as tradeoff
 from .experiments.evaluate import evaluate as evaluate
 from .experiments.intervals import accuracy as accuracy
 from .experiments.intervals import paired as paired

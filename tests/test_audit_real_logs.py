@@ -132,7 +132,8 @@ def test_the_calibration_is_as_the_docs_give_it():
 def profile_of(folder):
     def bare(request):
         return replace(
-            request, added=tuple(piece._replace(file=0) for piece in request.added), held=(), calls=()
+            request,
+            added=tuple(piece._replace(file=0) for piece in request.added),
         )
 
     threads = (replace(each, requests=tuple(map(bare, each.requests))) for each in audited(folder)[2])
@@ -174,6 +175,8 @@ def test_the_shipped_calibration_is_what_the_published_compactions_give(shared):
 def test_a_shipped_profile_holds_no_text(name):
     pieces = [piece for request in load_profile(name).threads[0].requests for piece in request.added]
     assert {(piece.text, piece.file) for piece in pieces} == {("", 0)}
+    calls = [call for request in load_profile(name).threads[0].requests for call in request.calls]
+    assert {use.text for call in calls for use in call.uses} == {""}
     assert all(piece.tool.isidentifier() for piece in pieces if piece.tool)
 
 

@@ -17,7 +17,7 @@ from ctxlab.study.questions import bank, topics
 from ctxlab.study.sittings import drills
 
 # The order of the manual. A page that is not named here goes at the end of the reference.
-GUIDES = ["bill", "test-your-agent", "study", "running"]
+GUIDES = ["bill", "tradeoff", "test-your-agent", "study", "running"]
 REFERENCE = ["api", "audit", "recordings", "simulator", "models", "policies", "experiments", "agents"]
 REFERENCE += ["servers", "tool-search", "skills", "hook", "formats"]
 PROJECT = ["methods", "performance", "development"]

@@ -294,6 +294,11 @@ class Policy:
         return cls(**parts)
 
 
+def check_policy(policy: object) -> None:
+    if not isinstance(policy, Policy):
+        raise ValueError(f"`policy` takes a Policy, such as Policy(compact=...), not {policy!r}.")
+
+
 def _value(edit: Mapping[str, Any], name: str, default: int, *units: str) -> Any:
     setting = edit.get(name)
     if setting is None:

@@ -9,7 +9,7 @@ from ctxlab.accounting import models
 from ctxlab.accounting.cache import SECONDS, Cache
 from ctxlab.accounting.history import History
 from ctxlab.accounting.models import Model
-from ctxlab.accounting.policies import Compact, Policy, at_least
+from ctxlab.accounting.policies import Compact, Policy, at_least, check_policy
 from ctxlab.accounting.prompt import TTL, Block
 from ctxlab.accounting.usage import Usage, price
 
@@ -171,8 +171,7 @@ def run_session(
 
 def each_row(turns: Iterable[Turn], policy: Policy, ttl: Caching, reread: float) -> Iterator[Row]:
     """The rows of `run_session` as they are priced, for a caller that may not need them all."""
-    if not isinstance(policy, Policy):
-        raise ValueError(f"`policy` takes a Policy, such as Policy(compact=...), not {policy!r}.")
+    check_policy(policy)
     if ttl not in (*SECONDS, "logged", None):
         raise ValueError(f'`ttl` is "5m", "1h", "logged" or None, not {ttl!r}.')
     if not 0 <= reread <= 1:

@@ -1,7 +1,7 @@
-"""Which change to try first: mend the misses, then add each lever that pays however the agent copes."""
+"""Which change to try first: fix the misses, then add each lever that pays and loses few calls."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from ctxlab.accounting import models
 from ctxlab.accounting.content import Json
@@ -13,6 +13,12 @@ from ctxlab.audit.workers import with_progress
 
 NEARLY_BEST = 0.9  # A further lever is worth its trouble only if it adds a tenth of the saving.
 AS_GOOD = 0.99
+# What is read again in the best, middle and worst case.
+GUESSED, MEASURED = [f"{share:.0%}" for share in REREAD.values()], ["0%", "measured", "measured, worst case"]
+# How advice weighs losses. Both are judgements, so a report also names the option that they rule out.
+LOSS_WEIGHT = 5  # Losing 1% of the calls must save this many percent of the bill.
+MOST_LOST = 0.05  # Of the calls, whatever it saves.
+LARGER_KEEPS = (10, 30)
 WORTHWHILE = 0.005  # Dollars.
 MOST_REPLAYED = 30_000  # Requests. Beyond this, a sample of the threads stands for them all.
 
@@ -26,14 +32,18 @@ def advise(threads: Sequence[Thread], tried: Change | None = None) -> Json:
     mends = list(_mends(replay))
     mended = max([AS_LOGGED, *mends], key=lambda change: round(replay.saved(change), 6))
     levers = CLAUDE_CODE if replay.claude_code else API
-    best = [_best(replay, mended, name) for name in with_progress("Replaying", levers, len(levers))]
-    singles = sorted(filter(None, best), key=lambda change: -replay.saved(mended.plus(change)))
+    best = [
+        each
+        for name in with_progress("Replaying", levers, len(levers))
+        for each in _best(replay, mended, name)
+    ]
+    singles = sorted(best, key=lambda change: -_worth(replay, mended.plus(change)))
     steps = [mended]
     for change in singles:
-        if _pays(replay, mended, change) and _pays(replay, steps[-1], change):
+        if _is_sound(replay, mended, change) and _is_sound(replay, steps[-1], change):
             steps.append(steps[-1].plus(change))
-    enough = NEARLY_BEST * replay.saved(steps[-1])
-    pick = next(step for step in steps if replay.saved(step) >= enough)
+    enough = NEARLY_BEST * _worth(replay, steps[-1])
+    pick = next(step for step in steps if _worth(replay, step) >= enough)
     changes = [*mends, *steps, *(mended.plus(change) for change in (*singles, *_other_models(replay)))]
     options = {change: option(replay, change) for change in changes if change != AS_LOGGED}
     triggers = (mended.plus(Change(compact=size)) for size in levers["compact"])
@@ -51,6 +61,14 @@ def advise(threads: Sequence[Thread], tried: Change | None = None) -> Json:
             "compactions": replay.calibration.compactions,
             "headroom": replay.calibration.headroom * replay.claude_code,
             **{case: each._asdict() for case, each in zip(REREAD, replay.calibration.cases, strict=True)},
+        },
+        "losses": {
+            "calls": replay.calls,
+            "traced_calls": replay.traced_calls,
+            "not_traced_because": replay.not_traced or None,
+            "loss_weight": LOSS_WEIGHT,
+            "most_lost_share": MOST_LOST,
+            "summaries": asdict(replay.retention),
         },
         "recommended": options.get(pick),
         "options": sorted(options.values(), key=lambda each: -each["saved_usd"]),
@@ -91,15 +109,38 @@ def _pays(replay: Replay, before: Change, added: Change) -> bool:
     return all(replay.saved(before.plus(added), c) - replay.saved(before, c) >= WORTHWHILE for c in cases)
 
 
-def _best(replay: Replay, mended: Change, lever: str) -> Change | None:
-    """The setting that saves most of those that pay, or else of those that change anything."""
+def _lost_share(replay: Replay, change: Change) -> float:
+    lost = replay.lost(change)
+    return lost[1] / replay.calls if lost else 0.0
+
+
+def _worth(replay: Replay, change: Change) -> float:
+    return replay.saved(change) - LOSS_WEIGHT * _lost_share(replay, change) * replay.logged_usd
+
+
+def _is_sound(replay: Replay, before: Change, added: Change) -> bool:
+    after = before.plus(added)
+    is_worth_it = _worth(replay, after) - _worth(replay, before) >= WORTHWHILE
+    return is_worth_it and _lost_share(replay, after) <= MOST_LOST and _pays(replay, before, added)
+
+
+def _best(replay: Replay, mended: Change, lever: str) -> list[Change]:
+    """The setting that saves most of those that pay, and the one that is worth most once its losses count.
+
+    If none pays, the best of those that change anything.
+    """
     values = (CLAUDE_CODE if replay.claude_code else API)[lever]
     changes = [Change(**{lever: value}) for value in values]
     if lever == "clear":
         changes = [Change(clear=size, clear_at_least=size // part) for size in values for part in (10, 4, 2)]
+        lossy = [each for each in changes if _lost_share(replay, mended.plus(each))]
+        changes += [replace(each, keep=keep) for each in lossy for keep in LARGER_KEEPS]
     effective = [each for each in changes if replay.outcome(mended.plus(each)) != replay.outcome(mended)]
     effective.sort(key=lambda each: -replay.saved(mended.plus(each)))
-    return next((each for each in effective if _pays(replay, mended, each)), next(iter(effective), None))
+    paying = next(([each] for each in effective if _pays(replay, mended, each)), effective[:1])
+    effective.sort(key=lambda each: -_worth(replay, mended.plus(each)))
+    sound = next(([each] for each in effective if _is_sound(replay, mended, each)), [])
+    return list(dict.fromkeys(paying + sound))
 
 
 def _other_models(replay: Replay) -> Iterator[Change]:
@@ -112,17 +153,19 @@ def _other_models(replay: Replay) -> Iterator[Change]:
 
 
 def option(replay: Replay, change: Change) -> Json:
-    """What a change saves, and how to make it."""
+    """What a change saves and loses, and how to make it."""
     saved, middle = [replay.saved(change, case) for case in REREAD], replay.outcome(change)
+    lost = replay.lost(change)
     pasted = change if _server_compacts(replay, change) else replace(change, compact=None)
     return {
         "levers": change.levers(),
         "model": change.model or change.subagent_model,
         "saved_usd": replay.saved(change),
         "saved_usd_range": [min(saved), max(saved)],
-        "saved_usd_by_reread": {
-            f"{share:.0%}": usd for share, usd in zip(REREAD.values(), saved, strict=True)
-        },
+        "saved_usd_by_reread": dict(zip(GUESSED if replay.not_traced else MEASURED, saved, strict=True)),
+        "lost_calls": lost and round(lost[1]),
+        "lost_calls_range": lost and [round(lost[0]), round(lost[2])],
+        "lost_share": lost and round(lost[1]) / replay.calls,
         "peak_context": middle.peak_context,
         # A log that is itself over the usual window was made with a longer one.
         "fits_window": middle.fits or not (change.model or replay.unchanged.fits),

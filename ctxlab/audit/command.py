@@ -88,7 +88,7 @@ def _parser() -> argparse.ArgumentParser:
         dest="tried",
         action="append",
         metavar="NAME=VALUE",
-        help="price your own setting, such as compact=150k, ttl=1h or model=ID; repeat to combine",
+        help="price your own setting, such as compact=150k, truncate=80k or ttl=1h; repeat to combine",
     )
     add("--session", metavar="ID", help="only this session, in detail; the start of its id is enough")
     add("--thread", metavar="NAME", help="explain and replay only this thread")

@@ -44,7 +44,7 @@ def cost_by_request(thread: Json, evidence: str, credit: str = "") -> Figure:
     _stack(ax, running, [_CLASS_COLOURS[str(name)] for name in paid])
     for miss in thread["cache_misses"][:1]:
         ax.annotate(
-            f"dearest miss: {printable(miss['cause'])}, {dollars(miss['usd'])}",
+            f"most expensive miss: {printable(miss['cause'])}, {dollars(miss['usd'])}",
             (miss["request"], running.iloc[miss["request"] - 1].sum()),
             xytext=(0.03, 0.92),  # A running total leaves this corner empty.
             textcoords="axes fraction",
@@ -65,7 +65,7 @@ def days(by_day: Json, evidence: str) -> Figure:
     ticks = pd.date_range(costs.index[0], costs.index[-1], periods=6).normalize().unique()
     ax.set_xticks(ticks, ticks.strftime("%Y-%m-%d"))
     style.in_dollars(ax.yaxis)
-    title = f"The dearest of {len(costs):,} days was {costs.idxmax()}: {dollars(costs.max())}"
+    title = f"The most expensive of {len(costs):,} days was {costs.idxmax()}: {dollars(costs.max())}"
     return style.finish(made, title, f"{evidence.capitalize()} usage by UTC day, at API list prices")
 
 
@@ -77,15 +77,18 @@ def savings(replay: Json, credit: str = "") -> Figure:
     style.interval(ax, heights, *_ranges(shown), style.BLACK, shape="across")
     names = [textwrap.fill(printable(" + ".join(option["levers"])), 40) for option in shown]
     ax.set_yticks(heights, names, fontsize=9, parse_math=False)
+    if not replay["losses"]["not_traced_because"]:
+        lost = [f"loses {option['lost_share']:.1%} of calls" for option in shown]
+        ax.secondary_yaxis("right").set_yticks(heights, lost, fontsize=9)
     ax.invert_yaxis()
     ax.axvline(0, color=style.GREY)
-    ax.set_xlabel("Saved (left of zero: lost)")
+    ax.set_xlabel("Saved (left of zero: an added cost)")
     style.in_dollars(ax.xaxis)
     best = max(saved, default=0)
     title = (
-        f"On the same model the best change saves {dollars(best)}" if best > 0 else "No change saves money"
+        f"On the same model the largest saving is {dollars(best)}" if best > 0 else "No change saves money"
     )
-    method = "Bars: the middle case. Lines: the kind case to the harsh one."
+    method = "Bars: the middle case. Lines: the best case to the worst."
     return style.finish(made, title, _caption("simulated replay", replay, method, credit))
 
 
@@ -96,6 +99,12 @@ def triggers(replay: Json, credit: str = "") -> Figure:
     ax.plot(sizes, [option["saved_usd"] for option in options], **style.line_style(1))
     style.interval(ax, sizes, low, high, style.BLUE, shape="band")
     ax.axhline(0, color=style.GREY)
+    for size, option in zip(sizes, options, strict=True):
+        if option["lost_share"] is not None:
+            place = size, option["saved_usd"]
+            ax.annotate(
+                f"{option['lost_share']:.1%}", place, xytext=(4, 7), textcoords="offset points", fontsize=9
+            )
     ax.set(
         xlabel="autoCompactWindow" if replay["agent"] == "Claude Code" else "Compaction trigger",
         ylabel="Saved",
@@ -103,9 +112,10 @@ def triggers(replay: Json, credit: str = "") -> Figure:
     style.in_tokens(ax.xaxis)
     style.in_dollars(ax.yaxis)
     title = (
-        f"Compacting pays even in the harsh case at {sum(usd > 0 for usd in low)} of these {len(low)} sizes"
+        f"Compacting pays even in the worst case at {sum(usd > 0 for usd in low)} of these {len(low)} sizes"
     )
     method = "Line: the median real compaction. Band: their quartiles."
+    method += " Labels: the tool calls that lose a value." * (options[0]["lost_share"] is not None)
     return style.finish(made, title, _caption("simulated replay", replay, method, credit))
 
 

@@ -22,7 +22,7 @@ CHANGES = {
     "longer_contexts": ("longer contexts", "shorter contexts"),
     "more_misses": ("more misses", "fewer misses"),
     "more_output": ("more output", "less output"),
-    "dearer_models": ("dearer models", "cheaper models"),
+    "dearer_models": ("more expensive models", "cheaper models"),
 }
 NOTABLE = 0.02  # Of the bill.
 NOTHING_TO_TRY = "On the same model, none of the settings that were replayed is sure to save a cent."
@@ -53,8 +53,8 @@ def causes(report: Json) -> Iterator[str]:
         return
     (kind, usd), (part, part_usd) = next(iter(paid.items())), next(iter(report["input_usd_by_part"].items()))
     largest = (
-        f"The largest part of the bill is {kind}: {dollars(usd)}, or {usd / total:.0%}. The dearest part of "
-        f"the input is the {part}: {dollars(part_usd)}."
+        f"The largest part of the bill is {kind}: {dollars(usd)}, or {usd / total:.0%}. The most "
+        f"expensive part of the input is the {part}: {dollars(part_usd)}."
     )
     missed = list(misses(report["misses"], total))
     if not report["misses"]["count"] and not report["total"]["cache_read"]:
@@ -97,7 +97,7 @@ def misses(found: Json, total: float) -> Iterator[str]:
     cause, tally = next(iter(found["by_cause"].items()))
     words = (
         f"{counted(found['count'], 'cache miss')} added {dollars(found['usd'])}, or "
-        f"{found['usd'] / total:.0%} of the bill. The dearest cause: {cause} "
+        f"{found['usd'] / total:.0%} of the bill. The most expensive cause: {cause} "
         f"({counted(tally['count'], 'time')}, {dollars(tally['usd'])})."
     )
     example: Json = next((each for each in [found["first"], *found["dearest"]] if each["cause"] == cause), {})
@@ -127,7 +127,12 @@ def saving(option: Json, replay: Json) -> str:
         words.append("That is more than the model's window.")
     if (compactions := option["compactions"]) > replay["compactions"]:
         words.append(f"It takes {counted(compactions, 'compaction')} in place of {replay['compactions']:,}.")
-        words.append("Each can lose detail that the agent needs.")
+        if option["lost_calls"] is None:
+            words.append("Each can lose detail that the agent needs.")
+    if (option["lost_calls"] is not None and option["peak_context"] != replay["peak_context"]) or option[
+        "lost_calls"
+    ]:
+        words.append(_lost(option, replay["losses"]["calls"]))
     if window := option["settings"].get("autoCompactWindow"):
         words.append(f"Claude Code compacts about {replay['calibration']['headroom']:,} tokens early.")
         if window < SURE_WINDOW:
@@ -139,6 +144,50 @@ def saving(option: Json, replay: Json) -> str:
     elif option["parameters"]:
         words.append("Add this to your client.beta.messages.create calls:")
     return " ".join(words)
+
+
+def _lost(option: Json, calls: int) -> str:
+    (low, high), lost = option["lost_calls_range"], option["lost_calls"]
+    if not high:
+        return f"None of the {counted(calls, 'tool call')} loses a value that it used."
+    about, span = ("About ", f"; {low:,} to {high:,}") if low < high else ("", "")
+    return (
+        f"{about}{lost:,} of {counted(calls, 'tool call')} ({option['lost_share']:.1%}{span}) would no "
+        "longer find a value that they used."
+    )
+
+
+def weighed(replay: Json) -> Iterator[str]:
+    """The option that saves most, if the advice gave it up to lose fewer calls."""
+    pick, rule = replay["recommended"] or {"saved_usd": 0, "lost_calls": 0}, replay["losses"]
+    paying = (each for each in replay["options"] if not each["model"] and each["saved_usd_range"][0] > 0)
+    best = next(paying, pick)
+    if (best["lost_calls"] or 0) > (pick["lost_calls"] or 0) and best["saved_usd"] > pick["saved_usd"]:
+        yield (
+            f"“{' + '.join(best['levers']).capitalize()}” would save {dollars(best['saved_usd'])}, but "
+            f"{best['lost_share']:.1%} of calls would lose a value. The advice asks {rule['loss_weight']}% "
+            f"of the bill for each 1% of calls lost, and never loses more than {rule['most_lost_share']:.0%}."
+        )
+
+
+def nothing_to_try(replay: Json) -> str:
+    if replay["may_be_unrelated"]:
+        return CANNOT_TELL_APART
+    return " ".join(weighed(replay)) or NOTHING_TO_TRY
+
+
+def method(replay: Json) -> str:
+    """What the range of a saving and the lost calls rest on."""
+    if reason := replay["losses"]["not_traced_because"]:
+        return (
+            f"{reason} So the range is a guess: from none to all of the tool output that was taken away "
+            "being read again. No replay can tell whether the work would have been as good."
+        )
+    return (
+        "A lost call used a value, such as an id or a file name, that would no longer be in its context. "
+        "That is logged dependence, not accuracy. The saving is net of fetching again each result that such "
+        "a call needed; at best, nothing is fetched."
+    )
 
 
 def to_paste(option: Json) -> str:
@@ -158,4 +207,12 @@ def calibration(fit: Json) -> str:
         f"A compaction is taken to leave {middle:,} tokens above the fixed prefix, re-reading included "
         f"({kind:,} at best, {harsh:,} at worst), and {fit['middle']['prefix_cached']:.0%} of the prefix in "
         f"the cache. That is measured on {counted(fit['compactions'], 'compaction')}. {fit['source']}"
+    )
+
+
+def summaries(kept: Json) -> str:
+    """What the lost calls of a compaction rest on."""
+    return (
+        f"A summary is taken to hold the values of {kept['middle']:.0%} of the calls that need it "
+        f"({kept['worst']:.0%} to {kept['best']:.0%}), as measured on {kept['summaries']:,} {kept['source']}."
     )

@@ -6,7 +6,7 @@ from operator import attrgetter
 from statistics import median
 from typing import Literal, NamedTuple
 
-from ctxlab.accounting.policies import MIN_COMPACTION_TRIGGER, Compact, Policy
+from ctxlab.accounting.policies import MIN_COMPACTION_TRIGGER, Compact, Policy, check_policy
 from ctxlab.accounting.session import Row
 from ctxlab.accounting.usage import price
 from ctxlab.agent.output_filter import MAX_CHARACTERS
@@ -39,6 +39,7 @@ class Repriced(NamedTuple):
 
 def rows_under(thread: Thread, policy: Policy) -> list[Row]:
     """The rows of `run_session` for a logged thread under a policy, one for each of its requests."""
+    check_policy(policy)
     replay = Replay([thread], whole=True)
     return replay.as_logged[0].rows(replay.rules_under(policy)[0])
 
@@ -88,8 +89,6 @@ class Replay:
 
     def rules_under(self, policy: Policy) -> list[Rules]:
         """A compaction of a real size, whose assumptions were left as they come, restarts as real ones do."""
-        if not isinstance(policy, Policy):
-            raise ValueError(f"A policy is a Policy, such as Policy(compact=...), not {policy!r}.")
         rule = policy.compact
         if (
             rule

@@ -26,12 +26,6 @@ class Retention:
         """Best, middle and worst. No log shows what notes would keep, so only the best has them."""
         return tally.lost(self.best, notes), tally.lost(self.middle), tally.lost(self.worst)
 
-    def __str__(self) -> str:
-        return (
-            f"A summary is taken to hold the values of {self.middle:.0%} of the calls that need it "
-            f"({self.worst:.0%} to {self.best:.0%}), as measured on {self.summaries:,} {self.source}."
-        )
-
 
 @cache
 def published() -> Retention:

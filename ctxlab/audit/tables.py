@@ -33,15 +33,17 @@ def threads(listed: Sequence[Json]) -> Table:
     rows = [
         [each["name"], dollars(each["usd"]), *_counts(each, "requests", "peak_context")] for each in listed
     ]
-    return Table("The dearest", [["thread", "cost", "requests", "peak context"], *rows])
+    return Table("The most expensive", [["thread", "cost", "requests", "peak context"], *rows])
 
 
 def options(title: str, ranked: Sequence[Json]) -> Table:
-    rows = [["change", "saved", "at worst", "at best", "peak context"]]
+    traced = ranked[0]["lost_calls"] is not None and not ranked[0]["model"]
+    rows = [["change", "saved", *["lost calls"] * traced, "least saved", "most saved", "peak context"]]
     for option in ranked:
         peak = f"{option['peak_context']:,}{'' if option['fits_window'] else ' (over the window)'}"
-        saved = map(dollars, [option["saved_usd"], *option["saved_usd_range"]])
-        rows.append([" + ".join(option["levers"]), *saved, peak])
+        saved, *span = map(dollars, [option["saved_usd"], *option["saved_usd_range"]])
+        lost = [f"{option['lost_calls']:,} ({option['lost_share']:.1%})"] if traced else []
+        rows.append([" + ".join(option["levers"]), saved, *lost, *span, peak])
     return Table(title, rows)
 
 
@@ -105,7 +107,7 @@ def misses(found: Json, name_sessions: bool) -> Iterator[Table]:
     rows = [[cause, dollars(row["usd"]), *_counts(row, "count", "tokens")] for cause, row in causes]
     yield Table("By cause", [["cause", "extra cost", "misses", "tokens"], *rows])
     rows = [_miss(miss, name_sessions) for miss in found["dearest"][: 2 * TOP]]
-    yield Table("The dearest", [["cause", "extra cost", "tokens", "pause", "request", "of"], *rows])
+    yield Table("The most expensive", [["cause", "extra cost", "tokens", "pause", "request", "of"], *rows])
 
 
 def _miss(miss: Json, name_session: bool) -> list[str]:

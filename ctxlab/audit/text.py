@@ -93,9 +93,7 @@ def _advice(replay: Json) -> Iterator[Element]:
     pick = replay["recommended"]
     if not pick:
         yield Heading(f"Try first: {'log more' if replay['may_be_unrelated'] else 'nothing'}")
-        yield findings.CANNOT_TELL_APART if replay["may_be_unrelated"] else findings.NOTHING_TO_TRY
-    elif replay["may_be_unrelated"]:
-        yield findings.CANNOT_TELL_APART
+        yield findings.nothing_to_try(replay)
     shown = {"Try first": pick, "Your setting": replay["tried"]}
     for option in replay["options"]:
         alone = len(option["levers"]) == 1 and "hooks" in option["settings"]
@@ -108,6 +106,9 @@ def _advice(replay: Json) -> Iterator[Element]:
             yield findings.saving(option, replay)
             if code := findings.to_paste(option):
                 yield Code(code)
+            if title == "Try first":
+                yield from findings.weighed(replay)
+                yield from [findings.CANNOT_TELL_APART] * replay["may_be_unrelated"]
 
 
 def _totals(report: Json) -> Iterator[Element]:
@@ -125,7 +126,7 @@ def _totals(report: Json) -> Iterator[Element]:
         yield Hint("--split DATE moves the line between them, and --since and --until their ends.")
     if len(sessions := report["by_session"]) > 1:
         named = [(f"{name} ({row['project']})", row) for name, row in sessions.items()]
-        yield tables.totals(f"The dearest of {len(sessions):,} sessions", named[: 2 * TOP])
+        yield tables.totals(f"The most expensive of {len(sessions):,} sessions", named[: 2 * TOP])
         yield Hint("--session ID explains one in detail. The start of its id is enough.")
     if reasons := report["lower_bound_because"]:
         yield f"The bill is a lower bound. {' '.join(reasons)}"
@@ -187,12 +188,11 @@ def _replay(replay: Json) -> Iterator[Element]:
         "over the misses and shrinkages that the log shows. The cache rules alone give "
         f"{dollars(replay['rules_only_usd'])} ({replay['rules_only_error']:+z.1%})."
     )
-    yield (
-        "A minus is a loss. The range runs from none to all of the capped or cleared tool output being read "
-        "again. No replay can tell whether the work would have been as good."
-    )
+    yield f"A minus is an added cost. {findings.method(replay)}"
     if replay["by_trigger"]:
         yield findings.calibration(replay["calibration"])
+        if not replay["losses"]["not_traced_because"]:
+            yield findings.summaries(replay["losses"]["summaries"])
     if own := [option for option in replay["options"] if not option["model"]]:
         yield tables.options("Saved on the same model", own)
         yield Drawing("savings", (replay,))

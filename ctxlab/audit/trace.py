@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import msgspec
+
 from ctxlab.accounting.content import Json
 from ctxlab.audit.exchange import EXCERPT, Detail, Piece, blocks_in
 from ctxlab.audit.values import NAME, Finder, kinds_in, spelling, text_of_input
@@ -11,7 +13,7 @@ from ctxlab.audit.values import NAME, Finder, kinds_in, spelling, text_of_input
 _UNREAD = ("type", "id", "tool_use_id", "signature", "data", "encrypted_content", "cache_control")
 
 
-class Held(NamedTuple):
+class Held(msgspec.Struct, frozen=True, gc=False, array_like=True, order=True):
     """A block holds a value that a later call uses. Both are known by their numbers in the thread."""
 
     block: int
@@ -19,7 +21,7 @@ class Held(NamedTuple):
     depth: float  # The share of a result that a cap must keep, half at each end, for the value to stay.
 
 
-class Use(NamedTuple):
+class Use(msgspec.Struct, frozen=True, gc=False, array_like=True):
     """A value in a call that the thread had held before."""
 
     value: int
@@ -30,7 +32,7 @@ class Use(NamedTuple):
     text: str = ""
 
 
-class Call(NamedTuple):
+class Call(msgspec.Struct, frozen=True, gc=False, array_like=True):
     tool: str
     uses: tuple[Use, ...]
 
@@ -91,8 +93,10 @@ class Tracer:
                 holders = self._holders[value]
                 while holders and holders[-1].block not in context:
                     holders.pop()
-                block, number, depth = holders[-1] if holders else self._newest[value]
-                yield Use(number, kind, block, depth, bool(holders), written[: EXCERPT * self._quote])
+                held = holders[-1] if holders else self._newest[value]
+                yield Use(
+                    held.value, kind, held.block, held.depth, bool(holders), written[: EXCERPT * self._quote]
+                )
 
 
 def text_of(block: Any) -> str:

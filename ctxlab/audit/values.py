@@ -7,7 +7,7 @@ import re
 import string
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 # A whole path is no value, since a model joins one from its parts. Nor is any dotted name, such as os.path.
@@ -51,7 +51,7 @@ def values_in_input(tool_input: Any) -> set[str]:
 
 def kinds_in(text: str) -> dict[str, str]:
     """Each value of a text, with its kind."""
-    return dict(value for run in _runs(text) for value in _values(run))
+    return dict(chain.from_iterable(map(_values, _runs(text))))
 
 
 class Finder:
@@ -59,16 +59,9 @@ class Finder:
 
     def __init__(self, values: Iterable[str]) -> None:
         self._values = set(values)
-        self._seen: set[bytes] = set()
-        self._holding: dict[bytes, set[str]] = {}
 
     def found_in(self, text: str) -> set[str]:
-        runs = _runs(text)
-        for run in runs - self._seen:
-            if held := self._values.intersection(_spellings(run)):
-                self._holding[run] = held
-        self._seen |= runs
-        return set().union(*map(self._holding.__getitem__, self._holding.keys() & runs))
+        return self._values.intersection(chain.from_iterable(map(_spellings, _runs(text))))
 
 
 def spelling(value: str) -> str:
@@ -95,9 +88,9 @@ def _leaves(value: Any) -> Iterator[str]:
 
 def _runs(text: str) -> set[bytes]:
     """The stretches that could hold a value. Most recur, so the pattern sees only a small part of a log."""
-    # A result that is JSON has its line breaks escaped, and their letter would stick to the next word.
-    unescaped = text.encode(errors="replace").replace(b"\\n", b" ").replace(b"\\t", b" ")
-    return set(unescaped.translate(_SPACES).split())
+    if "\\" in text:  # JSON has its line breaks escaped, and their letter would stick to the next word.
+        text = text.replace("\\n", " ").replace("\\t", " ")
+    return set(text.encode(errors="replace").translate(_SPACES).split())
 
 
 def _candidates(run: bytes) -> Iterator[re.Match[str]]:
@@ -140,6 +133,8 @@ def _kind_of_word(word: str) -> str | None:
 @lru_cache(maxsize=2**17)
 def _spellings(run: bytes) -> tuple[str, ...]:
     """All that can be copied out of a run: its values, and their parts."""
+    if run.replace(b"_", b"").isalnum():  # As most are.
+        return (run.decode().lower(),)
     found = set()
     for match in _candidates(run):
         found.add(spelling(whole := match[0]))

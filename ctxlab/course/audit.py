@@ -27,7 +27,7 @@ _MODEL = "claude-opus-4-7"
 
 @dataclass(frozen=True)
 class Session:
-    """Every thread of one session, the dearest first."""
+    """Every thread of one session, the most expensive first."""
 
     threads: list[Thread]
     credit: str = ""
@@ -65,7 +65,7 @@ def published(name: str = LONG) -> Session:
 
 
 def session_in(path: Any, session: Any = None) -> Session:
-    """A session of the reader's own, by default the dearest; or, with no path, the published one."""
+    """A session of the reader's own, by default the most expensive. With no path, the published one."""
     if path is None:
         return published()
     bill = read_bill(str(path))
@@ -120,8 +120,8 @@ def contents(session: Session) -> tuple[Any, ...]:
     parts = session.report["input_usd_by_part"]
     largest, results = next(iter(parts)), sum(usd for part, usd in parts.items() if part.endswith("results"))
     words = views.say(
-        "The dearest part of the input is **{largest}**, at {usd:$}. Tool results, which are all that "
-        "a cap or clearing can remove, make {share:.0%} of it.",
+        "The most expensive part of the input is **{largest}**, at {usd:$}. Tool results, which are all "
+        "that a cap or clearing can remove, make {share:.0%} of it.",
         largest=largest,
         usd=parts[largest],
         share=results / (sum(parts.values()) or 1),
@@ -149,7 +149,7 @@ def misses(report: Json) -> tuple[Any, ...]:
 
 def how_to(option: Json | None, replay: Json) -> tuple[Any, ...]:
     if not option:
-        return sentences(findings.NOTHING_TO_TRY)
+        return sentences(findings.nothing_to_try(replay))
     name = " + ".join(option["levers"])
     words = views.say(
         "**{name}.** {saving}", name=name[0].upper() + name[1:], saving=findings.saving(option, replay)
@@ -160,7 +160,8 @@ def how_to(option: Json | None, replay: Json) -> tuple[Any, ...]:
 def levers(session: Session) -> tuple[Any, ...]:
     replay = session.report["replay"]
     drawn = any(not option["model"] for option in replay["options"])
-    return figures.savings(replay, session.credit) if drawn else None, *how_to(replay["recommended"], replay)
+    figure, pick = figures.savings(replay, session.credit) if drawn else None, replay["recommended"]
+    return figure, *how_to(pick, replay), *sentences(*findings.weighed(replay) if pick else ())
 
 
 def triggers(session: Session) -> tuple[Any, ...]:
@@ -210,7 +211,7 @@ later_compaction = Exercise(
     hint="Call long.replay.saved with a Change and the name of a case.",
     working='long.replay.saved(Change(compact=300_000), "harsh").',
     misses=lambda: {
-        _saved_by_compacting("kind"): 'That is the kind case. Pass "harsh".',
+        _saved_by_compacting("kind"): 'That is the best case. Pass "harsh".',
         _saved_by_compacting("middle"): 'That is the middle case, which is the default. Pass "harsh".',
     },
 )

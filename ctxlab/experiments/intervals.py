@@ -89,7 +89,7 @@ def paired(
     )
 
 
-def interval(correct: Sequence[int], asked: Sequence[int]) -> tuple[float, float]:
+def interval(correct: Sequence[float], asked: Sequence[int]) -> tuple[float, float]:
     """A 95% interval for the share correct, from the counts of each cluster.
 
     Questions about one document tend to fail together, so they are worth fewer than their number.
@@ -105,6 +105,11 @@ def interval(correct: Sequence[int], asked: Sequence[int]) -> tuple[float, float
     centre = (share + pull / 2) / (1 + pull)
     half = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
     return max(0.0, min(share, centre - half)), min(1.0, max(share, centre + half))
+
+
+def margin(sums: Sequence[float], sizes: Sequence[float]) -> float:
+    """Half the 95% interval for the ratio of two totals, from the parts of each in two or more clusters."""
+    return _student_t(sizes) * _error_between(sums, sizes)
 
 
 def _difference(changes: pd.Series, clusters: np.ndarray) -> dict[str, float]:
@@ -140,7 +145,7 @@ def _clusters(rows: pd.DataFrame, cluster: Columns | None) -> np.ndarray:
     return rows.groupby(cluster, dropna=False, observed=True).ngroup().to_numpy()
 
 
-def _error_between(sums: Sequence[float], sizes: Sequence[int]) -> float:
+def _error_between(sums: Sequence[float], sizes: Sequence[float]) -> float:
     """The standard error of a mean, from how its clusters differ. Zero if they do not, or there is one.
 
     A large cluster pulls the mean towards itself, which hides how far off it is. CR2 corrects for that.
@@ -150,14 +155,14 @@ def _error_between(sums: Sequence[float], sizes: Sequence[int]) -> float:
     return math.sqrt((squares / (1 - each / n)).sum()) / n if squares.sum() > 1e-12 else 0.0
 
 
-def _degrees_of_freedom(sizes: Sequence[int]) -> float:
+def _degrees_of_freedom(sizes: Sequence[float]) -> float:
     """Bell and McCaffrey's: one fewer than the clusters if those are equal, and near 1 if one dominates."""
     n, each = sum(sizes), np.array(sizes, float)
     weights = each**2 / (n - each)
     return float(n**2 / ((each**2).sum() + weights.sum() ** 2 - (weights**2).sum()))
 
 
-def _student_t(sizes: Sequence[int]) -> float:
+def _student_t(sizes: Sequence[float]) -> float:
     return float(stdtrit(_degrees_of_freedom(sizes), 1 - _LEVEL / 2))
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ctxlab.views import curves, style
+from ctxlab.views import curves, losses, style
 from ctxlab.views.comparison import at_prices, usual_cluster
 from ctxlab.views.text import dollars
 
@@ -27,7 +27,7 @@ def plot(
     title: str | None = None,
     ax: Axes | Sequence[Axes] | None = None,
 ) -> Figure:
-    """Draw the rows of `evaluate`, `sweep`, `probe` or `run_session`.
+    """Draw the rows of `evaluate`, `sweep`, `probe`, `tradeoff` or `run_session`.
 
         ctxlab.plot(rows)                                  # each arm's accuracy and cost
         ctxlab.plot(rows, by="arm", x="size")              # a line for each arm, against a column
@@ -38,6 +38,7 @@ def plot(
     trial if it cost anything. Trials that failed or were cut off are left out, and the caption counts them.
     A `probe` gives accuracy against turn, and against the session's dollars. A session gives the cost of
     each request, with a ring where its policy made an edit. The source and the model are in the image.
+    A `tradeoff` gives dollars against lost calls, and losses against turn; `x` picks one of the two.
 
     by: a column, or a list of them. Each value gets a line. By default, each policy or else each model does.
     x: the column to draw against. By default the arms, if they have names; or else the prompt's tokens,
@@ -53,6 +54,10 @@ def plot(
     rows = rows if isinstance(rows, pd.DataFrame) else pd.DataFrame(rows)
     if rows.empty:
         raise ValueError("There are no rows to draw.")
+    if "lost_share" in rows:
+        if by or y or panels or cluster or priced_as:
+            raise ValueError('The rows of `tradeoff` take only x ("lost_share" or "turn"), title and ax.')
+        return _plot_losses(rows, x, title, ax)
     is_experiment = "outcome" in rows
     if not is_experiment and (x or cluster or panels or priced_as):
         raise ValueError(
@@ -94,6 +99,17 @@ def plot(
         return style.finish(made, title or point, caption)
     for own in axes:
         _sign(own, caption)
+    return made
+
+
+def _plot_losses(rows: pd.DataFrame, x: str | None, title: str | None, ax: Any) -> Figure:
+    against = losses.panels(rows, x)
+    made, axes = _axes(ax, len(against), losses.SIZE)
+    losses.draw(rows, against, axes)
+    if ax is None:
+        return style.finish(made, title or losses.headline(rows, against), losses.caption(rows, against))
+    for own in axes:
+        _sign(own, losses.caption(rows, against))
     return made
 
 

@@ -2,6 +2,7 @@ import pytest
 from executed import figures_in
 
 from ctxlab.accounting.models import model
+from ctxlab.audit.advice import MOST_LOST
 from ctxlab.audit.levers import Change
 from ctxlab.course import audit
 
@@ -37,6 +38,9 @@ def test_the_advice_pays_in_all_three_cases_and_claude_code_can_set_it(lesson):
     pick = lesson.log.report["replay"]["recommended"]
     assert pick["saved_usd_range"][0] > 0 and pick["settings"]["autoCompactWindow"] >= 100_000
     assert '"autoCompactWindow"' in lesson.output
+    assert pick["lost_share"] <= MOST_LOST and pick["lost_calls"] > 0
+    cheapest = next(each for each in lesson.log.report["replay"]["options"] if not each["model"])
+    assert cheapest["lost_share"] > MOST_LOST and "would lose a value" in lesson.output
 
 
 def test_default_clearing_loses_where_the_conversation_alone_passes_the_trigger(lesson):

@@ -301,17 +301,13 @@ class _Threads:
         return name
 
 
-class _Head(msgspec.Struct, gc=False):
-    type: Any = None
-    uuid: str | None = None
-
-
 def _calls_before_results(lines: Lines) -> Iterator[_Line]:
     """A quick tool's result can be logged ahead of its call, and then waits for it."""
-    to_come = {head.uuid for head in Lines(lines.path).records(_Head) if head.type == "assistant"} - {None}
+    numbered = [(lines.count, line) for line in lines.records(_Line)]
+    to_come = {line.uuid for _, line in numbered if line.type == "assistant"} - {None}
     waiting: dict[str | None, list[_Line]] = defaultdict(list)
-    for line in lines.records(_Line):
-        line.number = lines.count
+    for number, line in numbered:
+        line.number = lines.count = number
         if line.type == "user" and line.parent_uuid in to_come:
             waiting[line.parent_uuid].append(line)
         else:
