@@ -24,7 +24,7 @@ CREDIT = (
 SUMMARIES = "summaries in Claude Code sessions published by Entire Inc. (MIT)"
 KEEPS = (3, 10, 30, 100)
 # Each policy's name, its family, and the size that varies in that family.
-POLICIES = {
+POLICIES: dict[tuple[str, str, int | None], Policy] = {
     ("as logged", "as logged", None): Policy(),
     **{(f"keep {n}, every turn", "clear every turn", n): Policy(clear=ClearToolResults(0, n)) for n in KEEPS},
     **{

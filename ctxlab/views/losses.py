@@ -37,7 +37,7 @@ def dollars_against_losses(rows: pd.DataFrame, ax: Axes) -> None:
         style.interval(ax, row["usd"], row["low"], row["high"], look["color"], shape="across")
         if pd.notna(row.get("usd_low")):
             style.interval(ax, row["lost_share"], row["usd_low"], row["usd_high"], look["color"])
-        point = look | {"linestyle": "none", "markersize": 7, "clip_on": False}
+        point: dict[str, Any] = look | {"linestyle": "none", "markersize": 7, "clip_on": False}
         ax.plot(row["lost_share"], row["usd"], label=str(row["policy"]), **point)
     ax.set(xlabel=LOST, ylabel="cost of the logged work", xlim=(0, max(rows["high"].max() * 1.05, 0.01)))
     ax.set_ylim(bottom=0)
