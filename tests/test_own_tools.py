@@ -199,11 +199,11 @@ def test_descriptions_that_are_nearly_alike():
 
 
 def test_public_requests_get_the_recall_of_a_direct_count(shared):
-    path = shared / "tools/retrieval/bfcl_live.json"
+    path = shared / "second-set/tools/retrieval/bfcl_live.json"
     queries, find = json.loads(path.read_bytes())["queries"], keywords(all_tools(load_catalogue(path)))
     rows = choices.retrieval(tool_choice.cases(catalogue=path, requests=queries))
     hits = [bool(set(query["gold"]) & set(find(query["query"])[:5])) for query in queries]
-    assert list(rows.outcome == "correct") == hits
+    assert list(rows.outcome == "correct") == hits and (sum(hits), len(hits)) == (283, 312)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """What tools and Skills have in common: labelled requests, what a search finds, and which get confused."""
 
 import difflib
-import json
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -19,15 +18,17 @@ type Options = Sequence[Json] | Mapping[str, str]  # Tool definitions, or each S
 type Arms = dict[str, Callable[[Json], Json]]
 
 NONE = "none"
-_COLUMNS = ("text|request|query|prompt", "needs|tool|tools|skill|skills|gold|expected")
 _EXAMPLES = 3
-_BLOCK = 500  # Descriptions compared at once, which bounds the memory.
+_BLOCK = 128  # Descriptions compared at once, which bounds the memory.
 
 
-def read_requests(source: Cases, names: Collection[str], respell: Callable[[str], str] = str) -> list[Json]:
+def read_requests(
+    source: Cases, names: Collection[str], kind: str, respell: Callable[[str], str] = str
+) -> list[Json]:
     """Each request's `text`, the name that it `needs`, and its other columns.
 
-    An empty cell or "none" needs nothing. With "a|b", or a JSON list, either is right.
+    `kind` is the column of names, "tool" or "skill". An empty cell or "none" needs nothing.
+    With "a|b", or a JSON list, either is right.
     """
     if NONE in names:
         raise ValueError(
@@ -45,12 +46,13 @@ def read_requests(source: Cases, names: Collection[str], respell: Callable[[str]
             f"The request {text[:80]!r} needs {label!r}, which is not offered to the model.{hint}"
         )
 
-    requests = read_cases(source, _COLUMNS, may_be_empty=["needs"])
+    columns = ["request|text|query|prompt", f"{kind}|{kind}s|needs|gold|expected"]
+    requests = read_cases(source, columns, may_be_empty=[kind])
     for request in requests:
-        given = request["needs"]
-        if isinstance(request["text"], list | dict):
-            raise ValueError(f"A request must be text, not {json.dumps(request['text'], default=str)[:80]}.")
-        request["text"] = str(request["text"])
+        text, given = request.pop("request"), request.pop(kind)
+        if isinstance(text, list | dict):
+            raise ValueError(f"A request must be text, not {text!r:.80}.")
+        request["text"] = str(text)
         parts = given if isinstance(given, list | tuple) else str(given or "").split("|")
         labels = [label for part in parts if (label := str(part).strip()).casefold() not in ("", NONE)]
         request["needs"] = "|".join(name_of(label, request["text"]) for label in labels) or NONE
@@ -162,11 +164,13 @@ def alike(options: Options, least: float = 0.6) -> pd.DataFrame:
     names, vectors = list(described), _word_vectors(described.values())
     pairs = {}
     for start in range(0, len(names), _BLOCK):
-        scores = (vectors[start : start + _BLOCK] @ vectors.T).toarray().round(2)
-        np.fill_diagonal(scores[:, start:], -1)
-        for row, nearest in enumerate(scores.argmax(axis=1)):
-            if scores[row, nearest] >= max(least, 0):
-                pairs[min(start + row, nearest), max(start + row, nearest)] = scores[row, nearest]
+        scores = (
+            vectors @ vectors[start : start + _BLOCK].T.toarray()
+        )  # Dense, since most pairs share a word.
+        np.fill_diagonal(scores[start:], -1)
+        for own, nearest in enumerate(scores.argmax(axis=0), start):
+            if (score := round(float(scores[nearest, own - start]), 2)) >= max(least, 0):
+                pairs[min(own, nearest), max(own, nearest)] = score
     found = [(names[one], names[other], score) for (one, other), score in pairs.items()]
     return pd.DataFrame(sorted(found, key=lambda pair: -pair[2]), columns=["one", "other", "similarity"])
 
@@ -181,7 +185,7 @@ def _word_vectors(texts: Collection[str]) -> Any:
     rows, used = np.array(places, dtype=int).reshape(-1, 2).T
     weights = 1 + np.log((1 + len(texts)) / (1 + np.bincount(used)[used]))
     weights /= np.sqrt(np.bincount(rows, weights**2))[rows]
-    return sparse.csr_array((weights, (rows, used)), shape=(len(texts), len(columns)))
+    return sparse.csr_array((weights, (rows, used)), (len(texts), len(columns)), dtype=np.float32)
 
 
 def _descriptions(options: Options) -> Mapping[str, str]:

@@ -66,7 +66,7 @@ def cases(
         catalogue, requests, services = EXAMPLE, labelled_requests(), services or _EXAMPLE_SERVICES
     servers = _servers(catalogue)
     tools = all_tools(servers)
-    asked = read_requests(requests, [tool["name"] for tool in tools], api_name)
+    asked = read_requests(requests, [tool["name"] for tool in tools], "tool", api_name)
     # The same for every request, so that the wording gives no answer away.
     prompt = {"services": services, "may_decline": any(each["needs"] == NONE for each in asked)}
     asked = [each | prompt | {"tool": each["needs"]} for each in asked]  # For cluster="tool".

@@ -67,7 +67,7 @@ def cases(skills: Library | None = None, requests: Cases | None = None) -> list[
     listed = _described(EXAMPLES if skills is None else skills)
     shared = {"skills": listed, "examples": _WORKED_EXAMPLES if skills is None else {}}
     made = []
-    for case in read_requests(labelled_requests() if requests is None else requests, listed):
+    for case in read_requests(labelled_requests() if requests is None else requests, listed, "skill"):
         # For cluster="topic": the requests for one Skill succeed or fail together, with its description.
         needs_none = case["needs"] == NONE
         when = "none is needed" if needs_none else "a Skill is needed"
