@@ -67,7 +67,9 @@ def failure(rows: pd.DataFrame, cases: Sequence[rot.Case], task: str, length: in
         return "No reply to this task was scored at this length."
     failed = asked[asked["outcome"] != "correct"]
     declined = (failed["outcome"] == "abstained").sum()
-    heading = f"{len(failed)} of {len(asked)} were not right, and {declined} of those declined. {origin(asked)}."
+    heading = (
+        f"{len(failed)} of {len(asked)} were not right, and {declined} of those declined. {origin(asked)}."
+    )
     if not 1 <= number <= len(failed):
         return heading + f" Give a number from 1 to {len(failed)}." * bool(len(failed))
     row = failed.iloc[number - 1]
@@ -93,13 +95,16 @@ def question_cost(prompt_tokens: int, questions: int, reply_tokens: int, priced_
     if prompt_tokens > window:
         raise ValueError(f"{prompt_tokens:,} tokens do not fit the window of {priced_as}, {window:,}.")
     sizes: dict[str, Any] = {"base": max(prompt_tokens - QUESTION_TOKENS, 0), "task": QUESTION_TOKENS}
-    first, later = (described(1, priced_as, output=reply_tokens, warm=warm, **sizes) for warm in (False, True))
+    first, later = (
+        described(1, priced_as, output=reply_tokens, warm=warm, **sizes) for warm in (False, True)
+    )
     return say(
         "Calculated for {model}: these questions cost **{uncached:$3}** with no cache, and **{cached:$3}** "
         "with a cache breakpoint after the document, if each follows the last within five minutes.",
         model=priced_as,
         uncached=questions * total_usd(run_session(first, ttl=None)),
-        cached=total_usd(run_session(first, ttl="5m")) + (questions - 1) * total_usd(run_session(later, ttl="5m")),
+        cached=total_usd(run_session(first, ttl="5m"))
+        + (questions - 1) * total_usd(run_session(later, ttl="5m")),
     )
 
 

@@ -40,7 +40,9 @@ def unrelated(rng: random.Random) -> Iterator[str]:
 
 def density(text: str, model: str) -> float:
     """Characters a token, from up to twenty samples spread over the text."""
-    sample = "".join(text[start : start + 2_500] for start in range(0, len(text), max(2_500, len(text) // 20)))
+    sample = "".join(
+        text[start : start + 2_500] for start in range(0, len(text), max(2_500, len(text) // 20))
+    )
     return len(sample) / text_tokens(sample, models.model(model))
 
 

@@ -27,7 +27,9 @@ SEARCH_LINES = 12
 
 # The small models were recorded with this instruction and little room, and any change needs a new recording.
 _RECORDED = ("smollm2-360m", "smollm3-3b")
-_AS_RECORDED = "Give one answer from the notes, in a short sentence. If the notes do not say, answer: unknown."
+_AS_RECORDED = (
+    "Give one answer from the notes, in a short sentence. If the notes do not say, answer: unknown."
+)
 _LADDER_TOKENS, _TRIAL_TOKENS = 120, 40
 # Characters a token, by filler and tokenizer. They only aim at a length: figures use the reported tokens.
 _DENSITY = {
@@ -159,7 +161,9 @@ def ladder(
         trial
         for document in range(seed, seed + documents)
         for filler, sizes in (("related", lengths), ("unrelated", sorted({lengths[0], lengths[-1]})))
-        for trial in trials(model, tasks, sizes, documents=1, filler=filler, seed=document, max_tokens=room, **dial)
+        for trial in trials(
+            model, tasks, sizes, documents=1, filler=filler, seed=document, max_tokens=room, **dial
+        )
     ]
 
 
@@ -205,7 +209,10 @@ def own_trials(
         for document in range(documents):
             own, start = _placed(asked, "own", document, None), document * len(lines) // documents
             page = _filled(own[0].planted.facts, lines[start:] + lines[:start], density, model, length)
-            made += [_trial(case, page, fixed, {"filler": "own", "distractors": 0, "length": length}) for case in own]
+            made += [
+                _trial(case, page, fixed, {"filler": "own", "distractors": 0, "length": length})
+                for case in own
+            ]
     return made
 
 
@@ -224,7 +231,17 @@ def _placed(asked: Sequence[Item], task: str, document: int, depth: float | None
     answers = tuple(item.answer for item in asked if item.answer is not None)
     planted = Planted(tuple(facts), tuple(item.needle for item in asked), answers)
     return [
-        Case(task, document, item.question, item.answer, needle, place, _needed(task, item), item.rivals, planted)
+        Case(
+            task,
+            document,
+            item.question,
+            item.answer,
+            needle,
+            place,
+            _needed(task, item),
+            item.rivals,
+            planted,
+        )
         for item, place in placed
         for needle in ["" if item.answer is None else item.needle]
     ]
@@ -239,7 +256,12 @@ def _needed(task: str, item: Item) -> list[str]:
 
 @lru_cache(maxsize=1)  # Questions come one document after another.
 def _generated(
-    facts: Sequence[tuple[float, str]], needles: Sequence[str], seed: int, model: str, length: int, filler: str
+    facts: Sequence[tuple[float, str]],
+    needles: Sequence[str],
+    seed: int,
+    model: str,
+    length: int,
+    filler: str,
 ) -> str:
     density = _DENSITY[filler].get(model) or _DENSITY[filler][min(models.model(model).tokenizer, "4.7")]
     rng = random.Random(f"filler {seed}")
@@ -261,4 +283,6 @@ def _trial(case: Case, text: str, fixed: Json, labels: Json) -> Trial:
     cached = {"type": "text", "text": f"Notes:\n{text}\n\n", "cache_control": {"type": "ephemeral"}}
     messages = [{"role": "user", "content": [cached, {"type": "text", "text": case.question}]}]
     own = {name: getattr(case, name) for name in ("document", "depth", "question", "answer", "needle")}
-    return Trial(fixed | {"messages": messages}, partial(score, case), {"task": case.task} | labels | own, hash(text))
+    return Trial(
+        fixed | {"messages": messages}, partial(score, case), {"task": case.task} | labels | own, hash(text)
+    )
