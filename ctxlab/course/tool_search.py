@@ -6,8 +6,9 @@ import anthropic
 import pandas as pd
 from matplotlib.figure import Figure
 
+from ctxlab.accounting.content import Json
 from ctxlab.accounting.usage import cost
-from ctxlab.agent.catalogue import EXAMPLE, load_catalogue, sendable
+from ctxlab.agent.catalogue import EXAMPLE, all_tools, load_catalogue, sendable
 from ctxlab.course.evidence import key_in
 from ctxlab.course.exercise import CLAUDE, Exercise, usd
 from ctxlab.experiments.tool_costs import CACHE_STATES, Task, break_even, compare, fits, real_sizes, sizes
@@ -18,6 +19,10 @@ __all__ = ["key_in"]
 
 _COUNTS = [10, 20, 50, 100, 200, 500, 1_000]
 MOST_DEFERRED = 10_000  # The API's limit.
+
+
+def example_tools() -> list[Json]:
+    return all_tools(load_catalogue())
 
 
 def average_tool() -> float:
