@@ -1,9 +1,15 @@
 """The real Claude Code with the hook, `ctxlab serve` and the meter."""
 
 import json
+import subprocess
+import sys
 
 import pytest
-from claude_code import call
+from claude_code import call, reply
+
+import ctxlab
+from ctxlab.accounting.parts import BILLING_HEADER
+from ctxlab.testing import Meter
 
 pytestmark = pytest.mark.system
 
@@ -14,3 +20,45 @@ def test_the_scripted_bill_is_the_one_that_claude_code_works_out(claude):
     assert result["result"] == "It said hello." and claude.server.tool_results() == ["hello"]
     assert result["total_cost_usd"] == pytest.approx(claude.server.usd)
     assert claude.server.usd == pytest.approx((6 * 2 + 100 * 10 + 21_000 * 2.5 + 20_000 * 0.1) / 1e6)
+
+
+def test_the_meter_agrees_with_the_servers_bill(claude):
+    claude.server.replies = [call("Bash", command="echo hello"), reply("Said.", written=3_000, output=700)]
+    with Meter("live", base_url=claude.server.url, api_key="dummy", budget_usd=5) as meter:
+        claude.run(settings={"promptCacheTtl": "1h"}, env=meter.server.environment({}))
+    assert len(meter.answered) == len(claude.server.exchanges) == 2
+    assert meter.usd == pytest.approx(claude.server.usd)
+    assert claude.server.usd == pytest.approx((6 * 2 + 750 * 10 + 23_000 * 4 + 20_000 * 0.1) / 1e6)
+    assert meter.peak_context == 23_003
+
+
+def test_ctxlab_serve_reports_the_servers_bill(claude):
+    claude.server.replies = [call("Bash", command="echo hello"), reply("Said.", output=90_000)]
+    command = [sys.executable, "-m", "ctxlab", "serve", "--source", "live", "--budget-usd", "5"]
+    environment = {"HOME": str(claude.temporary), "ANTHROPIC_API_KEY": "dummy"}
+    with subprocess.Popen(
+        [*command, "--base-url", claude.server.url], env=environment, stdout=subprocess.PIPE, text=True
+    ) as serving:
+        try:
+            printed = [serving.stdout.readline().split()[-1].split("=") for _ in range(2)]
+            assert claude.run(env=dict(printed)).strip() == "Said."
+        finally:
+            serving.terminate()
+        report = serving.stdout.read()
+    assert f"Spent ${claude.server.usd:.2f} of the $5.00 budget" in report
+    assert "2 requests" in report and report.count(f"${claude.server.usd:.2f}") >= 2
+
+
+def test_the_simulator_takes_its_requests_and_later_conversations_read_the_first_ones_prefix(claude):
+    with Meter(replies=[[call("Bash", command="echo hello")], "Said."]) as meter:
+        for prompt in ("Say hello.", "Now greet the whole team.", "Wish everybody a good morning."):
+            assert claude.run(prompt=prompt, env=meter.server.environment({})).strip() == "Said."
+    openings = meter.answered[::2]
+    requests = [json.loads(each.request) for each in openings]
+    headers = {request["system"][0]["text"] for request in requests}
+    assert len(headers) == 3 and all(header.startswith(BILLING_HEADER) for header in headers)
+    first, *later = (each.response["usage"] for each in openings)
+    for usage in later:
+        assert usage["cache_read_input_tokens"] > 0.7 * first["cache_creation_input_tokens"] > 5_000
+    assert ctxlab.why_miss(*requests[:2]).where.startswith("messages.")
+    assert meter.explain()[0].startswith("No miss of the cache was found")

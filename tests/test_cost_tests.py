@@ -109,7 +109,7 @@ def test_a_failure_names_the_request_the_block_and_the_dollars(broken):
 
 
 def test_a_missing_marker_and_an_expiry_are_named():
-    assert "has no cache marker" in metered(LONG, LONG, cache_control=None).explain()[0]
+    assert "has no cache breakpoint" in metered(LONG, LONG, cache_control=None).explain()[0]
     clock = ctxlab.Clock()
     with Meter(clock=clock) as meter:
         chat(meter.client, (clock.sleep(400) or LONG for _ in range(2)))

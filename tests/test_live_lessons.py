@@ -11,8 +11,9 @@ import nbformat
 import pytest
 
 import ctxlab
-from ctxlab.accounting import models, rules
+from ctxlab.accounting import models
 from ctxlab.accounting.parts import parse
+from ctxlab.accounting.signatures import thinking_signature
 from ctxlab.cli import main
 from ctxlab.commands.notebooks import find, shipped
 from ctxlab.commands.run import defaults_of
@@ -63,7 +64,7 @@ class Unreliable:
             "type": "disabled"
         }
         if thinks and kinds == {"text"}:
-            signature = rules.signatures(parse(body))["reply"]
+            signature = thinking_signature(parse(body))
             reply["content"].insert(0, {"type": "thinking", "thinking": "", "signature": signature})
         if fault:
             thinking = [block for block in reply["content"] if block["type"] == "thinking"]

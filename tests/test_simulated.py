@@ -152,7 +152,7 @@ def test_a_new_input_price_keeps_the_cache_ratios(client):
     added = ctxlab.add_model("discounted", like="claude-sonnet-5-6", input=1)
     assert (added.cache_write_5m, added.cache_write_1h, added.cache_read) == (1.25, 2, 0.05)
     _, warm = (client.messages.create(**layered(model="discounted", max_tokens=0)) for _ in range(2))
-    assert ctxlab.cost(warm) == pytest.approx((warm.usage.cache_read_input_tokens * 0.05 + 2) / 1e6)
+    assert ctxlab.cost(warm) == pytest.approx((warm.usage.cache_read_input_tokens * 0.05 + 4) / 1e6)
 
 
 def test_forced_tools_and_formats_get_the_required_fields(client):
@@ -403,8 +403,8 @@ def editing(*edits, betas=EDITING):
         (ask(inference_geo="us", model="claude-haiku-4-5"), "inference_geo"),
         (ask(user(*[text("a", FIVE)] * 5)), "at most 4"),
         (ask(user(*[text("a", FIVE)] * 4), cache_control=FIVE), "at most 4"),
-        (ask(user(text("a", FIVE), text("b", HOUR))), "1h marker"),
-        (ask(user(text("a", FIVE), "b"), cache_control=HOUR), "1h marker"),
+        (ask(user(text("a", FIVE), text("b", HOUR))), "1h breakpoint"),
+        (ask(user(text("a", FIVE), "b"), cache_control=HOUR), "1h breakpoint"),
         (ask(user(text("a", HOUR)), cache_control=FIVE), "differs"),
         (ask(cache_control={"type": "ephemeral", "ttl": "2h"}), "ttl"),
         (ask(max_tokens=0, stream=True), "streaming"),
@@ -666,12 +666,12 @@ def test_a_miss_is_priced_as_a_write_in_place_of_a_read():
 def test_misses_with_no_difference():
     assert "expired" in why_miss(BASE, BASE, gap_seconds=300).cause
     assert "minimum" in why_miss(*[ask(cache_control=FIVE)] * 2).cause
-    assert "no cache marker" in why_miss(*[ask(user(words(1_500)))] * 2).cause
+    assert "no cache breakpoint" in why_miss(*[ask(user(words(1_500)))] * 2).cause
 
 
 def test_a_change_does_not_hide_a_cause_that_would_miss_anyway():
     unmarked = why_miss(*(ask(user(words(500, label)), system=words(3_000)) for label in "ab"))
-    assert unmarked.cause == "The first request has no cache marker."
+    assert unmarked.cause == "The first request has no cache breakpoint."
     assert 3_000 < unmarked.lost_tokens < 3_010
     late = why_miss(BASE, BASE | {"messages": [user(text("Other", FIVE))]}, gap_seconds=900)
     assert ("expired" in late.cause, late.where, late.level) == (True, "messages.0.content.0", "tools")

@@ -12,6 +12,7 @@ import ctxlab
 from ctxlab.accounting import rules
 from ctxlab.accounting.cache import Cache
 from ctxlab.accounting.parts import parse
+from ctxlab.accounting.serve import bill_input
 from ctxlab.accounting.tokens import Uncountable
 from ctxlab.accounting.usage import Usage
 from ctxlab.commands.verify import compare, size_errors
@@ -82,6 +83,17 @@ def test_prompt_size(answered, name, chosen, at_least, median_limit, p95_limit):
     assert len(results) >= at_least
     assert median <= median_limit
     assert p95 <= p95_limit
+
+
+def test_the_newest_models_and_compaction_on_demand(shared):
+    lines = (shared / "exports" / "pydantic-ai-newest-models.jsonl").read_text(encoding="utf-8").splitlines()
+    rows = [json.loads(line) for line in lines]
+    for row in rows:
+        request = row["request"]
+        content = [{"type": "compaction", "content": "A summary."}] if "compaction" in request else []
+        (usage,) = bill_input(Cache(), parse(request), content, 0)
+        assert usage.prompt == row["input_tokens"], row["path"]
+    assert len(rows) == 11
 
 
 def test_count_tokens_is_the_size_that_is_billed(answered):

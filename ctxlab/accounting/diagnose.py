@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 from ctxlab.accounting.cache import LOOKBACK, SECONDS, Cache
 from ctxlab.accounting.content import Json
 from ctxlab.accounting.models import Model
-from ctxlab.accounting.parts import Part, Sizes, parse
+from ctxlab.accounting.parts import Part, Sizes, content_parts, parse
 from ctxlab.accounting.policies import at_least
 from ctxlab.accounting.prompt import TTL, Prompt
 from ctxlab.accounting.rules import MAX_MARKERS
@@ -73,8 +73,10 @@ class Miss:
     usage: Usage  # The second request's input.
 
     def __str__(self) -> str:
-        lost = f" Lost from {self.level} on: {self.lost_tokens:,} tokens, ${self.usd:.4f}."
-        return self.cause + (lost if self.level else "")
+        if not self.level:
+            return self.cause
+        lost = f"{self.lost_tokens:,} tokens were not read from the cache"
+        return f"{self.cause} As a result {lost}, which added ${self.usd:.4f}."
 
 
 def why_miss(
@@ -110,9 +112,9 @@ def why_miss(
     # These would have caused a miss with no change at all, so undoing the change would not be enough.
     causes, minimum = [], before.model.min_cacheable
     if not markers or not after.prompt.markers:
-        causes.append(f"The {'second' if markers else 'first'} request has no cache marker.")
+        causes.append(f"The {'second' if markers else 'first'} request has no cache breakpoint.")
     elif stored < minimum:
-        causes.append(f"The marked prefix is {stored:,} tokens, under the minimum of {minimum:,}.")
+        causes.append(f"The prefix to cache is {stored:,} tokens, under the minimum of {minimum:,}.")
     elif gap_seconds >= SECONDS[ttl]:
         causes.append(f"The entry expired: {gap_seconds:,.0f} seconds passed, and it lasts {SECONDS[ttl]:,}.")
     if change and changed:
@@ -120,7 +122,7 @@ def why_miss(
         if len(causes) == 1 and change.offset - usage.cache_read >= minimum:
             causes.append(f"The {change.offset:,} tokens before it match, but no live entry ends there.")
     cause = " ".join(causes) or (
-        f"The entry is out of reach: no marker is on it or within {LOOKBACK - 1} positions after it."
+        f"The entry is out of reach: no breakpoint is on it or within {LOOKBACK - 1} positions after it."
     )
     unread = next(
         block.where
@@ -243,5 +245,5 @@ def _remarked(request: Mapping[str, Any], markers: Mapping[str, TTL]) -> Json:
     copy["messages"] = [{**message, "content": []} for message in request["messages"]]
     for part in parsed.messages:
         copy["messages"][part.message]["content"].append(block(part))
-    heads = {"tools": parsed.tools, "system": parsed.system}
+    heads = {"tools": parsed.tools, "system": content_parts(parsed.setting("system") or [], "system")}
     return copy | {name: [block(part) for part in parts] for name, parts in heads.items() if parts}

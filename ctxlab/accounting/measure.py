@@ -18,7 +18,7 @@ from ctxlab.accounting.tokens import (
 )
 
 # Tokens of wrapping, as seen in recorded traffic.
-_COMPACTION = 94
+_SUMMARY, _SUMMARY_ON_DEMAND = 94, 34
 _DOCUMENT, _DOCUMENT_FIELD = 38, 9
 _ERROR = 8
 _REFERENCE = 5
@@ -27,7 +27,12 @@ _TOOL_CHANGE = 38
 
 
 def definitions(names: list[str], request: Request) -> list[Part]:
-    return [tool for tool in request.tools if tool.data.get("name") in names] if names else []
+    """The first of each name, so that defining a tool again leaves the blocks before it as they were."""
+    found: dict[str, Part] = {}
+    for tool in request.all_tools if names else ():
+        if tool.data.get("name") in names:
+            found.setdefault(tool.data["name"], tool)
+    return list(found.values())
 
 
 def measured(
@@ -43,7 +48,7 @@ def measured(
     except ValueError as error:
         raise type(error)(f"{part.where}: {error}") from None
     # Otherwise the size depends on the rest of the request.
-    if not uncounted and not part.references:
+    if not uncounted and not part.references and "tool_changes" not in part.data:
         remembered.append(tokens)
     return tokens, " and ".join(uncounted)
 
@@ -75,13 +80,18 @@ def content_tokens(block: Json, request: Request, uncounted: list[str] | None = 
             return framing.result + loaded + _REFERENCE * len(references(block))
         case {"type": "tool_reference"}:
             return _REFERENCE
+        case {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": definition}}:
+            return _TOOL_CHANGE + definition_tokens(definition, request, uncounted)
         case {"type": "tool_addition" | "tool_removal"}:
             return _TOOL_CHANGE + loaded
         case {"type": "thinking" | "redacted_thinking"}:
             sealed = sealed_tokens(block.get("signature") or block.get("data") or "")
             return _THINKING + (text_tokens(block.get("thinking", ""), model) or sealed)
         case {"type": "compaction", "content": str(summary)}:
-            return _COMPACTION + text_tokens(summary, model)
+            changes = content_parts(block.get("tool_changes", []), "tool_changes")
+            carried = sum(content_tokens(part.data, request, uncounted) for part in changes)
+            wrapping = _SUMMARY_ON_DEMAND if "signature" in block else _SUMMARY
+            return wrapping + text_tokens(summary, model) + carried
         case {"type": "image", "source": {"type": "base64", "data": str(data)}}:
             return image_tokens(*image_size(data), model)
         case (

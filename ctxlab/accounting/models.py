@@ -72,13 +72,16 @@ class Model:
     forced_tool_choice: bool = True
     serial_tool_prompt: tuple[int, int] = (0, 0)  # What `disable_parallel_tool_use` adds to `tool_prompt`.
     system_frame: bool = False  # Whether a system prompt costs one token more than its text.
+    request_overhead: int = 0  # Hidden tokens in each request, beyond those of its tokenizer.
     thinking_on: tuple[str, ...] = ("enabled",)  # The values of `thinking.type` that turn it on.
     efforts: tuple[str, ...] = ()
     high_effort_thinks: bool = False  # Whether an effort above high forbids turning thinking off.
     keeps_thinking: bool = False  # Whether thinking from earlier turns stays in the prompt.
     checks_prefix: bool = False  # Whether a thinking block is refused once what precedes it has changed.
+    checks_prefix_if_asked: bool = False  # Whether setting `prefix_mismatch_behavior` turns that check on.
     prefill: bool = True
     system_messages: bool = False
+    message_effort: bool = False  # Whether a system message can set the effort.
     compaction: bool = False
     fast: bool = False  # Whether it can be asked for today.
     fast_multiplier: float = 2.0

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -17,6 +17,9 @@ type Sizes = int | Mapping[str, int] | None
 type _TakeApart = Callable[[Any, int], list[Part]]
 
 ANY_OTHER = "*"
+# How Claude Code's first system block starts. It differs for each conversation, and the API strips it.
+BILLING_HEADER = "x-anthropic-billing-header:"
+TOOL_CHANGES = ("tool_addition", "tool_removal")
 _KEPT_TOOLS, _KEPT_MESSAGES, _KEPT_ITEM_BYTES = 256, 1_792, 16_384  # At most 32 MB of JSON.
 _REQUIRED: dict[str, dict[str, type]] = {
     "text": {"text": str},
@@ -31,6 +34,7 @@ _REQUIRED: dict[str, dict[str, type]] = {
     "tool_search_tool_result": {"tool_use_id": str, "content": dict},
     "tool_reference": {"tool_name": str},
     "tool_addition": {"tool": dict},
+    "tool_removal": {"tool": dict},
 }
 # Text to the model, however like a block it looks.
 SHOWN_AS_WRITTEN = ("input", "input_schema", "input_examples")
@@ -46,6 +50,7 @@ _CHOICES = {
     "speed": ("standard", "fast"),
     "inference_geo": ("global", "us"),
     "tool_choice.type": ("auto", "any", "tool", "none"),
+    "thinking.block_binding.prefix_mismatch_behavior": ("error", "drop_block"),
 }
 _OPTIONAL_IN_EDIT = {
     "exclude_tools": list | tuple,
@@ -64,6 +69,8 @@ class Part:
     marker: TTL | None = None
     role: str = ""
     message: int = -1
+    turn_scoped: bool = False  # Its message is cleared at the next user message.
+    defines: tuple["Part", ...] = ()  # The tools whose definitions it holds.
 
     @cached_property
     def key(self) -> int:
@@ -77,7 +84,8 @@ class Part:
 
     @cached_property
     def markable(self) -> bool:
-        return not (self.type in THINKING or self.data.get("text") == "" or self.data.get("defer_loading"))
+        hidden = self.type in THINKING or self.turn_scoped or self.data.get("defer_loading")
+        return not hidden and self.data.get("text") != ""
 
 
 @dataclass(frozen=True)
@@ -102,6 +110,11 @@ class Request:
     @property
     def parts(self) -> list[Part]:
         return [*self.tools, *self.system, *self.messages]
+
+    @cached_property
+    def all_tools(self) -> list[Part]:
+        """Those in `tools`, then those defined in the messages."""
+        return [*self.tools, *(tool for part in self.messages for tool in part.defines)]
 
     @property
     def output_format(self) -> Any:
@@ -130,9 +143,17 @@ def references(block: Json) -> list[str]:
             return [inner["tool_name"] for inner in block["content"] if inner["type"] == "tool_reference"]
         case "tool_search_tool_result":
             return [found["tool_name"] for found in block["content"].get("tool_references") or []]
-        case "tool_addition":
+        case "tool_addition" if block["tool"].get("type") == "tool_reference":
             return [str(block["tool"].get("name"))]
     return []
+
+
+def shown_system(system: Any) -> Any:
+    """A request's `system` as the model and the cache get it: without Claude Code's billing block."""
+    match system:
+        case [{"text": str(text)}, *rest] if text.startswith(BILLING_HEADER):
+            return rest
+    return system
 
 
 def parse(request: Mapping[str, Any], sizes: Sizes = None) -> Request:
@@ -155,12 +176,18 @@ def parse(request: Mapping[str, Any], sizes: Sizes = None) -> Request:
     return Request(
         models.model(_field(body.get("model"), str, "model")),
         _parts_of_each(tools, _tool_parts, _KEPT_TOOLS),
-        content_parts(body.get("system") or [], "system"),
+        _system_parts(body.get("system") or []),
         message_parts,
         _marker(body.get("cache_control"), "cache_control"),
         body,
         _by_name(sizes),
     )
+
+
+def _system_parts(system: Any) -> list[Part]:
+    """Each keeps the place that it has in the request as sent."""
+    parts = content_parts(system, "system")
+    return parts if shown_system(system) is system else parts[1:]
 
 
 def _parts_of_each(items: Iterable[Any], take_apart: _TakeApart, keep: int) -> list[Part]:
@@ -190,7 +217,12 @@ def _message_parts(message: Any, index: int) -> list[Part]:
     role = _field(message, Mapping, f"messages.{index}").get("role")
     if role not in ("user", "assistant", "system"):
         raise ValueError(f"messages.{index}.role: expected user, assistant or system, not {role!r}.")
-    return content_parts(message.get("content"), f"messages.{index}.content", role, index)
+    _field(message.get("output_config"), Mapping | None, f"messages.{index}.output_config")
+    content = message.get("content", [] if role == "system" else None)
+    parts = content_parts(content, f"messages.{index}.content", role, index)
+    if message.get("clear_at") == "next_user_message":
+        return [replace(part, turn_scoped=True) for part in parts]
+    return parts
 
 
 def _by_name(sizes: Sizes) -> Mapping[str, int]:
@@ -223,19 +255,36 @@ def content_parts(content: Any, where: str, role: str = "", message: int = -1) -
             for found in content_parts(data["content"].get("tool_references", []), f"{here}.tool_references"):
                 _field(found.data.get("tool_name"), str, f"{found.where}.tool_name")
         _field(data.get("signature"), str | None, f"{here}.signature")
-        parts.append(Part(here, data["type"], data, marker, role, message))
+        defines = _defined_in(data, here)
+        marker = marker or next((tool.marker for tool in defines), None)
+        parts.append(Part(here, data["type"], data, marker, role, message, defines=defines))
     return parts
 
 
+def _defined_in(block: Json, where: str) -> tuple[Part, ...]:
+    """A summary carries on the tool changes of the messages that it replaces."""
+    match block:
+        case {"type": "tool_addition", "tool": {"type": "tool_definition"} as tool}:
+            defined = _tool_part(tool.get("definition"), f"{where}.tool.definition")
+            tool["definition"] = defined.data  # Without its breakpoint, which moves to the block.
+            return (defined,)
+        case {"type": "compaction", "tool_changes": changes}:
+            return tuple(t for part in content_parts(changes, f"{where}.tool_changes") for t in part.defines)
+    return ()
+
+
 def _tool_parts(tool: Any, index: int) -> list[Part]:
-    where = f"tools.{index}"
+    return [_tool_part(tool, f"tools.{index}")]
+
+
+def _tool_part(tool: Any, where: str) -> Part:
     data, marker = _unmarked(tool, where)
     part = Part(where, str(data.get("type") or "custom"), data, marker)
     if "toolset" not in part.type:
         _field(part.data.get("name"), str, f"{where}.name")
     if part.type == "custom":
         _field(part.data.get("input_schema"), Mapping, f"{where}.input_schema")
-    return [part]
+    return part
 
 
 def _unmarked(block: Any, where: str) -> tuple[Json, TTL | None]:

@@ -69,7 +69,7 @@ def require_no_server_passes(request: Request) -> None:
     """A caller who states sizes accepts a count of the first pass alone."""
     if request.sizes or request.setting("tool_choice", "type") == "none":
         return
-    for tool in request.tools:
+    for tool in request.all_tools:
         if tool_family(tool.data) in WEB_TOOLS:
             raise Uncountable(
                 f"{tool.where}: {tool.type} is a server tool, whose passes cannot be counted offline. "
@@ -92,6 +92,7 @@ def blocks_of(request: Request) -> list[Block]:
                 break
     prefilled = parts and parts[-1].role == "assistant" and parts[-1].type not in _SHOWN_AS_USER
     opening = 0 if prefilled else FRAMING[request.model.tokenizer].turn
+    opening += request.model.request_overhead
     opening += _BUDGET_BEFORE_REPLY * (request.setting("thinking", "type") == "enabled")
     return [*blocks, Block("hidden", (), opening, where="reply")]
 
@@ -106,13 +107,8 @@ def split_at_summary(request: Request) -> tuple[list[Part], list[Part]]:
 def visible(request: Request) -> list[Part]:
     """What the model is shown: from the last summary on, less spent reminders and thinking that it drops."""
     _, parts = split_at_summary(request)
-    messages = request.body["messages"]
     latest = max((part.message for part in parts if part.role == "user"), default=0)
-    parts = [
-        part
-        for part in parts
-        if part.message >= latest or messages[part.message].get("clear_at") != "next_user_message"
-    ]
+    parts = [part for part in parts if part.message >= latest or not part.turn_scoped]
     edits = request.setting("context_management", "edits") or []
     if request.model.keeps_thinking or any("clear_thinking" in edit["type"] for edit in edits):
         return parts
@@ -123,8 +119,8 @@ def visible(request: Request) -> list[Part]:
 def _head(request: Request) -> Iterator[Block]:
     model, framing = request.model, FRAMING[request.model.tokenizer]
     web = [tool for tool in request.tools if tool_family(tool.data) in WEB_TOOLS]
-    preamble = min(framing.tool_preamble, model.tool_prompt[0]) if request.tools else 0
-    yield Block("hidden", (("tools", bool(request.tools)),), framing.start + preamble, where="tools")
+    preamble = min(framing.tool_preamble, model.tool_prompt[0]) if request.all_tools else 0
+    yield Block("hidden", (("tools", bool(request.all_tools)),), framing.start + preamble, where="tools")
     for tool in request.tools:
         if tool not in web and not tool.data.get("defer_loading"):
             tokens, uncounted = measured(tool, request, definition_tokens)
@@ -147,7 +143,7 @@ def _head(request: Request) -> Iterator[Block]:
     }
     tokens = sum(tool_tokens(tool.data, model) for tool in web) + _CITATIONS * cited
     tokens += _BUDGET_BEFORE_SYSTEM * budgeted + bool(
-        request.system and (request.tools or model.system_frame)
+        request.system and (request.all_tools or model.system_frame)
     )
     marker = next((tool.marker for tool in web if tool.marker), None)
     yield Block("hidden", _identity(settings), tokens, marker, where="system")
@@ -189,7 +185,7 @@ def _identity(settings: Json) -> tuple[tuple[str, str], ...]:
 
 
 def _tool_prompt(request: Request) -> int:
-    if not request.tools:
+    if not request.all_tools:
         return 0
     tokens = request.model.tool_prompt[request.forces_tool]
     if request.setting("tool_choice", "disable_parallel_tool_use"):

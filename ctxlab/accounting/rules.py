@@ -1,20 +1,18 @@
 """The requests that the API refuses. Each rule yields a sentence for every fault that it finds."""
 
-import hashlib
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from itertools import pairwise
 from typing import Any
 
-import msgspec
-
 from ctxlab.accounting import policies
-from ctxlab.accounting.content import THINKING, as_json
 from ctxlab.accounting.models import Model, UnknownModel
-from ctxlab.accounting.parts import Part, Request, Sizes, parse
+from ctxlab.accounting.parts import Request, Sizes, parse
 from ctxlab.accounting.request import SEARCH_TOOLS, WEB_TOOLS, thinking_type
 from ctxlab.accounting.shapes import definition_faults, optional_parameters, shape_faults
+from ctxlab.accounting.signatures import mismatch_behavior, stale_thinking
+from ctxlab.accounting.system_messages import system_message_faults
 from ctxlab.accounting.tokens import tool_family
 
 MAX_BODY_BYTES = 32_000_000
@@ -23,13 +21,12 @@ MAX_MESSAGES = 100_000
 MAX_DEFERRED = 10_000
 MAX_STRICT = 20
 MAX_STRICT_OPTIONAL = 24
+MIN_TASK_BUDGET = 20_000
 MIN_THINKING_BUDGET = 1_024
 SAMPLING = ("temperature", "top_p", "top_k")
-SIGNED_HERE = "simulated:"
 _BARE_ID = re.compile(r"[\w-]+(\.\d[\w-]*)*")  # With no cloud's or gateway's wrapping, an id has to be exact.
 _BINDING_BETA = "thinking-binding-controls-2026-08-01"
-_EFFORT_BETA = "mid-conversation-output-config-2026-07-01"
-_TOOL_CHANGES_BETA = "mid-conversation-tool-changes-2026-07-01"
+_TASK_BUDGET_BETA = "task-budgets-2026-03-13"
 
 
 class Refusal(ValueError):
@@ -74,11 +71,12 @@ def check_window(tokens: int, model: Model) -> None:
 
 def faults(request: Request, betas: Collection[str], *, counting: bool = False) -> Iterator[str]:
     yield from _counting(request) if counting else _output(request)
+    yield from system_message_faults(request, betas)
     yield from shape_faults(request)
     yield from _settings(request, betas)
     yield from _thinking(request, betas)
     yield from _tools(request)
-    yield from _messages(request, betas)
+    yield from _messages(request)
     yield from _markers(request)
     yield from _context_management(request, betas)
 
@@ -121,6 +119,12 @@ def _settings(request: Request, betas: Collection[str]) -> Iterator[str]:
         yield f"speed: {model.id} needs the beta {model.fast_beta}."
     if request.setting("inference_geo") and not model.inference_geo:
         yield f"inference_geo: {model.id} does not take it."
+    if request.setting("output_config", "task_budget") is not None:
+        unit, total = (request.setting("output_config", "task_budget", key) for key in ("type", "total"))
+        if _TASK_BUDGET_BETA not in betas:
+            yield f"output_config.task_budget: it needs the beta {_TASK_BUDGET_BETA}."
+        if unit != "tokens" or not isinstance(total, int) or total < MIN_TASK_BUDGET:
+            yield f"output_config.task_budget: it needs the type 'tokens' and at least {MIN_TASK_BUDGET}."
 
 
 def _thinking(request: Request, betas: Collection[str]) -> Iterator[str]:
@@ -144,44 +148,15 @@ def _thinking(request: Request, betas: Collection[str]) -> Iterator[str]:
         yield f"thinking.budget_tokens: it does not go with the type {mode!r}."
     if request.setting("thinking", "block_binding") and (_BINDING_BETA not in betas or mode == "disabled"):
         yield f"thinking.block_binding: it needs thinking on, and the beta {_BINDING_BETA}."
-    if not drops_stale_thinking(request):
+    if mismatch_behavior(request) == "error":
         for part in stale_thinking(request):
             yield f"{part.where}: the prompt before this thinking block has changed since it was signed."
-
-
-def drops_stale_thinking(request: Request) -> bool:
-    return bool(request.setting("thinking", "block_binding", "prefix_mismatch_behavior") == "drop_block")
-
-
-def stale_thinking(request: Request) -> list[Part]:
-    """Thinking blocks whose prefix has changed. Only the simulator's own signatures can be checked."""
-    thoughts = [part for part in request.messages if part.type in THINKING]
-    signed = [part for part in thoughts if part.data.get("signature", "").startswith(SIGNED_HERE)]
-    if not signed or not request.model.checks_prefix:
-        return []
-    expected = signatures(request)
-    return [part for part in signed if not part.data["signature"].startswith(expected[part.where])]
-
-
-def signatures(request: Request) -> dict[str, str]:
-    """What each thinking block should be signed with, by its place, and one in the "reply"."""
-    loaded = sorted(as_json(tool.data) for tool in request.tools if not tool.data.get("defer_loading"))
-    head = hashlib.sha256(as_json([loaded, [part.data for part in request.system]]))
-    digest, found = head.copy(), {}
-    for part in request.messages:
-        if part.type == "compaction" and part.data.get("content"):
-            digest = head.copy()
-        if part.type in THINKING:
-            found[part.where] = SIGNED_HERE + digest.hexdigest()
-        else:
-            digest.update(msgspec.json.encode(part.data, order="sorted"))
-    return found | {"reply": SIGNED_HERE + digest.hexdigest()}
 
 
 def _tools(request: Request) -> Iterator[str]:
     names = Counter(str(tool.data["name"]) for tool in request.tools if "name" in tool.data)
     yield from (f"tools: the name {name!r} is used twice." for name, uses in names.items() if uses > 1)
-    for tool in request.tools:
+    for tool in request.all_tools:
         if tool.type == "custom":
             yield from (f"{tool.where}.{fault}" for fault in definition_faults(tool.data))
     deferred = sum("defer_loading" in tool.data for tool in request.tools)
@@ -192,15 +167,22 @@ def _tools(request: Request) -> Iterator[str]:
         yield f"tools: at most {MAX_STRICT} can be strict."
     if sum(map(optional_parameters, strict)) > MAX_STRICT_OPTIONAL:
         yield f"tools: the strict ones can have at most {MAX_STRICT_OPTIONAL} optional parameters in all."
-    if request.forces_tool and not (names and request.setting("tool_choice", "name") in (None, *names)):
-        yield "tool_choice: it forces a tool that is not in `tools`."
+    known = set(names)
     for part in request.messages:
-        for name in part.references:
-            if name not in names:
+        known.update(str(tool.data.get("name")) for tool in part.defines)
+        for name in (*part.references, *_removed(part.data)):
+            if name not in known:
                 yield f"{part.where}: it refers to the tool {name!r}, which is not in `tools`."
+    if request.forces_tool and not (known and request.setting("tool_choice", "name") in (None, *known)):
+        yield "tool_choice: it forces a tool that is not in `tools`."
 
 
-def _messages(request: Request, betas: Collection[str]) -> Iterator[str]:
+def _removed(block: Mapping[str, Any]) -> list[str]:
+    is_removal = block["type"] == "tool_removal" and block["tool"].get("type") == "tool_reference"
+    return [str(block["tool"].get("name"))] if is_removal else []
+
+
+def _messages(request: Request) -> Iterator[str]:
     model, messages = request.model, request.body["messages"]
     if not request.messages or len(messages) > MAX_MESSAGES:
         yield f"messages: there must be 1 to {MAX_MESSAGES}, with content."
@@ -208,13 +190,6 @@ def _messages(request: Request, betas: Collection[str]) -> Iterator[str]:
     for index in set(range(len(messages) - 1)) - {part.message for part in request.messages}:
         if not messages[index].get("output_config"):
             yield f"messages.{index}: its content is empty."
-    if _EFFORT_BETA not in betas and any(message.get("output_config") for message in messages):
-        yield f"messages: a per-message output_config needs the beta {_EFFORT_BETA}."
-    for part in request.messages:
-        if part.role == "system" and (part.message == 0 or not model.system_messages):
-            yield f"{part.where}: {model.id} takes no system message here; use the top-level `system`."
-        if part.type in ("tool_addition", "tool_removal") and _TOOL_CHANGES_BETA not in betas:
-            yield f"{part.where}: {part.type} needs the beta {_TOOL_CHANGES_BETA}."
     last = request.messages[-1]
     if (last.role, last.type) == ("assistant", "text") and not request.setting("compaction"):
         if not model.prefill:
@@ -233,12 +208,12 @@ def _markers(request: Request) -> Iterator[str]:
     )
     lifetimes = [part.marker for part in marked] + ([request.automatic] if request.automatic else [])
     if len(lifetimes) > MAX_MARKERS:
-        yield f"cache_control: at most {MAX_MARKERS} markers, counting the automatic; found {len(lifetimes)}."
+        yield f"cache_control: at most {MAX_MARKERS} breakpoints, automatic included, not {len(lifetimes)}."
     if ("5m", "1h") in pairwise(lifetimes):
-        yield "cache_control: every 1h marker must come before every 5m marker."
+        yield "cache_control: every 1h breakpoint must come before every 5m breakpoint."
     last = next((part.marker for part in reversed(request.parts) if part.markable), None)
     if request.automatic and last not in (None, request.automatic):
-        yield "cache_control: the automatic marker's ttl differs from that of the marker on the last block."
+        yield "cache_control: the automatic breakpoint's ttl differs from that of the one on the last block."
 
 
 def _context_management(request: Request, betas: Collection[str]) -> Iterator[str]:

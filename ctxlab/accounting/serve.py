@@ -14,7 +14,8 @@ from ctxlab.accounting.request import blocks_of, message_blocks, split_at_summar
 from ctxlab.accounting.tokens import text_tokens
 from ctxlab.accounting.usage import Usage
 
-SUMMARY_PROMPT_TOKENS = 168  # The default instructions, as seen in the one recorded compaction.
+# The default instructions for a summary, as seen in the one recorded compaction of each kind.
+_SUMMARY_PROMPT, _SUMMARY_PROMPT_ON_DEMAND = 168, 60
 
 
 def after_edits(request: Request) -> tuple[Prompt, list[Json]]:
@@ -87,4 +88,4 @@ def _summary_prompt_tokens(request: Request) -> int:
     compact = request.policy.compact
     if compact and compact.instructions:
         return text_tokens(compact.instructions, request.model)
-    return SUMMARY_PROMPT_TOKENS
+    return _SUMMARY_PROMPT_ON_DEMAND if compact and compact.on_demand else _SUMMARY_PROMPT

@@ -6,7 +6,8 @@ from itertools import groupby
 from typing import Any
 
 from ctxlab.accounting.content import THINKING
-from ctxlab.accounting.parts import Part, Request
+from ctxlab.accounting.parts import TOOL_CHANGES, Part, Request
+from ctxlab.accounting.schemas import schema_fault
 
 # The fields of the SDK's types, for the blocks that people write by hand. `cache_control` is read earlier.
 _MESSAGE_FIELDS = {"role", "content", "output_config", "clear_at"}
@@ -16,7 +17,12 @@ _FIELDS = {
     "tool_use": {"type", "id", "name", "input", "caller", "toolset_name"},
     "tool_result": {"type", "tool_use_id", "content", "is_error", "status", "toolset_name"},
 }
-_SPEAKER = dict.fromkeys(("tool_use", *THINKING), "assistant") | {"tool_result": "user", "document": "user"}
+_SPEAKER = {
+    **dict.fromkeys(("tool_use", *THINKING), "assistant"),
+    **dict.fromkeys(("tool_result", "document"), "user"),
+    **dict.fromkeys(TOOL_CHANGES, "system"),
+}
+_PROPERTY_KEY = re.compile(r"[a-zA-Z0-9_.-]{1,64}")
 
 
 def shape_faults(request: Request) -> Iterator[str]:
@@ -35,6 +41,11 @@ def definition_faults(definition: Mapping[str, Any]) -> Iterator[str]:
     for keyword in ("anyOf", "oneOf", "allOf"):
         if keyword in schema:
             yield f"input_schema: {keyword} cannot be at the top level; put it under a property."
+    if fault := schema_fault(schema):
+        yield f"input_schema: it is not JSON Schema draft 2020-12. {fault}."
+    elif illegal := [key for key in schema.get("properties", ()) if not _PROPERTY_KEY.fullmatch(key)]:
+        allowed = "1 to 64 letters, digits, underscores, dots and hyphens"
+        yield f"input_schema.properties: the key {illegal[0][:80]!r} is not {allowed}."
 
 
 def optional_parameters(schema: Any) -> int:

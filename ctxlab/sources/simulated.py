@@ -14,8 +14,10 @@ from ctxlab.accounting.cache import Cache
 from ctxlab.accounting.content import Json
 from ctxlab.accounting.diagnose import Served, first_difference
 from ctxlab.accounting.parts import Request, Sizes
+from ctxlab.accounting.prompt import Prompt
 from ctxlab.accounting.request import blocks_of, require_no_server_passes
 from ctxlab.accounting.serve import after_edits, bill_input
+from ctxlab.accounting.signatures import stale_thinking
 from ctxlab.accounting.tokens import Uncountable
 from ctxlab.accounting.usage import Usage
 from ctxlab.sources import wire
@@ -108,7 +110,7 @@ class Simulated:
         return message
 
     def _message(self, request: Request, shape: Shape, cache: Cache, now: float) -> Json:
-        stale = [part.where for part in rules.stale_thinking(request)]
+        stale = [part.where for part in stale_thinking(request)]
         if stale:
             request = replace(request, messages=[p for p in request.messages if p.where not in stale])
         prompt, applied_edits = after_edits(request)
@@ -144,11 +146,14 @@ class Simulated:
         }
         if request.setting("context_management"):
             message["context_management"] = {"applied_edits": applied_edits}
-        if stale:
+        if stale or request.setting("thinking", "block_binding"):
             dropped = {"type": "thinking_dropped", "reason": "prefix_binding_mismatch"}
             message["input_transformations"] = [dropped | {"path": where} for where in stale]
         if request.setting("diagnostics") is not None:
-            served = self._diagnosed[message["id"]] = Served(request.model, prompt)
+            # A message that clears itself is sent again unchanged, so its going is not a difference.
+            passing = {part.where for part in request.messages if part.turn_scoped}
+            lasting = Prompt(block for block in prompt.blocks if block.where not in passing)
+            served = self._diagnosed[message["id"]] = Served(request.model, lasting)
             message["diagnostics"] = self._diagnose(
                 request.setting("diagnostics", "previous_message_id"), served
             )

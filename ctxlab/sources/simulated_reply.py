@@ -12,6 +12,7 @@ from ctxlab.accounting.parts import Request, content_parts
 from ctxlab.accounting.policies import at_least
 from ctxlab.accounting.request import SEARCH_TOOLS, thinking_type
 from ctxlab.accounting.serve import after_edits, continued
+from ctxlab.accounting.signatures import summary_signature, thinking_signature
 from ctxlab.accounting.tokens import SEAL_CHARACTERS, SEALED_TOKEN_CHARACTERS, text_tokens, tool_family
 from ctxlab.sources.rehearsal import Rehearsal, Scripted
 
@@ -52,8 +53,9 @@ def reply_to(
         outputs.append(min(shape.summary_tokens or compact.summary_tokens, allowance))
         # The summary may be all that the next request keeps, so a rehearsal must tell it from others.
         name = f"summary {serial}" if rehearsal else "summary"
-        summary = {"type": "compaction", "content": _filler(name, outputs[0], request)}
-        content.append(summary | ({"signature": f"simulated-{serial}"} if compact.on_demand else {}))
+        summary = _filler(name, outputs[0], request)
+        signed = {"signature": summary_signature(request, summary)} if compact.on_demand else {}
+        content.append({"type": "compaction", "content": summary} | signed)
         if compact.pause:
             if position:
                 position.note(content)
@@ -144,7 +146,7 @@ def _thinking_tokens(request: Request, shape: Shape) -> int:
 
 def _thinking(request: Request, tokens: int) -> Json:
     default = "summarized" if request.model.tokenizer == "3.0" else "omitted"
-    signature = rules.signatures(request)["reply"]
+    signature = thinking_signature(request)
     if (request.setting("thinking", "display") or default) == "summarized":
         return {"type": "thinking", "thinking": _filler("thinking", tokens, request), "signature": signature}
     sealed = signature.ljust(SEAL_CHARACTERS + SEALED_TOKEN_CHARACTERS * tokens, "=")
@@ -153,9 +155,8 @@ def _thinking(request: Request, tokens: int) -> Json:
 
 def _answer(request: Request, found: list[str], shape: Shape, serial: int) -> tuple[Json | None, int]:
     """The block that the request calls for, or None for plain text, and its length."""
-    tools = {
-        tool.data["name"]: tool.data for tool in request.tools if tool_family(tool.data) not in SEARCH_TOOLS
-    }
+    callable_tools = (tool.data for tool in request.all_tools if tool_family(tool.data) not in SEARCH_TOOLS)
+    tools = {tool["name"]: tool for tool in callable_tools if "name" in tool}
     if tools and (found or request.forces_tool):
         name = request.setting("tool_choice", "name") or next(iter(found or tools))
         arguments = _example(tools.get(name, {}).get("input_schema") or {"type": "object"})
