@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ctxlab.agent import hook, output_filter
-from ctxlab.agent.output_filter import Digest
+from ctxlab.agent.log_digest import UNNAMED, Digest
 
 SHELLS = [shell for shell in ("bash", "zsh") if shutil.which(shell)]
 LOGS = Path(__file__).with_name("test_logs")  # Real runs of small failing suites, with their paths changed.
@@ -158,6 +158,35 @@ def test_a_script_that_watches_is_left_alone(tmp_path, command, script, rewritte
 def test_a_project_that_makes_pytest_loop_is_left_alone(tmp_path, name, text, rewritten):
     (tmp_path / name).write_text(text)
     assert bool(hook.rewrite("pytest", tmp_path)) == rewritten
+
+
+@pytest.mark.parametrize(
+    "file", ["home/settings.json", "app/.claude/settings.local.json", "managed-settings.json"]
+)
+@pytest.mark.parametrize(
+    ("excluded", "rewritten"),
+    [
+        (["pytest *"], False),
+        (["docker *", "pytest:*"], False),
+        (["*test*"], False),
+        (["pytest -q *", 7], True),
+    ],
+)
+def test_a_command_that_is_excluded_from_the_sandbox_is_left_alone(
+    tmp_path, monkeypatch, file, excluded, rewritten
+):
+    monkeypatch.setattr(hook, "MANAGED_SETTINGS", [tmp_path])
+    (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / file).write_text(
+        json.dumps({"sandbox": {"excludedCommands": excluded}}), encoding="utf-8-sig"
+    )
+    (tmp_path / ".claude").mkdir()
+    (tmp_path / ".claude" / "settings.json").write_text("{ not JSON")
+    places = {
+        "cwd": str(tmp_path / "app/src"),
+        "transcript_path": str(tmp_path / "home/projects/app/1.jsonl"),
+    }
+    assert bool(hook.respond(event("CI=1 pytest -x") | places)) == rewritten
 
 
 def test_the_printed_rules_are_exactly_the_parts_that_the_hook_adds():
@@ -324,6 +353,53 @@ def test_a_real_log_keeps_its_reasons_amid_noise_and_other_failures(runner, copi
     report = digest_of(noise + log * copies + noise)
     assert [reason for reason in REASONS[runner] if reason not in report] == []
     assert len(report) <= output_filter.MAX_CHARACTERS
+
+
+SOURCE = "".join(f"    {n} |   const order = await place(cart, customer, address)\n" for n in range(12))
+LAYOUTS = {
+    "pytest": "_" * 30 + " {name} " + "_" * 30 + f"\n{SOURCE}E       assert {{reason}}\n",
+    "pytest --tb=no": "FAILED tests/test_orders.py::{name} - assert {reason}\n" + "\n" * 3,
+    "jest": f"  ● orders > {{name}}\n\n    Received: {{reason}}\n{SOURCE}",
+    "vitest": f" FAIL  orders.test.js > {{name}}\nAssertionError: {{reason}}\n\n- 1\n+ 2\n{SOURCE}",
+    "go": f"--- FAIL: {{name}} (0.00s)\n    orders_test.go:9: {{reason}}\n{SOURCE}",
+    "go -v": f"=== RUN   Test\n{SOURCE}    orders_test.go:9: {{reason}}\n--- FAIL: {{name}} (0.00s)\n",
+    "tsc": f"src/{{name}}.ts:1:2 - error TS2339: {{reason}}\n\n{SOURCE}",
+}
+
+
+def failing(layout, count):
+    failures = [{"name": f"test_{n:04}", "reason": f"total {n:04}"} for n in range(count)]
+    report = digest_of(NOISE + "".join(map(LAYOUTS[layout].format_map, failures)) + f"{count} failed in 2s\n")
+    assert len(report) <= output_filter.MAX_CHARACTERS and f"{count} failed in 2s" in report
+    return report, *(sum(failure[key] in report for failure in failures) for key in ("name", "reason"))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_failure_is_named_before_any_gets_its_details(layout):
+    assert failing(layout, 50)[1:] == (50, 50)
+    report, named, _ = failing(layout, 100)
+    assert named == 100 and UNNAMED not in report
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_when_the_names_cannot_all_fit_it_says_so_and_explains_the_first(layout):
+    report, named, _ = failing(layout, 3_000)
+    assert report.endswith(UNNAMED) and "total 0000" in report and named > 80
+
+
+def test_a_log_in_which_no_test_ran_keeps_its_start():
+    log = "cannot open the lock file\n" + "".join(f"step {n} was skipped\n" for n in range(5_000))
+    assert digest_of(log).startswith("cannot open the lock file\nstep 0")
+
+
+def test_real_vitest_and_typescript_logs(shared):
+    logs = (shared / "exports" / "hook-logs").glob("*.log")
+    reports = {log.stem: digest_of(log.read_text(encoding="utf-8")) for log in logs}
+    failures = re.findall(r"FAIL .* > records event \d-\d\nAssertionError: expected 4", reports["many"])
+    assert len(set(failures)) == 49 and "49 failed | 630 passed" in reports["many"]
+    assert "Cannot find module './money'" in reports["tsc"] and UNNAMED in reports["tsc"]
+    assert "Cannot find module './gone.js'" in reports["suite"] and "refused the login" in reports["suite"]
+    assert "(reading 'total')" in reports["unhandled"]
 
 
 def test_the_users_own_frame_comes_before_a_librarys():

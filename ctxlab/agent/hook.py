@@ -7,6 +7,8 @@ import json
 import re
 import shlex
 import sys
+from contextlib import suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 USAGE = """\
@@ -70,6 +72,7 @@ WATCHING_SCRIPT = re.compile(
 WORKSPACE = re.compile(r" (?:--prefix|--workspace|-w)[= ](\S+)")
 ADDOPTS = re.compile(r"^addopts *=(.*(?:\n[ \t].*)*)", re.MULTILINE)
 PYTEST_CONFIGS = ("pytest.ini", "pytest.toml", "pyproject.toml", "tox.ini", "setup.cfg")
+MANAGED_SETTINGS = (Path("/etc/claude-code"), Path("/Library/Application Support/ClaudeCode"))
 
 
 def is_plain_test_run(command: str, folder: Path | None) -> bool:
@@ -115,9 +118,36 @@ def nearest(name: str, folder: Path | None) -> str:
     """The text of the file with this name in `folder` or the closest one above it, if there is one."""
     for place in (folder, *folder.parents) if folder else ():
         if (place / name).is_file():
-            with (place / name).open(encoding="utf-8-sig", errors="replace") as file:
-                return file.read(MAX_CONFIG_CHARACTERS)
+            return text_of(place / name)
     return ""
+
+
+def text_of(path: Path) -> str:
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        return file.read(MAX_CONFIG_CHARACTERS)
+
+
+def claude_codes_settings(folder: Path, transcript: Path) -> list[Path]:
+    """The files that may apply. The user's own are beside the `projects` folder that holds the transcript."""
+    homes = [place / ".claude" for place in (folder, *folder.parents)]
+    homes += [place.parent for place in transcript.parents if place.name == "projects"]
+    files = [home / name for home in homes for name in ("settings.json", "settings.local.json")]
+    for place in MANAGED_SETTINGS:
+        files += [place / "managed-settings.json", *place.glob("managed-settings.d/*.json")]
+    return files
+
+
+def runs_outside_the_sandbox(command: str, files: list[Path]) -> bool:
+    """Whether `sandbox.excludedCommands` may cover it. It would not cover the parts that the hook adds.
+
+    Claude Code looks past variables and wrappers such as `timeout`, so a pattern may start at any word.
+    """
+    patterns: list[object] = []
+    for file in files:
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            patterns += json.loads(text_of(file))["sandbox"]["excludedCommands"]
+    starts = (re.sub(r"[: ]\*$", "", str(pattern)).replace("[", "[[]") for pattern in patterns)
+    return any(fnmatchcase(f" {command} ", f"* {start} *") for start in starts)
 
 
 def rewrite(command: str, folder: str | Path | None = ".") -> str | None:
@@ -140,7 +170,11 @@ def respond(event: object) -> dict[str, object]:
             in_background = other_fields.get("run_in_background")
             if in_background or rest.get("hook_event_name", "PreToolUse") != "PreToolUse":
                 return {}
-            if filtered := rewrite(command, str(rest.get("cwd", "."))):
+            folder, transcript = Path(str(rest.get("cwd", "."))), rest.get("transcript_path")
+            if not (filtered := rewrite(command, folder)):
+                return {}
+            files = claude_codes_settings(folder, Path(str(transcript))) if transcript else []
+            if not runs_outside_the_sandbox(command, files):
                 updated = {"command": filtered, **other_fields}
                 return {"hookSpecificOutput": {"hookEventName": "PreToolUse", "updatedInput": updated}}
     return {}
