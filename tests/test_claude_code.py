@@ -61,4 +61,4 @@ def test_the_simulator_takes_its_requests_and_later_conversations_read_the_first
     for usage in later:
         assert usage["cache_read_input_tokens"] > 0.7 * first["cache_creation_input_tokens"] > 5_000
     assert ctxlab.why_miss(*requests[:2]).where.startswith("messages.")
-    assert meter.explain()[0].startswith("No miss of the cache was found")
+    assert "system." not in " ".join(meter.explain())

@@ -105,7 +105,9 @@ def test_a_failure_names_the_request_the_block_and_the_dollars(broken):
     assert (
         "Request 3 missed the cache. The first change is to system.0" in said and "now: 'It is noon." in said
     )
-    assert f"{lost:,} tokens, ${lost * (2.5 - 0.1) / 1e6:.4f}" in said
+    assert (
+        f"{lost:,} tokens were not read from the cache, which added ${lost * (2.5 - 0.1) / 1e6:.4f}" in said
+    )
 
 
 def test_a_missing_marker_and_an_expiry_are_named():

@@ -1,5 +1,8 @@
 """What can change in the middle of a conversation, and what that does to the cache and to signed thinking."""
 
+import json
+import re
+
 import anthropic
 import pytest
 from test_simulated import FIVE, ON_DEMAND, ask, assistant, text, tool, user, words
@@ -221,6 +224,15 @@ def test_claude_codes_billing_block_is_neither_counted_nor_matched(create):
     assert ctxlab.why_miss(first, second).lost_tokens == 0
     assert ctxlab.why_miss(first, from_claude_code(2, "Other.")).where == "system.1"
     assert ctxlab.best_markers([first, second]).requests[1]["system"][0] == second["system"][0]
+
+
+@pytest.mark.parametrize(("rules", "found"), [("Rules.", []), ("Other.", ["system.1"])])
+def test_the_audit_blames_a_real_change_and_never_the_billing_block(create, tmp_path, rules, found):
+    requests = [from_claude_code(1), from_claude_code(2, rules) | {"messages": [user("Another task")]}]
+    records = [{"request": request, "response": create(**request).to_dict()} for request in requests]
+    (tmp_path / "log.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    report = json.dumps(ctxlab.audit(tmp_path / "log.jsonl").to_dict())
+    assert sorted(set(re.findall(r"system\.\d", report))) == found
 
 
 def test_the_billing_block_is_stripped_only_as_the_first_block():

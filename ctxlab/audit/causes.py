@@ -22,7 +22,7 @@ from ctxlab.accounting.diagnose import (
     first_difference,
     why_miss,
 )
-from ctxlab.accounting.parts import parse
+from ctxlab.accounting.parts import parse, shown_system
 from ctxlab.accounting.prompt import TTL
 from ctxlab.accounting.tokens import text_tokens
 from ctxlab.accounting.usage import Usage
@@ -68,7 +68,8 @@ class _Sent:
         tools = self.request.get("tools") or []
         if isinstance(tools, list):
             tools = [tool | {"cache_control": None} if isinstance(tool, dict) else tool for tool in tools]
-        texts = {f"system.{index}": words_of(block) for index, block in enumerate(blocks)}
+        shown = shown_system(blocks)
+        texts = {f"system.{n}": words_of(block) for n, block in enumerate(shown, len(blocks) - len(shown))}
         return {"tools": json.dumps(tools, ensure_ascii=False), **texts}
 
 

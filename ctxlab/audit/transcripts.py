@@ -6,11 +6,11 @@ from dataclasses import replace
 from itertools import groupby
 
 from ctxlab.accounting.content import THINKING, Json, content_of
+from ctxlab.accounting.parts import BILLING_HEADER
 from ctxlab.agent.edits import DROPPED, rough_tokens
 from ctxlab.audit.conversation import Conversation
 from ctxlab.experiments.rebuild import Transcript
 
-BILLING_HEADER = "x-anthropic-billing-header:"
 _NO_RESULT = "[No result was logged.]"
 _SCALES = (0.25, 4.0)  # Past these, a prompt grew by something other than the logged text.
 
