@@ -40,7 +40,7 @@ def test_the_hand_built_experiment_compares_two_prompts(server, capsys):
     (example,) = blocks(DOCS / "experiments.md", "py")
     server.answer, names = right_only_when_careful, {}
     exec(example.replace("http://127.0.0.1:8080", server.url), names)
-    assert len(example.splitlines()) <= 15
+    assert len([line for line in example.splitlines() if line]) <= 12
     assert re.search(r"careful +100% \(40 of 40\) +\+100 ", capsys.readouterr().out)
 
 
