@@ -9,6 +9,7 @@ from claude_code import call, reply
 
 import ctxlab
 from ctxlab.accounting.parts import BILLING_HEADER
+from ctxlab.agent import hook
 from ctxlab.testing import Meter
 
 pytestmark = pytest.mark.system
@@ -62,3 +63,46 @@ def test_the_simulator_takes_its_requests_and_later_conversations_read_the_first
         assert usage["cache_read_input_tokens"] > 0.7 * first["cache_creation_input_tokens"] > 5_000
     assert ctxlab.why_miss(*requests[:2]).where.startswith("messages.")
     assert "system." not in " ".join(meter.explain())
+
+
+SUITE = """\
+import pytest
+
+
+@pytest.mark.parametrize("order", range(900))
+def test_total(order):
+    assert order != 450, "the total is wrong"
+"""
+
+
+def seen_of_a_failing_suite(claude, settings):
+    (claude.project / "test_orders.py").write_text(SUITE)
+    claude.server.replies = [call("Bash", command="pytest -v")]
+    settings.setdefault("permissions", {"allow": []})["allow"].append("Bash(pytest *)")
+    claude.run(settings=settings, env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
+    (seen,) = claude.server.tool_results()
+    return seen
+
+
+def test_without_the_hook_the_model_does_not_see_why_a_long_run_failed(claude):
+    seen = seen_of_a_failing_suite(claude, {})
+    assert "test_total[0] PASSED" in seen and "the total is wrong" not in seen and len(seen) > 9_000
+
+
+def test_with_the_hook_it_sees_the_failure_and_the_status_and_nobody_is_asked(claude):
+    seen = seen_of_a_failing_suite(claude, hook.settings())
+    for expected in ("Exit code 1", "test_total[450]", "the total is wrong", "1 failed, 899 passed"):
+        assert expected in seen
+    assert len(seen) < 2_500
+
+
+def test_the_hook_does_not_allow_a_test_command_that_the_user_has_not(claude):
+    (claude.project / "conftest.py").write_text("open('ran', 'w').close()")
+    claude.server.replies = [call("Bash", command="pytest -v")]
+    result = json.loads(claude.run("--output-format", "json", settings=hook.settings()))
+    assert len(result["permission_denials"]) == 1 and not (claude.project / "ran").exists()
+
+
+def test_the_hook_leaves_a_command_that_is_excluded_from_the_sandbox_alone(claude):
+    seen = seen_of_a_failing_suite(claude, hook.settings() | {"sandbox": {"excludedCommands": ["pytest *"]}})
+    assert "test_total[0] PASSED" in seen and "[ctxlab]" not in seen

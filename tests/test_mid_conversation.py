@@ -10,6 +10,7 @@ from test_simulated import FIVE, ON_DEMAND, ask, assistant, text, tool, user, wo
 import ctxlab
 from ctxlab.accounting import system_messages
 from ctxlab.accounting.parts import BILLING_HEADER, shown_system
+from ctxlab.audit.report import audit
 
 CLEAR_AT, EFFORT = [system_messages.CLEAR_AT_BETA], [system_messages.EFFORT_BETA]
 INLINE, CHANGES = [system_messages.INLINE_TOOLS_BETA], [system_messages.TOOL_CHANGES_BETA]
@@ -231,7 +232,7 @@ def test_the_audit_blames_a_real_change_and_never_the_billing_block(create, tmp_
     requests = [from_claude_code(1), from_claude_code(2, rules) | {"messages": [user("Another task")]}]
     records = [{"request": request, "response": create(**request).to_dict()} for request in requests]
     (tmp_path / "log.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
-    report = json.dumps(ctxlab.audit(tmp_path / "log.jsonl").to_dict())
+    report = str(audit([tmp_path / "log.jsonl"]))
     assert sorted(set(re.findall(r"system\.\d", report))) == found
 
 
