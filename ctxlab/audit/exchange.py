@@ -1,7 +1,7 @@
 """One request and its response: what every reader yields, whatever the format of the log."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal, NamedTuple, cast
@@ -76,6 +76,14 @@ class Piece(NamedTuple):
     source: Source | None = None  # Only while its log is being read.
 
 
+class Loaded(NamedTuple):
+    """Something that Claude Code put into the messages unasked, with its text as the model reads it."""
+
+    kind: str  # "instruction file", "Skill", "agent", "deferred tool" or "MCP instructions".
+    name: str
+    text: str
+
+
 @dataclass
 class Detail:
     """What explaining needs beyond the bill. The sizes of `arrived` are still estimates."""
@@ -85,9 +93,19 @@ class Detail:
     line: int = 0
     arrived: list[Piece] = field(default_factory=list)
     compacted: bool = False
-    request: Json | None = None
+    sent: Json | Callable[[], Json] | None = None  # The request, or what puts it together.
     before: tuple[float | None, Usage] | None = None  # The time and counts of the request that it follows.
     reply: Json | None = None  # As a message, where `response` does not hold its content.
+    loaded: tuple[Loaded, ...] = ()  # All that is in this request. The same tuple until something changes.
+
+    @property
+    def request(self) -> Json | None:
+        """The whole request, if it was logged. Its parts are shared with other requests: change none."""
+        return self.sent() if callable(self.sent) else self.sent
+
+    @request.setter
+    def request(self, request: Json | None) -> None:
+        self.sent = request
 
     @property
     def answer(self) -> Json | None:

@@ -66,6 +66,12 @@ class Lines:
                 if (record := self.second_try(line, shape)) is not None:
                     yield record
 
+    def record[R](self, line: bytes, decoder: msgspec.json.Decoder[R]) -> R | None:
+        try:
+            return decoder.decode(line)
+        except (ValueError, RecursionError):
+            return self.second_try(line, decoder.type)
+
     def __iter__(self) -> Iterator[bytes]:
         """Each line or, in a file of indented JSON or of one array, each object."""
         zipped = self.path.suffix.lower() == ".gz"
