@@ -237,7 +237,8 @@ def test_the_printed_settings_run_the_hook_without_heavy_imports(capsys):
         capture_output=True,
         check=True,
     )
-    assert " pytest 2>&1 | " in json.loads(done.stdout)["hookSpecificOutput"]["updatedInput"]["command"]
+    rewritten = json.loads(done.stdout)["hookSpecificOutput"]["updatedInput"]["command"]
+    assert f"Bash({rewritten.partition(' pytest 2>&1 | ')[2]})" in snippet["permissions"]["allow"]
     assert b"shlex" in done.stderr
     assert not re.search(rb"\| +(anthropic|pandas|platformdirs|argparse)\n", done.stderr)
 

@@ -182,12 +182,9 @@ def respond(event: object) -> dict[str, object]:
 
 def settings() -> dict[str, object]:
     """What to merge into Claude Code's settings.json."""
-    import shutil
-    import sysconfig
-
-    # A full path, because Claude Code is rarely started inside ctxlab's environment.
-    program = shutil.which("ctxlab", path=sysconfig.get_path("scripts")) or shutil.which("ctxlab")
-    hook = {"type": "command", "command": shlex.join([program or "ctxlab", "hook"]), "timeout": 10}
+    # The interpreter that FILTER names: under another of its names, the hook's command would miss the rule.
+    command = shlex.join([sys.executable, "-P", "-m", "ctxlab", "hook"])
+    hook = {"type": "command", "command": command, "timeout": 10}
     return {
         "hooks": {"PreToolUse": [{"matcher": "Bash", "hooks": [hook]}]},
         "permissions": {"allow": [f"Bash({KEEP_STATUS})", f"Bash({FILTER})"]},
