@@ -1,13 +1,16 @@
 import math
+import re
 from random import Random
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ctxlab import views
 from ctxlab.study.price_drills import compaction_bill
 from ctxlab.study.sittings import DRILLS, drills
-from ctxlab.study.typed import Unclear, agrees, read_number, written
+from ctxlab.study.typed import agrees, read_number, written
+from ctxlab.views.text import Unclear, typed_number
 
 
 @pytest.mark.parametrize("draw", DRILLS, ids=lambda draw: draw.__name__)
@@ -17,7 +20,7 @@ def test_the_accounting_code_agrees_with_the_arithmetic_shown(draw):
         formula = worked.arithmetic.translate(str.maketrans("×−", "*-", ","))
         assert eval(formula, {"ceil": math.ceil}) == pytest.approx(worked.value), worked.text
         assert agrees(read_number(written(worked.value, worked.unit), worked.unit), worked.value, worked.unit)
-        assert worked.unit != "dollars" or worked.value > 0.4  # Or the margin of a cent would be too kind.
+        assert worked.unit != "dollars" or worked.value > 0.4  # Or the margin of a cent would be too wide.
     assert len({worked.text for worked in drawn}) >= 15
     assert len({worked.value for worked in drawn}) >= 5
 
@@ -52,6 +55,7 @@ def test_drills_are_marked_by_their_number():
         ("1,250,000", "dollars", 1_250_000),
         ("1,250", "tokens", 1250),
         ("1.250", "tokens", 1250),
+        ("30.000", "tokens", 30_000),
         ("2.600.000 tokens", "tokens", 2_600_000),
         ("2_600_000", "tokens", 2_600_000),
         ("2.6M", "tokens", 2_600_000),
@@ -72,10 +76,10 @@ def test_understood(typed, unit, value):
 @pytest.mark.parametrize(
     ("typed", "unit", "query"),
     [
-        ("1,250", "dollars", "as 1250 or as 1.2500"),
-        ("$1.250", "dollars", "as 1250 or as 1.2500"),
-        ("1,250k", "tokens", "as 1250k or as 1.2500k"),
-        ("2.600 million", "dollars", "as 2600 million or as 2.6000 million"),
+        ("1,250", "dollars", "mean 1250 or 1.25[?]"),
+        ("$1.250", "dollars", "mean 1250 or 1.25[?]"),
+        ("1,250k", "tokens", "mean 1250k or 1.25k"),
+        ("2.600 million", "dollars", "mean 2600 million or 2.6 million"),
         ("0.45", "percent", "0.45% or 45%"),
         ("2,5", "requests", "whole number of requests"),
         ("50%", "dollars", "number of dollars"),
@@ -105,6 +109,28 @@ def test_anything_typed_is_a_number_or_a_query(typed, unit):
         assert 0 <= read_number(typed, unit) < math.inf
     except Unclear as query:
         assert str(query).endswith(".")
+
+
+@pytest.mark.parametrize(
+    ("typed", "readings"),
+    [("30.000", (30_000, 30)), ("1.125", (1_125, 1.125)), ("-2.500k", (-2_500_000, -2_500))],
+)
+def test_an_ambiguous_number_is_answered_with_both_readings_in_forms_that_are_accepted(typed, readings):
+    with pytest.raises(Unclear) as query:
+        typed_number(typed)
+    offered = re.search(r"mean (\S+) or (\S+)\?", str(query.value)).groups()
+    assert tuple(map(typed_number, offered)) == readings
+
+
+def test_a_control_asks_about_an_ambiguous_number_but_reads_its_own():
+    panel = views.explore(
+        lambda tokens, price: f"[{tokens}, {price}]",
+        tokens=views.number(8_000, 1, 10**6),
+        price=views.number(1.125, 0, 10**6),
+    )
+    assert "[8000, 1.125]" in panel.view.value
+    panel.controls["tokens"].box.value = "30.000"
+    assert "30000 or 30?" in panel.view.value and "[30" not in panel.view.value
 
 
 def test_margins():

@@ -10,11 +10,11 @@ from random import Random
 import pytest
 
 import ctxlab
-from ctxlab.study.cards import export_anki, markup
+from ctxlab.study.cards import back, export_anki, markup
 from ctxlab.study.claims import CONFIRMED, DIFFERS, claims
-from ctxlab.study.questions import bank, exams, read_table, topics
-from ctxlab.study.sittings import deal
-from ctxlab.study.typed import Unclear
+from ctxlab.study.questions import bank, covered, exams, read_table
+from ctxlab.study.sittings import deal, drills
+from ctxlab.views.text import Unclear
 
 NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
 SINGLE = [question for question in bank() if len(question.key) == 1]
@@ -32,30 +32,83 @@ def test_every_question_is_complete():
         assert (len(q.key), len(q.options)) in ((1, 4), (2, 5)), q.id
         assert len({o.text for o in q.options}) == len({o.why for o in q.options}) == len(q.options), q.id
         assert all(o.why.rstrip('"').endswith(".") for o in q.options), q.id
-        assert q.domains and q.domains.keys() <= exams().keys(), q.id
+        assert q.domains and all(domain in exams()[e].weights for e, domain in q.domains.items()), q.id
         assert q.source.url.startswith("https://") and isinstance(q.source.dated, date), q.id
 
 
-def test_the_course_is_covered():
+def test_the_terms_of_the_lessons_are_asked_about():
     terms = """model_context_window_exceeded defer_loading compact_20260112 clear_tool_uses_20250919
     clear_at_least exclude_tools memory_20250818 cache_control citations effort SKILL.md workspace
     PreToolUse context-mode ANTHROPIC_BASE_URL /context /clear /compact evaluator-optimizer
-    max_budget_usd LangGraph"""
+    max_budget_usd LangGraph allowed_callers tool_addition diagnostics"""
     everything = " ".join(text for q in bank() for text in (q.text, *(o.text + o.why for o in q.options)))
     assert [term for term in terms.split() if term not in everything] == []
 
 
+# What each exam's guide lists on context, cost, tools or agents, by domain.
+LISTED = {
+    "Architect Foundations": {
+        "agents": "agent-loop coordinator subagent-context enforced-steps hooks decomposition sessions",
+        "tools and MCP": "tool-descriptions tool-errors tool-access mcp-servers built-in-tools",
+        "Claude Code": "claude-md commands-and-skills path-rules plan-mode claude-code-in-ci",
+        "prompting": "validation batches second-review",
+        "context": "key-facts agent-errors large-codebases provenance",
+    },
+    "Architect Professional": {
+        "design": "workflow-or-agent coordinator decomposition",
+        "models and context": "choosing-a-model window caching skills",
+        "integration": "too-many-tools monitoring retrieval mcp-api-or-cli progressive-discovery",
+        "evaluation": "metrics test-sets ab-tests diagnosis cost-and-quality",
+    },
+    "Developer Professional": {
+        "architecture": "mid-conversation-changes",
+        "observability": "cache-diagnostics",
+        "cost": "cache-misses",
+    },
+}
+
+
+@pytest.mark.parametrize("exam", LISTED)
+def test_each_objective_has_three_questions(exam):
+    counts = Counter((q.domains.get(exam), q.objective) for q in bank())
+    listed = [(domain, objective) for domain, names in LISTED[exam].items() for objective in names.split()]
+    assert {pair: counts[pair] for pair in listed if counts[pair] < 3} == {}
+
+
+def test_the_weights_add_up_and_the_domains_left_out_are_known():
+    assert all(sum(exam.weights.values()) == pytest.approx(100) for exam in exams().values())
+    left_out = [exam.weights.keys() - covered(name).keys() for name, exam in exams().items()]
+    assert left_out == [set(), {"governance", "stakeholders"}, {"security"}, {"security", "fleets"}]
+
+
 def test_architect_foundations_is_not_asked_about_prices_or_the_cache():
     asked = {q.topic for q in bank() if "Architect Foundations" in q.domains}
-    assert asked == set(topics()) - {"Caching", "Reading the bill"}
+    assert not asked & {"Caching", "Keeping the cache", "Reading the bill"}
 
 
-@pytest.mark.parametrize("lesson", sorted({question.lesson for question in bank()}))
+@pytest.mark.parametrize("lesson", sorted({question.lesson for question in bank() if question.section}))
 def test_every_link_leads_to_a_heading(lesson):
     cells = json.loads((NOTEBOOKS / f"{lesson}.ipynb").read_text(encoding="utf-8"))["cells"]
     prose = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "markdown")
     links = {f"{lesson}.ipynb#{h.replace(' ', '-')}" for h in re.findall(r"^##+ (.+)$", prose, re.MULTILINE)}
-    assert {q.id: q.link for q in bank() if q.lesson == lesson and q.link not in links} == {}
+    linked = [q for q in bank() if q.section and q.lesson == lesson]
+    assert {q.id: q.link for q in linked if q.link not in links} == {}
+
+
+def test_a_question_with_no_lesson_links_to_its_source_alone():
+    question = next(q for q in bank() if not q.section)
+    assert re.findall(r'href="([^"]+)"', back(question)) == [question.source.url]
+
+
+def test_no_question_of_the_first_release_has_lost_its_id():
+    released = (Path(__file__).parent / "released_question_ids.txt").read_text(encoding="utf-8").split()
+    assert set(released) <= {q.id for q in (*bank(), *drills(Random(0)))}
+
+
+def test_the_words_are_plain():
+    texts = [q.text + back(q, link=False).split("<small>")[0] for q in (*bank(), *drills(Random(0)))]
+    texts += [option.text for q in bank() for option in q.options] + list(claims().to_numpy().flat)
+    assert re.findall(r"(?i)\b(?:markers?|dearer|dearest|mends?|the course)\b", " ".join(texts)) == []
 
 
 @pytest.mark.parametrize("size", [len, lambda text: len(text.split())], ids=["characters", "words"])
@@ -97,6 +150,9 @@ TELLS = {
         len(terms_in(option.text) & terms_in(other.text)) for other in q.options if other is not option
     ),
     "has two parts": lambda q, option: " and " in option.text,
+    "has a comma": lambda q, option: "," in option.text,
+    "has no comma": lambda q, option: "," not in option.text,
+    "avoids absolutes": lambda q, option: not re.search(r"\b(all|always|every|never|only)\b", option.text),
     "has code": lambda q, option: "`" in option.text,
 }
 
@@ -145,9 +201,9 @@ def test_anki_export(tmp_path):
     lines = path.read_text(encoding="utf-8").splitlines()
     assert lines[:2] == ["#separator:tab", "#html:true"]
     rows = list(csv.reader([line for line in lines if not line.startswith("#")], delimiter="\t"))
-    for (front, back, tag, guid), question in zip(rows, bank(), strict=True):
-        assert all(markup(o.text) in front and markup(o.why) in back for o in question.options)
-        assert "".join(re.findall(r"(\w) is right", back)) == question.key
+    for (front, answer, tag, guid), question in zip(rows, bank(), strict=True):
+        assert all(markup(o.text) in front and markup(o.why) in answer for o in question.options)
+        assert "".join(re.findall(r"<b>(\w) is right", answer)) == question.key
         assert " " not in tag and guid == f"ctxlab-{question.id}"
 
 
@@ -167,10 +223,9 @@ def verdict_on(words):
 def test_claims():
     table = claims()
     assert set(table["verdict"]) == {CONFIRMED, DIFFERS, "not verifiable"}
-    assert set(table[table["basis"] == "no source found"]["verdict"]) == {"not verifiable"}
-    for words in ("0.1x on Opus 5", "1.25x", "512", "2,600,000", "$0.133", "have a 1M window"):
+    for words in ("0.1x on Opus 5", "1.25x", "512", "2,600,000", "have a 1M window"):
         assert verdict_on(words) == CONFIRMED
-    for words in ("0.1x on every", "are the current models", "standard prices", "bills alike"):
+    for words in ("0.1x on every", "are the current models", "standard prices", "the same share"):
         assert verdict_on(words) == DIFFERS
 
 

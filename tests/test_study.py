@@ -5,7 +5,9 @@ import sys
 import time
 from collections import Counter
 from contextlib import closing
+from dataclasses import replace
 from random import Random
+from types import SimpleNamespace
 
 import ipywidgets as widgets
 import pytest
@@ -13,9 +15,9 @@ import pytest
 from ctxlab.course import exam as exercises
 from ctxlab.paths import data_folder
 from ctxlab.study import progress, sittings
-from ctxlab.study.panels import anki_panel, progress_panel, weak_topics
+from ctxlab.study.panels import BY_TOPIC, anki_panel, progress_chart, progress_panel
 from ctxlab.study.progress import Answer
-from ctxlab.study.questions import bank, exams, topics
+from ctxlab.study.questions import bank, covered, exams
 from ctxlab.study.quiz import Mock, Quiz, mock_exam, practice_quiz, review_quiz
 from ctxlab.study.typed import written
 
@@ -29,6 +31,11 @@ for n in itertools.count():
     print(n, flush=True)
     time.sleep(0.005)
 """
+
+
+@pytest.fixture(autouse=True)
+def no_pause_between_clicks(monkeypatch):
+    monkeypatch.setattr("ctxlab.study.quiz.DOUBLE_CLICK_SECONDS", 0)
 
 
 def right(question):
@@ -58,7 +65,7 @@ def test_two_writers_are_killed_and_lose_nothing():
 def test_newer_or_damaged_progress_is_refused_and_kept():
     path = progress.progress_file()
     with closing(sqlite3.connect(path)) as database:
-        database.execute("PRAGMA user_version = 2")
+        database.execute("PRAGMA user_version = 3")
     for content, message in ((path.read_bytes(), "newer ctxlab"), (b"not a database" * 99, "left as it is")):
         path.write_bytes(content)
         with pytest.raises(ValueError, match=message):
@@ -107,6 +114,9 @@ def test_progress_of_version_1_opens():
             PRAGMA user_version = 1;""")
     assert progress.answers() == [Answer("s", "built-in-output-cap", "Tool output", False, 1.5)]
     assert [q.id for q in sittings.review(Random(0)).questions] == ["built-in-output-cap"]
+    mock = sittings.mock(Random(0), "Architect Foundations")
+    sittings.save_mock(mock)
+    assert sittings.unfinished_mock().questions == mock.questions and len(progress.answers()) == 1
 
 
 def test_practice_offers_the_unseen_then_the_missed():
@@ -126,21 +136,31 @@ def test_unknown_choices_are_named():
         sittings.mock(Random(0), "Cooking")
 
 
+@pytest.mark.parametrize("count", [10, 20, 30, 50])
 @pytest.mark.parametrize("exam", exams())
-def test_a_mock_follows_its_exam(exam):
-    sitting = sittings.mock(Random(0), exam, 50, lambda: 0)
-    assert len({question.id for question in sitting.questions}) == 50
-    assert all(exam in question.domains for question in sitting.questions)
-    assert sitting.seconds_left == 50 * exams()[exam]
+def test_a_mock_follows_the_weights_and_pace_of_its_exam(exam, count):
+    sitting, weights = sittings.mock(Random(count), exam, count, lambda: 0), covered(exam)
+    assert len({question.id for question in sitting.questions}) == count
+    dealt = Counter(question.domains[exam] for question in sitting.questions)
+    for domain, weight in weights.items():
+        assert abs(dealt[domain] - count * weight / sum(weights.values())) < 1, domain
+    assert sitting.seconds_left == pytest.approx(count * 7_200 / exams()[exam].items)
 
 
-def test_the_chart_counts_the_latest_answer_and_names_the_weakest():
-    marks = [("a", "Skills", False), ("a", "Skills", True), ("b", "Caching", True), ("c", "Caching", False)]
-    scores = progress.topic_scores(Answer("s", *mark, at) for at, mark in enumerate(marks))
-    assert list(scores.items()) == [("Caching", (1, 2)), ("Skills", (1, 1))]
-    chart = weak_topics(scores, "Test")
-    assert chart.get_suptitle() == "Study next: Caching"
-    assert [bar.get_width() for bar in chart.axes[0].patches] == [0.5, 1]
+def test_scores_count_the_latest_answer():
+    marks = [("a", False), ("a", True), ("b", True), ("c", False), ("elsewhere", False)]
+    history = [Answer("s", name, "", correct, at) for at, (name, correct) in enumerate(marks)]
+    assert progress.scores(history, {"a": "x", "b": "y", "c": "y"}) == {"x": (1, 1), "y": (1, 2)}
+
+
+def test_the_chart_names_the_domain_that_loses_most_marks_and_those_not_covered():
+    chart = progress_chart(
+        {"integration": (6, 10), "productivity": (2, 10)}, "Architect Professional", "Test"
+    )
+    assert chart.get_suptitle() == "Study next: integration"  # 40% of 19 is more than 80% of 7.
+    assert [bar.get_width() for bar in chart.axes[0].patches] == [0.6, 0.2]
+    notes = "not tried, not tried, 6 of 10, not tried, not covered, not covered, 2 of 10"
+    assert ", ".join(text.get_text() for text in chart.axes[0].texts) == notes
 
 
 def parts(widget):
@@ -185,7 +205,9 @@ def test_idle_widgets_neither_read_nor_write_progress():
     assert [shown(make()) for make in makers] == before
 
 
-@pytest.mark.parametrize("choice", ["All topics", "Drills only", topics()[-1]])
+@pytest.mark.parametrize(
+    "choice", ["All topics", "Drills only", "Reading the bill", "Architect Foundations: prompting"]
+)
 def test_a_round_of_practice(choice):
     quiz = practice_quiz()
     parts(quiz)[2].value = choice
@@ -201,6 +223,11 @@ def test_a_round_of_practice(choice):
     assert "7 of 10 correct" in shown(quiz)
     assert [answer.right for answer in progress.answers()] == [False] * 3 + [True] * 7
     assert choice != "Drills only" or all(question.worked for question in quiz.sitting.questions)
+    assert "prompting" not in choice or {q.objective for q in quiz.sitting.questions} <= {
+        "validation",
+        "batches",
+        "second-review",
+    }
 
 
 def test_next_keeps_the_answer():
@@ -278,6 +305,57 @@ def test_the_clock_ends_a_mock_without_a_click():
     assert "0 of 1 correct" in shown(quiz)
 
 
+@pytest.mark.parametrize("kind", [Quiz, Mock])
+def test_a_double_click_on_next_skips_nothing_and_ticks_nothing(kind, monkeypatch):
+    now = [0]
+    monkeypatch.setattr("ctxlab.study.quiz.DOUBLE_CLICK_SECONDS", 0.5)
+    monkeypatch.setattr("ctxlab.study.quiz.time", SimpleNamespace(monotonic=lambda: now[0]))
+    quiz = started(kind, bank()[:4])
+    now[0] = 10
+    press(quiz, "Next")
+    now[0] = 10.2
+    press(quiz, "Next")
+    enter(quiz, lambda question: "A")  # A longer question has put an option under the pointer.
+    assert quiz.index == 1 and ticked(quiz) == "" and progress.answers() == []
+    now[0] = 11
+    press(quiz, "Next")
+    assert quiz.index == 2
+
+
+def test_a_mock_survives_a_reload():
+    before = started(Mock, [q.shuffled(Random(1)) for q in (bank()[1], bank()[2], PAIR)])
+    for response in (right, wrong):
+        enter(before, response)
+        press(before, "Next")
+    enter(before, lambda question: question.key[0])
+    after = started(Mock, bank()[5:9])
+    assert after.sitting == before.sitting and ticked(after) == after.question.key[0]
+    assert "had not finished" in shown(after) and "Question 3 of 3</b> · 2 answered" in shown(after)
+    enter(after, lambda question: question.key[1])
+    press(after, "Finish")
+    assert "2 of 3 correct" in shown(after) and len(progress.answers()) == 3
+    assert "Question 1 of 4" in shown(started(Mock, bank()[5:9]))
+
+
+def test_a_mock_that_ran_out_unseen_shows_its_score_once():
+    now = [0]
+    before = Mock([], "Start", lambda: sittings.mock(Random(0), "Architect Foundations", 2, lambda: now[0]))
+    press(before, "Start")
+    enter(before, right)
+    now[0] = 240
+    before.tick(before.sitting)
+    after = shown(started(Mock, bank()[:4]))
+    assert "time ran out" in after and "1 of 2 correct" in after
+    assert "Question 1 of 4" in shown(started(Mock, bank()[:4]))
+
+
+def test_a_saved_mock_drops_a_question_that_has_changed():
+    gone, changed = replace(bank()[0], id="gone"), replace(bank()[1], options=PAIR.options)
+    sittings.save_mock(sittings.Sitting([gone, changed, PAIR], 0, ticked={0: "A", 2: PAIR.key}, index=2))
+    saved = sittings.unfinished_mock()
+    assert (saved.questions, saved.marks, saved.index) == ([PAIR], {0: True}, 0)
+
+
 def test_review_chart_and_export_buttons(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     review, chart, anki = review_quiz(), progress_panel(), anki_panel()
@@ -287,8 +365,14 @@ def test_review_chart_and_export_buttons(tmp_path, monkeypatch):
     for name, at in (("reads-renew", 0), ("since-removed", 0), ("cold-fan-out", time.time() - 60)):
         progress.record(Answer("s", name, "Caching", False, at))
     press(review, "Start review")
-    press(chart, "Show my progress")
     assert "Question 1 of 1" in shown(review)
+    press(chart, "Show my progress")
+    assert "No answers" in shown(chart)  # Architect Foundations does not ask about caching.
+    parts(chart)[2].value = "Developer Professional"
+    press(chart, "Show my progress")
+    assert "Study next: cost" in shown(chart) and "we do not cover whatever" in shown(chart)
+    parts(chart)[2].value = BY_TOPIC
+    press(chart, "Show my progress")
     assert "Study next: Caching" in shown(chart) and "1 now, and 1 more" in shown(chart)
     press(anki, "Export to Anki")
     assert f"Wrote {len(bank())} cards" in shown(anki) and (tmp_path / "ctxlab-anki.txt").exists()

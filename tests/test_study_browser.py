@@ -9,6 +9,7 @@ from playwright.sync_api import expect
 
 from ctxlab.commands.notebooks import find
 from ctxlab.study.questions import bank
+from ctxlab.study.quiz import DOUBLE_CLICK_SECONDS
 
 pytestmark = pytest.mark.system
 # Its section has a comma and an apostrophe, and is far down its lesson.
@@ -48,7 +49,13 @@ def panel(page, code):
     return page.locator(".jp-CodeCell", has_text=code).locator(".jp-Cell-outputArea")
 
 
+def settle(area):
+    """A quiz ignores clicks just after it turns a page."""
+    area.page.wait_for_timeout(1_000 * DOUBLE_CLICK_SECONDS + 100)
+
+
 def press(area, label):
+    settle(area)
     area.get_by_role("button", name=label, exact=True).click()
 
 
@@ -59,6 +66,7 @@ def click_right_options(area, number):
     expect(area.locator("input:disabled")).to_have_count(0)
     shown = area.locator(".widget-html p").first.inner_text()
     (question,) = (q for q in bank() if shown.startswith(q.text.replace("`", "")))
+    settle(area)
     for option in question.options:
         if option.right:
             area.locator("label > span").filter(has_text=option.text.replace("`", "")).click()
@@ -97,13 +105,26 @@ def test_enter_submits_a_typed_answer_and_leaving_the_box_does_not(page):
     expect(area.get_by_text(re.compile(r"^(Correct|Not quite)\.$"))).to_have_text("Correct.")
 
 
-def test_finish_asks_first_and_lists_the_blank_questions(page):
+def test_a_mock_survives_a_double_click_and_a_reload_and_asks_before_finishing(page, lab):
     area = panel(page, "mock_exam")
     area.locator("select").last.select_option(label="10 questions")
-    press(area, "Start mock")
-    press(area, "Next")
-    expect(area).to_contain_text("Question 2 of 10")
+    press(area, "Start or resume mock")
+    expect(area).to_contain_text("Question 1 of 10")
+    settle(area)
+    area.get_by_role("button", name="Next", exact=True).dblclick(delay=60)
     click_right_options(area, 2)
+    expect(area).to_contain_text("Question 2 of 10 · 1 answered")
+    shown = area.locator("label.widget-label-basic").all_inner_texts()
+
+    page.on("dialog", lambda dialog: dialog.accept())
+    page.reload()
+    reader = Reader(page, lab)
+    reader.wait()
+    reader.command("notebook:run-all-cells")
+    press(area, "Start or resume mock")
+    expect(area).to_contain_text("Question 2 of 10 · 1 answered")
+    expect(area.locator("label.widget-label-basic")).to_have_text(shown)
+    expect(area.locator("input:checked").first).to_be_visible()
     press(area, "Finish")
     expect(area.get_by_role("alert")).to_contain_text("1, 3, 4, 5, 6, 7, 8, 9, 10.")
     press(area, "Answer them")

@@ -44,8 +44,10 @@ def back(question: Question, *, link: bool = True) -> str:
         ]
     section, source = markup(f"{question.lesson}: {question.section}"), question.source
     domains = "; ".join(f"{exam}, {domain}" for exam, domain in question.domains.items())
+    lesson = f"Lesson: {_anchor(question.link, section) if link else section}"
     lines.append(
-        f"<small>Lesson: {_anchor(question.link, section) if link else section}<br>Exam domain: {domains}<br>"
+        f"<small>{lesson if question.section else 'No lesson covers this, so read the source.'}<br>"
+        f"Exam domain: {domains}<br>"
         f"Source: {_anchor(source.url, markup(source.title))}, as of {source.dated}</small>"
     )
     return "".join(f"<p>{line}</p>" for line in lines)

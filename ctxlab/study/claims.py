@@ -1,7 +1,6 @@
-"""What the course says, beside what holds today."""
+"""What older study material says, beside what holds today."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -9,9 +8,8 @@ import pandas as pd
 from ctxlab.accounting.models import model, models
 from ctxlab.accounting.policies import CapOutput, Policy
 from ctxlab.accounting.session import Caching, Row, described, run_session, total_usd
-from ctxlab.accounting.usage import price
 from ctxlab.paths import DATA
-from ctxlab.study.price_drills import COURSE_MODELS
+from ctxlab.study.price_drills import OLDER_MODELS
 from ctxlab.study.questions import read_table, source
 
 CONFIRMED, DIFFERS = "confirmed", "differs today"
@@ -23,14 +21,13 @@ def claims() -> pd.DataFrame:
         (claim, CONFIRMED if holds else DIFFERS, today, "calculated") for claim, holds, today in _calculated()
     ]
     for entry in read_table(DATA / "claims.toml")["claim"]:
-        cited = source(entry["source"]) if "source" in entry else None
-        basis = f"{cited.title}, {cited.dated}" if cited else "no source found"
-        rows.append((entry["claim"], entry["verdict"], entry["today"], basis))
+        cited = source(entry["source"])
+        rows.append((entry["claim"], entry["verdict"], entry["today"], f"{cited.title}, {cited.dated}"))
     return pd.DataFrame(rows, columns=["claim", "verdict", "today", "basis"])
 
 
 def _worked_example(name: str, ttl: Caching = None) -> list[list[Row]]:
-    """The course's session of 40 steps, unfiltered and filtered."""
+    """A session of 40 steps, unfiltered and filtered."""
     turns = described(40, name, result=dict.fromkeys((10, 20, 30), 30_000), resend_output=False)
     return [run_session(turns, policy, ttl) for policy in (Policy(), Policy(cap=CapOutput(500)))]
 
@@ -43,7 +40,7 @@ def _listed(values: dict[str, Any], form: str) -> str:
 
 def _calculated() -> Iterator[tuple[str, bool, str]]:
     """Each claim, whether the model table and the accounting rules bear it out, and what they give."""
-    named = [model(name) for name in COURSE_MODELS]
+    named = [model(name) for name in OLDER_MODELS]
     current = [facts for facts in models() if facts.status == "current"]
 
     for which, group in (("Opus 5, Sonnet 5 and Haiku 4.5", named), ("every current model", current)):
@@ -71,15 +68,15 @@ def _calculated() -> Iterator[tuple[str, bool, str]]:
 
     sessions = _worked_example(named[1].id)
     raw, short = (sum(row.context for row in rows) for rows in sessions)
-    claim = "The worked example sends 2,600,000 input tokens, or 830,000 with filtered logs"
+    claim = "A 40-step session with three long test logs sends 2,600,000 tokens, or 830,000 if filtered"
     yield claim, (raw, short) == (2_600_000, 830_000), f"{raw:,} and {short:,}"
-    gateway = replace(named[1], input=0.05, output=0.15)
-    bills = [round(sum(price(row.usage, gateway) for row in rows), 4) for rows in sessions]
-    claim = "At $0.05 and $0.15 a million tokens it costs $0.133, or $0.0445"
-    yield claim, bills == [0.133, 0.0445], f"${bills[0]} and ${bills[1]}"
     uncached, cached = (
         1 - total_usd(filtered) / total_usd(unfiltered)
         for unfiltered, filtered in (_worked_example("claude-sonnet-5-6", ttl) for ttl in (None, "5m"))
     )
     today = f"On Sonnet 5.6 filtering saves {uncached:.0%} uncached and {cached:.0%} cached"
-    yield "Caching lowers the filtered and unfiltered bills alike", abs(uncached - cached) < 0.05, today
+    yield (
+        "Filtering test logs saves the same share with and without caching",
+        abs(uncached - cached) < 0.05,
+        today,
+    )

@@ -13,7 +13,7 @@ from ctxlab.accounting.usage import price
 from ctxlab.study.price_drills import thousands
 from ctxlab.study.questions import Worked
 
-MODEL = "claude-sonnet-5"  # Reads at 0.1 and writes at 1.25 times its input price, as the course teaches.
+MODEL = "claude-sonnet-5"  # Reads at 0.1 and writes at 1.25 times its input price.
 
 
 def _input_tokens(turns: list[Turn], policy: Policy = KEEP_EVERYTHING) -> int:

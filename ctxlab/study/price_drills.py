@@ -11,8 +11,8 @@ from ctxlab.accounting.prompt import TTL, Block, Prompt
 from ctxlab.accounting.usage import Usage, cost, multiplier, price
 from ctxlab.study.questions import Worked
 
-COURSE_MODELS = ("claude-opus-5", "claude-sonnet-5", "claude-haiku-4-5")
-MODELS = (*COURSE_MODELS, "claude-opus-5-6", "claude-sonnet-5-6")
+OLDER_MODELS = ("claude-opus-5", "claude-sonnet-5", "claude-haiku-4-5")
+MODELS = (*OLDER_MODELS, "claude-opus-5-6", "claude-sonnet-5-6")
 TTLS: dict[TTL, str] = {"5m": "five-minute", "1h": "one-hour"}
 
 
@@ -117,7 +117,7 @@ def cache_lifetime_bill(rng: Random) -> Worked:
     warm = 60 * gap < SECONDS[ttl]
     return Worked(
         f"{prices} Cache reads cost ${facts.cache_read:.2f}. A {tokens:,}-token prefix with a {TTLS[ttl]} "
-        f"marker is sent {requests} times, {gap} minutes apart, starting cold. What does it cost in all?",
+        f"breakpoint is sent {requests} times, {gap} minutes apart, starting cold. What does it cost in all?",
         sum(price(cache.serve(facts, _prefix(tokens, ttl), 60 * gap * n), facts) for n in range(requests)),
         "dollars",
         "Each read renews the entry, so it is written once."
@@ -132,7 +132,7 @@ def hit_or_miss_by_time(rng: Random) -> Worked:
     gaps = rng.choices((1, 3, 4, 6, 9) if ttl == "5m" else (10, 35, 50, 70, 90), k=6)
     minutes = [0, *accumulate(gaps)]
     return Worked(
-        f"Requests with the same long prefix and a {TTLS[ttl]} marker start at minutes "
+        f"Requests with the same long prefix and a {TTLS[ttl]} breakpoint start at minutes "
         f"{', '.join(map(str, minutes))}. The cache is cold at first. How many of them read from it?",
         sum(cache.serve(model(MODELS[0]), _prefix(10_000, ttl), 60 * at).cache_read > 0 for at in minutes),
         "requests",
@@ -149,10 +149,10 @@ def _second_read(facts: Model, first: list[Block], second: list[Block]) -> int:
 
 
 def hit_or_miss_by_length(rng: Random) -> Worked:
-    facts, tokens = model(rng.choice(COURSE_MODELS)), 100 * rng.choice((*range(3, 11), *range(15, 60, 5)))
+    facts, tokens = model(rng.choice(OLDER_MODELS)), 100 * rng.choice((*range(3, 11), *range(15, 60, 5)))
     blocks = _prefix(tokens).blocks
     return Worked(
-        f"Two requests to `{facts.id}`, a minute apart, share a marked prefix of {tokens:,} tokens. "
+        f"Two requests to `{facts.id}`, a minute apart, share {tokens:,} tokens up to a cache breakpoint. "
         "How many tokens does the second read from the cache?",
         _second_read(facts, blocks, blocks),
         "tokens",
@@ -170,12 +170,12 @@ def hit_or_miss_by_change(rng: Random) -> Worked:
     edited = [block._replace(identity="new") if n == changed else block for n, block in enumerate(blocks)]
     parts = [f"{name} ({block.tokens:,} tokens)" for name, block in zip(names, blocks, strict=True)]
     return Worked(
-        f"A request has a marker after each of these: {', '.join(rng.sample(parts, len(parts)))}. "
+        f"A request has a cache breakpoint after each of: {', '.join(rng.sample(parts, len(parts)))}. "
         f"A minute later it is sent again with one word changed in {names[changed]}. "
         "How many tokens are read from the cache?",
         _second_read(model(MODELS[0]), blocks, edited),
         "tokens",
-        "The order is tools, system, messages. The read ends at the last marker before the change.",
+        "The order is tools, system, messages. The read ends at the last breakpoint before the change.",
         " + ".join(f"{block.tokens:,}" for block in blocks[:changed]) or "0",
     )
 
@@ -185,15 +185,15 @@ def hit_or_miss_by_lookback(rng: Random) -> Worked:
     added = rng.choice((4, 9, 14, 17, 23, 26, 31, 40))
     old, new = Block("text", "history", history), [Block("text", n, 50) for n in range(added)]
     return Worked(
-        f"A chat has one marker on its {system.tokens:,}-token system prompt and one on its last block, "
+        f"A chat has cache breakpoints on its {system.tokens:,}-token system prompt and on its last block, "
         f"after {history:,} tokens of messages. A minute later it appends {added} text blocks and moves the "
-        "second marker to the new end. How many tokens are read from the cache?",
+        "second breakpoint to the new end. How many tokens are read from the cache?",
         _second_read(
             model(MODELS[0]),
             [system, old._replace(marker="5m")],
             [system, old, *new[:-1], new[-1]._replace(marker="5m")],
         ),
         "tokens",
-        f"A marker looks back {LOOKBACK} positions. Beyond that, only the system prompt's own marker hits.",
+        f"A breakpoint looks back {LOOKBACK} positions for an entry. Past that, just the system prompt hits.",
         f"{system.tokens:,} + {history:,} × {int(added < LOOKBACK)}",
     )

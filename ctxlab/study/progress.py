@@ -1,20 +1,27 @@
 """The learner's answers, in SQLite, and what follows from them.
 
-Only answers are stored. The review schedule is worked out from them, so two kernels cannot disagree on it.
+The review schedule is worked out from the answers and not stored, so two kernels cannot disagree on it.
 """
 
+import json
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fsrs import Card, Rating, Scheduler
 
 from ctxlab.paths import data_folder
 
-FORMAT_VERSION = 1
+# Each takes the file to the next format version.
+_MIGRATIONS = (
+    "CREATE TABLE answers (sitting TEXT, question TEXT, topic TEXT, correct INTEGER, at REAL,"
+    " PRIMARY KEY (sitting, question))",
+    "CREATE TABLE mock (sitting TEXT, state TEXT)",
+)
+FORMAT_VERSION = len(_MIGRATIONS)
 
 
 class Answer(NamedTuple):
@@ -40,12 +47,9 @@ def _opened() -> Iterator[sqlite3.Connection]:
             (version,) = database.execute("PRAGMA user_version").fetchone()
             if version > FORMAT_VERSION:
                 raise ValueError(f"{path} is in format version {version}, which needs a newer ctxlab.")
-            if version == 0:
-                database.execute(
-                    "CREATE TABLE answers (sitting TEXT, question TEXT, topic TEXT, correct INTEGER, at REAL,"
-                    " PRIMARY KEY (sitting, question))"
-                )
-                database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+            for reached, statement in enumerate(_MIGRATIONS[version:], version + 1):
+                database.execute(statement)
+                database.execute(f"PRAGMA user_version = {reached}")
             yield database
     except (sqlite3.Error, OSError) as error:
         raise ValueError(f"Cannot use your progress in {path}: {error}. It was left as it is.") from None
@@ -71,6 +75,24 @@ def answers() -> list[Answer]:
     return [Answer(sitting, question, topic, bool(right), at) for sitting, question, topic, right, at in rows]
 
 
+def save_mock(sitting: str, state: dict[str, Any]) -> None:
+    """Keep the mock in progress, of which there is one at a time."""
+    with _opened() as database:
+        database.execute("DELETE FROM mock")
+        database.execute("INSERT INTO mock VALUES (?, ?)", (sitting, json.dumps(state)))
+
+
+def saved_mock() -> tuple[str, dict[str, Any]] | None:
+    with _opened() as database:
+        row = database.execute("SELECT * FROM mock").fetchone()
+    return (row[0], json.loads(row[1])) if row else None
+
+
+def forget_mock(sitting: str) -> None:
+    with _opened() as database:
+        database.execute("DELETE FROM mock WHERE sitting = ?", (sitting,))
+
+
 def due_times(history: Iterable[Answer]) -> dict[str, float]:
     """When FSRS wants each answered question seen again, soonest first."""
     # No learning steps: a question answered rightly at first sight needs no repeat ten minutes later.
@@ -85,10 +107,11 @@ def due_times(history: Iterable[Answer]) -> dict[str, float]:
     return {name: cards[name].due.timestamp() for name in sorted(cards, key=lambda name: cards[name].due)}
 
 
-def topic_scores(history: Iterable[Answer]) -> dict[str, tuple[int, int]]:
-    """(right, answered) by topic, weakest first. Only the latest answer to each question counts."""
-    scores: dict[str, tuple[int, int]] = {}
-    for answer in {answer.question: answer for answer in history}.values():
-        right, answered = scores.get(answer.topic, (0, 0))
-        scores[answer.topic] = (right + answer.right, answered + 1)
-    return dict(sorted(scores.items(), key=lambda item: item[1][0] / item[1][1]))
+def scores(history: Iterable[Answer], group_of: Mapping[str, str]) -> dict[str, tuple[int, int]]:
+    """(right, answered) for each group of question ids. Only the latest answer to each question counts."""
+    totals: dict[str, tuple[int, int]] = {}
+    for question, is_right in {answer.question: answer.right for answer in history}.items():
+        if group := group_of.get(question):
+            right, answered = totals.get(group, (0, 0))
+            totals[group] = (right + is_right, answered + 1)
+    return totals

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from ctxlab.paths import DATA
-from ctxlab.study.typed import Unclear, Unit, agrees, read_number
+from ctxlab.study.typed import Unit, agrees, read_number
+from ctxlab.views.text import Unclear
 
 FORMAT_VERSION = 1
 LETTERS = "ABCDEF"
@@ -20,6 +21,13 @@ class Citation(NamedTuple):
     title: str
     url: str
     dated: date  # Of the copy that was read.
+
+
+class Exam(NamedTuple):
+    items: int
+    minutes: int
+    weights: dict[str, float]  # Each domain's official share, in percent.
+    gaps: str  # What the questions leave out of the domains that they reach.
 
 
 class Option(NamedTuple):
@@ -45,7 +53,8 @@ class Question:
     id: str
     topic: str
     lesson: str
-    section: str
+    section: str  # Empty if no lesson teaches it.
+    objective: str
     domains: Mapping[str, str]  # By exam.
     source: Citation
     text: str
@@ -56,6 +65,11 @@ class Question:
     def key(self) -> str:
         """The letters of the right options."""
         return "".join(letter for letter, option in zip(LETTERS, self.options, strict=False) if option.right)
+
+    @property
+    def groups(self) -> list[str]:
+        """What it can be practised under: its topic, and its domain in each exam."""
+        return [self.topic, *(f"{exam}: {domain}" for exam, domain in self.domains.items())]
 
     @property
     def link(self) -> str:
@@ -91,9 +105,13 @@ def source(name: str) -> Citation:
     return Citation(*_references()["sources"][name])
 
 
-def exams() -> dict[str, float]:
-    """Each exam, and the seconds that it allows for a question."""
-    return {name: 60 * exam["minutes"] / exam["items"] for name, exam in _references()["exams"].items()}
+def exams() -> dict[str, Exam]:
+    return {name: Exam(**exam) for name, exam in _references()["exams"].items()}
+
+
+def _domains(objective: str) -> dict[str, str]:
+    paired = zip(_references()["exams"], _references()["objectives"][objective], strict=True)
+    return {exam: domain for exam, domain in paired if domain}
 
 
 @cache
@@ -104,9 +122,10 @@ def bank() -> tuple[Question, ...]:
         Question(
             entry["id"],
             table["topic"],
-            entry.get("lesson", table["lesson"]),
-            entry["section"],
-            _references()["domains"][entry["domain"]],
+            entry.get("lesson", table.get("lesson", "")),
+            entry.get("section", ""),
+            entry["objective"],
+            _domains(entry["objective"]),
             source(entry["source"]),
             entry["text"],
             tuple(
@@ -120,3 +139,15 @@ def bank() -> tuple[Question, ...]:
 
 def topics() -> list[str]:
     return list(dict.fromkeys(question.topic for question in bank()))
+
+
+def covered(exam: str) -> dict[str, float]:
+    """The weights of those domains of an exam that have questions."""
+    if exam not in exams():
+        raise ValueError(f"There is no exam {exam!r}. The exams are: {', '.join(exams())}.")
+    reached = {question.domains.get(exam) for question in bank()}
+    return {domain: weight for domain, weight in exams()[exam].weights.items() if domain in reached}
+
+
+def groups() -> list[str]:
+    return [*topics(), *(f"{exam}: {domain}" for exam in exams() for domain in covered(exam))]

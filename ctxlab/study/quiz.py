@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -10,13 +11,14 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from ctxlab.study import cards, sittings
-from ctxlab.study.questions import LETTERS, Question, exams, topics
+from ctxlab.study import cards, progress, sittings
+from ctxlab.study.questions import LETTERS, Question, exams, groups
 from ctxlab.study.sittings import Sitting
-from ctxlab.study.typed import Unclear
 from ctxlab.views.controls import Panel
+from ctxlab.views.text import Unclear
 
 ALL_TOPICS, DRILLS_ONLY = "All topics", "Drills only"
+DOUBLE_CLICK_SECONDS = 0.5
 
 # A checkbox's label is one clipped line unless it is told otherwise.
 _STYLE = """<style>
@@ -29,10 +31,12 @@ def prose(page: str) -> str:
     return f'<div style="line-height:1.5;max-width:52em">{page}</div>'
 
 
-def button(label: str, action: Callable[[], None], notice: Any) -> Any:
+def button(
+    label: str, action: Callable[[], None], notice: Any, ready: Callable[[], bool] = lambda: True
+) -> Any:
     """A button whose errors appear in `notice`. From a callback they would reach only Jupyter's log."""
     made = widgets.Button(description=label, layout={"width": "auto"})
-    made.on_click(lambda _: _guarded(action, notice))
+    made.on_click(lambda _: _guarded(action, notice) if ready() else None)
     return made
 
 
@@ -52,10 +56,9 @@ class Quiz(Panel):
     """Practice: an answer is marked once, by Check, Enter or Next."""
 
     def __init__(self, settings: Sequence[Any], start: str, begin: Callable[[], Sitting]) -> None:
-        self.begin, self.sitting, self.index = begin, Sitting([]), 0
-        self.ticked: dict[int, str] = {}  # Each question's letters, in the order of ticking.
+        self.begin, self.sitting, self.turned_at = begin, Sitting([]), -math.inf
         self.notice, self.page = widgets.HTML(), widgets.VBox()
-        top = widgets.HBox([*settings, button(start, self.start, self.notice)])
+        top = widgets.HBox([*settings, button(start, self.start, self.notice, self.settled)])
         super().__init__([top, self.page, self.notice], {"text/plain": f"In JupyterLab, press {start} here."})
 
     def make_parts(self) -> None:
@@ -76,10 +79,27 @@ class Quiz(Panel):
         )
 
     def buttons(self, actions: dict[str, Callable[[], None]]) -> Any:
-        return widgets.HBox([button(label, action, self.notice) for label, action in actions.items()])
+        return widgets.HBox(
+            [button(label, action, self.notice, self.settled) for label, action in actions.items()]
+        )
+
+    def turn_page(self, *children: Any) -> None:
+        self.page.children, self.turned_at = children, time.monotonic()
+
+    def settled(self) -> bool:
+        """False just after a page turns, when a double click's second half would land on the new page."""
+        return time.monotonic() - self.turned_at >= DOUBLE_CLICK_SECONDS
 
     def actions(self) -> dict[str, Callable[[], None]]:
         return {"Check": self.check, "Next": self.next}
+
+    @property
+    def index(self) -> int:
+        return self.sitting.index
+
+    @property
+    def ticked(self) -> dict[int, str]:
+        return self.sitting.ticked
 
     @property
     def question(self) -> Question:
@@ -99,18 +119,21 @@ class Quiz(Panel):
             self.make_parts()
         self.page.children = [self.feedback]
         self.explain("")
-        self.sitting, self.ticked = self.begin(), {}
-        self.go(0)
+        self.sitting = self.next_sitting()
+        self.go(self.sitting.index)
+
+    def next_sitting(self) -> Sitting:
+        return self.begin()
 
     def go(self, index: int) -> None:
-        self.index = index
+        self.sitting.index = index
         self.stem.value, self.box.value = _STYLE + prose(cards.stem(self.question)), ""
         for checkbox, label in zip(self.options.values(), cards.options(self.question), strict=False):
             checkbox.description = label
         inputs = list(self.options.values())[: len(self.question.options)] or [self.box]
         self.explain("")
         self.refresh()
-        self.page.children = [self.status, self.stem, *inputs, self.bar, self.feedback]
+        self.turn_page(self.status, self.stem, *inputs, self.bar, self.feedback)
 
     def refresh(self) -> None:
         for letter, checkbox in self.options.items():
@@ -132,7 +155,7 @@ class Quiz(Panel):
 
     def toggled(self, letter: str, change: Any) -> None:
         if change.new != (letter in self.ticked.get(self.index, "")):  # By the learner, not by `refresh`.
-            _guarded(partial(self.choose, letter), self.notice)
+            _guarded(partial(self.choose, letter) if self.settled() else self.refresh, self.notice)
 
     def choose(self, letter: str) -> None:
         """Tick or untick an option. One tick too many lets go of the earliest."""
@@ -167,15 +190,18 @@ class Quiz(Panel):
             return self.finish()
         numbers = ", ".join(str(index + 1) for index in self.sitting.blank)
         self.stem.value = _alert(f"Questions not answered yet: {numbers}. Finish without them?")
-        self.page.children = [self.status, self.stem, self.choice]
+        self.turn_page(self.status, self.stem, self.choice)
 
     def finish(self) -> None:
         self.explain(cards.results(self.sitting))
-        self.page.children = [self.feedback]
+        self.turn_page(self.feedback)
 
 
 class Mock(Quiz):
-    """Under the clock: answers can be changed, and nothing is explained until the end."""
+    """Under the clock: answers can be changed, and nothing is explained until the end.
+
+    It is saved at each click, and the start button takes it up again after a reload or in a new kernel.
+    """
 
     def actions(self) -> dict[str, Callable[[], None]]:
         def move(step: int) -> None:
@@ -193,6 +219,20 @@ class Mock(Quiz):
             raise ValueError("Finish this mock before you start another.")
         super().start()
         self.tick(self.sitting)
+        if self.locked:  # Its time ran out while the learner was away, and now they have seen the score.
+            progress.forget_mock(self.sitting.id)
+
+    def next_sitting(self) -> Sitting:
+        saved = sittings.unfinished_mock()
+        if not saved or saved.id == self.sitting.id:
+            return self.begin()
+        state = "Its clock kept running" if saved.seconds_left else "Its time ran out"
+        self.notice.value = _alert(f"This is the mock that you had not finished. {state}.")
+        return saved
+
+    def go(self, index: int) -> None:
+        super().go(index)
+        sittings.save_mock(self.sitting)
 
     def running(self) -> bool:
         if self.locked:
@@ -212,6 +252,7 @@ class Mock(Quiz):
                 self.sitting.respond(self.index, self.response)
             except Unclear:
                 self.sitting.withdraw(self.index)
+            sittings.save_mock(self.sitting)
             self.show_status()
 
     def detail(self) -> str:
@@ -219,15 +260,17 @@ class Mock(Quiz):
         return f"{len(self.sitting.marks)} answered · {minutes}:{seconds:02} left"
 
     def finish(self) -> None:
+        if not self.locked:  # When the clock ends it nobody may be looking, so it stays saved.
+            progress.forget_mock(self.sitting.id)
         self.sitting.deadline = -math.inf
         super().finish()
 
 
 def practice_quiz() -> Quiz:
-    topic = widgets.Dropdown(options=[ALL_TOPICS, DRILLS_ONLY, *topics()])
+    topic = widgets.Dropdown(options=[ALL_TOPICS, DRILLS_ONLY, *groups()], layout={"width": "auto"})
 
     def begin() -> Sitting:
-        chosen = topic.value if topic.value in topics() else None
+        chosen = topic.value if topic.value in groups() else None
         return sittings.practice(Random(), chosen, only_drills=topic.value == DRILLS_ONLY)
 
     return Quiz([topic], "Start practice", begin)
@@ -240,4 +283,6 @@ def review_quiz() -> Quiz:
 def mock_exam() -> Mock:
     exam = widgets.Dropdown(options=list(exams()))
     count = widgets.Dropdown(options=[(f"{n} questions", n) for n in (10, 20, 30, 50)], value=20)
-    return Mock([exam, count], "Start mock", lambda: sittings.mock(Random(), exam.value, count.value))
+    return Mock(
+        [exam, count], "Start or resume mock", lambda: sittings.mock(Random(), exam.value, count.value)
+    )

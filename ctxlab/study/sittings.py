@@ -3,16 +3,16 @@
 import math
 import time
 import uuid
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from itertools import zip_longest
 from random import Random
 
 from ctxlab.study import context_drills, price_drills, progress
-from ctxlab.study.questions import Question, Worked, bank, exams, topics
+from ctxlab.study.questions import Question, Worked, bank, covered, exams, groups
 
-# Each drill takes its topic, lesson section, domain and source from a written question on the same point.
+# Each drill takes its topic, lesson section, objective and source from a written question on the same point.
 DRILLS: dict[Callable[[Random], Worked], str] = {
     price_drills.cached_bill: "write-ttl-split",
     price_drills.batch_bill: "overnight-batch",
@@ -62,6 +62,8 @@ class Sitting:
     clock: Callable[[], float] = time.time
     responses: dict[int, str] = field(default_factory=dict)
     marks: dict[int, bool] = field(default_factory=dict)
+    ticked: dict[int, str] = field(default_factory=dict)  # Letters, in the order of ticking.
+    index: int = 0  # Of the question on show.
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     @property
@@ -89,11 +91,11 @@ class Sitting:
 
 
 def practice(rng: Random, topic: str | None = None, count: int = 10, *, only_drills: bool = False) -> Sitting:
-    """Questions on one topic or on all: unseen ones first, then the last missed, then the longest ago."""
-    if topic is not None and topic not in topics():
-        raise ValueError(f"There is no topic {topic!r}. The topics are: {', '.join(topics())}.")
+    """Questions on a topic, an exam's domain or all: the unseen, then the missed, then the longest ago."""
+    if topic is not None and topic not in groups():
+        raise ValueError(f"There is no topic {topic!r}. The topics are: {', '.join(groups())}.")
     latest = {answer.question: (1 + answer.right, answer.at) for answer in progress.answers()}
-    pool = [q for q in deal(rng) if topic in (None, q.topic) and (q.worked or not only_drills)]
+    pool = [q for q in deal(rng) if topic in (None, *q.groups) and (q.worked or not only_drills)]
     return Sitting(sorted(pool, key=lambda question: latest.get(question.id, (0, 0)))[:count])
 
 
@@ -124,12 +126,42 @@ def _roughly(seconds: float) -> str:
 
 
 def mock(rng: Random, exam: str, count: int = 20, clock: Callable[[], float] = time.time) -> Sitting:
-    """Written questions in an exam's domains, spread evenly over the topics, at that exam's pace."""
-    if exam not in exams():
-        raise ValueError(f"There is no exam {exam!r}. The exams are: {', '.join(exams())}.")
-    by_topic: dict[str, list[Question]] = {}
+    """Written questions at an exam's pace, shared among the domains that we cover by their weights."""
+    weights, dealt, turns = covered(exam), Counter[str](), []
     for question in deal(rng):
-        if question.options and exam in question.domains:
-            by_topic.setdefault(question.topic, []).append(question)
-    chosen = [question for row in zip_longest(*by_topic.values()) for question in row if question][:count]
-    return Sitting(rng.sample(chosen, len(chosen)), clock() + len(chosen) * exams()[exam], clock)
+        if question.options and (domain := question.domains.get(exam)):
+            # Sainte-Laguë's rule, which keeps the shares right however many are taken.
+            turns.append(((dealt[domain] + 0.5) / weights[domain], question))
+            dealt[domain] += 1
+    chosen = [question for _, question in sorted(turns, key=lambda turn: turn[0])[:count]]
+    seconds = len(chosen) * 60 * exams()[exam].minutes / exams()[exam].items
+    return Sitting(rng.sample(chosen, len(chosen)), clock() + seconds, clock)
+
+
+def save_mock(sitting: Sitting) -> None:
+    questions = [
+        {"id": q.id, "options": [option.text for option in q.options], "ticked": sitting.ticked.get(n, "")}
+        for n, q in enumerate(sitting.questions)
+    ]
+    state = {"deadline": sitting.deadline, "index": sitting.index, "questions": questions}
+    progress.save_mock(sitting.id, state)
+
+
+def unfinished_mock() -> Sitting | None:
+    """The saved mock as it was left, without any question whose options an upgrade has since changed."""
+    if not (saved := progress.saved_mock()):
+        return None
+    (name, state), written = saved, {question.id: question for question in bank()}
+    questions: list[Question] = []
+    sitting = Sitting(questions, state["deadline"], id=name)
+    for entry in state["questions"]:
+        question = written.get(entry["id"])
+        options = {option.text: option for option in question.options} if question else {}
+        if question and options.keys() == set(entry["options"]):
+            index, letters = len(questions), "".join(sorted(entry["ticked"]))
+            questions.append(replace(question, options=tuple(options[text] for text in entry["options"])))
+            sitting.ticked[index] = entry["ticked"]
+            if len(letters) == len(question.key):
+                sitting.responses[index], sitting.marks[index] = letters, questions[index].mark(letters)
+    sitting.index = min(state["index"], len(questions) - 1)
+    return sitting if questions else None

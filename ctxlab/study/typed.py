@@ -1,14 +1,14 @@
-"""Numbers as people type them. What could mean two things is queried, never guessed."""
+"""A drill's typed answer: its unit, and how close it has to be."""
 
 import math
 import re
-import unicodedata
 from typing import Literal
+
+from ctxlab.views.text import Unclear, typed_number
 
 type Unit = Literal["dollars", "percent", "tokens", "requests", "results"]
 
 MAX_LENGTH = 60
-_SCALES = {"": 1, "k": 1e3, "thousand": 1e3, "m": 1e6, "million": 1e6}
 _UNIT_WORDS: dict[Unit, str] = {
     "dollars": r"(?:us)?\$|usd|dollars?",
     "percent": r"%|per ?cent",
@@ -16,48 +16,21 @@ _UNIT_WORDS: dict[Unit, str] = {
     "requests": r"requests?",
     "results": r"results?",
 }
-_NUMBER = re.compile(rf"(?P<digits>[\d.,' ]*\d)(?P<exponent>e[+-]?\d\d?)? ?(?P<scale>{'|'.join(_SCALES)})")
-_GROUPED = re.compile(
-    r"(?P<whole>[1-9]\d{0,2}(?P<gap>[.,' ])\d{3}(?:(?P=gap)\d{3})*)(?:(?!(?P=gap))[.,](?P<part>\d+))?"
-)
-_PLAIN = re.compile(r"\d+|\d*[.,]\d+")
-
-
-class Unclear(ValueError):
-    """An answer that cannot be marked as it stands. The message asks for it again."""
 
 
 def read_number(typed: str, unit: Unit) -> float:
     """Read `$1,250.50`, `1.250,50`, `1 250`, `0,5`, `2.6M` or `45%` as a number of `unit`."""
     if len(typed) > MAX_LENGTH:
         raise Unclear(f"Type just the number: an answer has at most {MAX_LENGTH} characters.")
-    text = " ".join(unicodedata.normalize("NFKC", typed).lower().split()).replace("’", "'").replace("_", "'")
-    text, has_unit = re.subn(
-        rf"^(?:{_UNIT_WORDS[unit]})|(?:{_UNIT_WORDS[unit]})$", "", text.removesuffix(".")
-    )
-    number = _NUMBER.fullmatch(text.strip())
-    grouped = _GROUPED.fullmatch(number["digits"]) if number and unit != "percent" else None
-    raised = any(c.isdigit() and not c.isdecimal() for c in typed)  # NFKC turns 10³ into 103.
-    if raised or not number or not (grouped or _PLAIN.fullmatch(number["digits"])):
-        raise Unclear(f"Type one number of {unit}, zero or more, in digits.")
-
+    words = _UNIT_WORDS[unit]
+    text, has_unit = re.subn(rf"^(?:{words})|\s*(?:{words})\.?$", "", typed.strip().lower())
+    if unit == "percent":  # None reaches a thousand, so 45.678 is a decimal.
+        text = re.sub(r"[.,]\d{3}$", r"\g<0>0", text)
     counted = unit not in ("dollars", "percent")
-    scale = _SCALES[number["scale"]] * float(f"1{number['exponent'] or ''}")
-    digits = number["digits"].replace(",", ".")
-    if grouped:
-        whole = grouped["whole"].replace(grouped["gap"], "")
-        # 1,250 and 1.250 are each a thousand and more in some countries, and one and a quarter in others.
-        # A plain count has no fraction, so there it is the former.
-        if digits.count(".") == 1 and not grouped["part"] and (scale != 1 or not counted):
-            suffix = number.string[number.end("digits") :]
-            raise Unclear(
-                f"Is {number['digits']} a whole number or a decimal? "
-                f"Write it as {whole}{suffix} or as {digits}0{suffix}."
-            )
-        digits = f"{whole}.{grouped['part'] or 0}"
-    value = float(digits) * scale
-
-    if counted and not math.isclose(value, round(value), rel_tol=1e-12):
+    value = typed_number(text, thousands=",." if counted else "")  # A count has no fraction.
+    if math.isnan(value) or value < 0:
+        raise Unclear(f"Type one number of {unit}, zero or more, in digits.")
+    if counted and not value.is_integer():
         raise Unclear(f"Type a whole number of {unit}.")
     if unit == "percent" and 0 < value < 1 and not has_unit:
         raise Unclear(f"Do you mean {value:.4g}% or {100 * value:.4g}%? Add the % sign.")

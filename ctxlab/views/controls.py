@@ -3,6 +3,7 @@
 They redraw an HTML widget, because papermill can stall on an `Output` widget, which also hides errors.
 """
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from html import escape
 from typing import Any
@@ -72,7 +73,7 @@ class Number(widgets.HBox):  # type: ignore[misc]
 
 
 def _written(value: float) -> str:
-    return f"{value:,.12g}"
+    return re.sub(r"^-?[1-9]\d{0,2}\.\d{3}$", r"\g<0>0", f"{value:,.12g}")  # 1.125 could be read as 1125.
 
 
 def number(start: float, low: float, high: float, *, slider: Sequence[float] = ()) -> Number:
