@@ -61,7 +61,9 @@ def progress_chart(scores: Mapping[str, tuple[int, int]], exam: str, whose: str)
             style.interval(ax, row, *interval([right], [answered]), style.BLACK, shape="across")
             note = f"{right} of {answered}"
         ax.text(1.02, row, note, va="center")
-    labels = [name if exam == BY_TOPIC else f"{name} ({weight:g}%)" for name, weight in weights.items()]
+    labels = [
+        name if exam == BY_TOPIC else f"{name} ({weight:g}% of exam)" for name, weight in weights.items()
+    ]
     ax.set_yticks(range(len(weights)), labels)
     ax.set(xlim=(0, 1), ylim=(len(weights) - 0.5, -0.5), xlabel="Questions right at the latest attempt")
     style.in_percent(ax.xaxis)
