@@ -149,7 +149,8 @@ def saving(option: Json, replay: Json) -> str:
 def _lost(option: Json, calls: int) -> str:
     (low, high), lost = option["lost_calls_range"], option["lost_calls"]
     if not high:
-        return f"None of the {counted(calls, 'tool call')} loses a value that it used."
+        unseen = "The agent may still need more than the values it copies, so try it on real tasks."
+        return f"None of the {counted(calls, 'tool call')} loses a value that it used. {unseen}"
     about, span = ("About ", f"; {low:,} to {high:,}") if low < high else ("", "")
     return (
         f"{about}{lost:,} of {counted(calls, 'tool call')} ({option['lost_share']:.1%}{span}) would no "
@@ -186,7 +187,7 @@ def method(replay: Json) -> str:
     return (
         "A lost call used a value, such as an id or a file name, that would no longer be in its context. "
         "That is logged dependence, not accuracy. The saving is net of fetching again each result that such "
-        "a call needed; at best, nothing is fetched."
+        "a call needed; at best, nothing is fetched. ctxlab.losses(logs, policy) says what is lost."
     )
 
 

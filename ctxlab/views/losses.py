@@ -40,7 +40,7 @@ def dollars_against_losses(rows: pd.DataFrame, ax: Axes) -> None:
         point: dict[str, Any] = look | {"linestyle": "none", "markersize": 7, "clip_on": False}
         ax.plot(row["lost_share"], row["usd"], label=str(row["policy"]), **point)
     ax.set(xlabel=LOST, ylabel="cost of the logged work", xlim=(0, max(rows["high"].max() * 1.05, 0.01)))
-    ax.set_ylim(bottom=0)
+    ax.set_ylim(0, rows.filter(["usd", "usd_high"]).to_numpy(float, na_value=0).max() * 1.08 or 1)
     ax.xaxis.set_major_formatter(PercentFormatter(1))
     ax.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     style.in_dollars(ax.yaxis)
@@ -110,15 +110,15 @@ def headline(rows: pd.DataFrame, against: Sequence[str]) -> str:
         turns = f"turns {worst['first_turn']:,} to {worst['last_turn']:,}"
         return f"Losses peak at {worst['lost_share']:.1%} of calls, under “{worst['policy']}” in {turns}"
     cheapest = rows.sort_values(["usd", "lost_share"]).iloc[0]
-    return (
-        f"The cheapest policy, “{cheapest['policy']}”, costs {dollars(cheapest['usd'])} and takes a value "
-        f"from {cheapest['lost_share']:.1%} of calls"
-    )
+    lost = f"{cheapest['lost_share']:.1%} of calls" if cheapest["lost_share"] else "no call"
+    usd = dollars(cheapest["usd"])
+    return f"The cheapest policy, “{cheapest['policy']}”, costs {usd} and takes a value from {lost}"
 
 
 def caption(rows: pd.DataFrame, against: Sequence[str]) -> str:
     ring = " A ring marks a policy that no other beats on both." if "lost_share" in against else ""
+    over = " over sessions" if "sessions" in rows and rows["sessions"].iloc[0] > 1 else ""
     return (
         f"{style.origin(rows)}. {rows['calls'].iloc[0]:,} calls replayed: dependence on the context, not "
-        f"accuracy. 95% intervals over sessions.{ring} {rows.attrs.get('credit', '')}"
+        f"accuracy. 95% intervals{over}.{ring} {rows.attrs.get('credit', '')}"
     ).strip()
