@@ -14,7 +14,7 @@ from ctxlab.audit.readers import claude_code, messages, recordings, telemetry
 from ctxlab.audit.readers.lines import MAX_LINE, Lines, NotALog, Skipped
 
 SHARE = 16 * 2**20  # Bytes of a Claude Code log that one worker reads at a time.
-LONG_READ = 32 * 2**20  # Bytes. Below this, starting workers takes longer than it saves.
+LONG_READ = 96 * 2**20  # Bytes. Below this, starting workers takes longer than it saves.
 BATCH = 4 * 2**20  # Bytes of small files that a worker is given at once.
 MAX_LEADING_JUNK = 1_000  # Lines. A file that has shown no record by then is not a log.
 PROGRESS_AFTER = 1  # Seconds.
