@@ -16,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from statistics import median
@@ -92,15 +93,16 @@ def slowest_repricing() -> float:
     return max(times) * 1e3
 
 
-def write_session(path: Path, requests: int) -> None:
-    """One made-up session that reads a file at each step, and is compacted after every 100."""
+def write_session(path: Path, requests: int, work: Callable[[int], tuple[Json, str]]) -> None:
+    """One made-up session, compacted after every 100 steps. `work` gives each step's input and result."""
     lines = []
     for number in range(requests):
-        step, call = number % 100, {"type": "tool_use", "id": f"t{number}", "name": "Read", "input": {}}
+        step, (given, text) = number % 100, work(number)
+        call = {"type": "tool_use", "id": f"t{number}", "name": "Read", "input": given}
         cached = 20_000 + 1_500 * (step - 1) if step else 15_000
         usage = Usage(0, 20_000 + 1_500 * step - cached, 0, cached, 100).to_api()
         reply = {"id": f"m{number}", "model": "claude-opus-4-7", "usage": usage, "content": [call]}
-        result = {"type": "tool_result", "tool_use_id": call["id"], "content": "x" * 4_000}
+        result = {"type": "tool_result", "tool_use_id": call["id"], "content": text}
         records = [
             {"type": "assistant", "message": reply},
             {"type": "user", "message": {"content": [result]}},
@@ -114,7 +116,7 @@ def explaining() -> None:
     seconds = []
     with tempfile.TemporaryDirectory() as scratch:
         for requests in (2_000, 20_000):
-            write_session(path := Path(scratch, "s.jsonl"), requests)
+            write_session(path := Path(scratch, "s.jsonl"), requests, lambda _: ({}, "x" * 4_000))
             _, cpu, report = timed([*AUDIT, str(path)], own_home(scratch))
             if report["threads"][0]["requests"] != requests or not report["replay"]["options"]:
                 sys.exit(f"The session of {requests:,} requests was not explained and replayed.")

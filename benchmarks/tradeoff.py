@@ -6,15 +6,16 @@ Each run is a process of its own. The time leaves out loading the libraries, and
 """
 
 import argparse
-import json
 import resource
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from audit import write_session
+
 from ctxlab import CapOutput, ClearToolResults, Compact, Memory, Policy, Truncate, tradeoff
-from ctxlab.accounting.usage import Usage
+from ctxlab.accounting.content import Json
 
 POLICIES = {
     "as logged": Policy(),
@@ -43,24 +44,10 @@ def timed(logs: Path) -> tuple[float, float, float, int]:
         return pool.submit(run, logs).result()
 
 
-def write_session(path: Path, requests: int) -> None:
-    """Each call uses an id from 15 results before, and one that every result holds. It compacts every 100."""
-    lines = []
-    for number in range(requests):
-        step, given = number % 100, {"order": f"ORD-{number - 15:05}", "shop": "SHOP-7712"}
-        call = {"type": "tool_use", "id": f"t{number}", "name": "lookup", "input": given}
-        cached = 20_000 + 1_500 * (step - 1) if step else 15_000
-        usage = Usage(0, 20_000 + 1_500 * step - cached, 0, cached, 100).to_api()
-        reply = {"id": f"m{number}", "model": "claude-opus-4-7", "usage": usage, "content": [call]}
-        text = f"ORD-{number:05} of SHOP-7712. " + " ".join(f"item_{number}_{n} is here" for n in range(180))
-        result = {"type": "tool_result", "tool_use_id": call["id"], "content": text}
-        records = [
-            {"type": "assistant", "message": reply},
-            {"type": "user", "message": {"content": [result]}},
-        ]
-        records += [{"type": "system", "subtype": "compact_boundary"}] * (step == 99)
-        lines += [record | {"sessionId": "s", "timestamp": 1.78e9 + 10 * number} for record in records]
-    path.write_text("".join(json.dumps(line | {"uuid": str(n)}) + "\n" for n, line in enumerate(lines)))
+def work(step: int) -> tuple[Json, str]:
+    """Each call uses an id from 15 results before, and one that every result holds."""
+    items = " ".join(f"item_{step}_{n} is here" for n in range(180))
+    return {"order": f"ORD-{step - 15:05}", "shop": "SHOP-7712"}, f"ORD-{step:05} of SHOP-7712. {items}"
 
 
 def main() -> None:
@@ -72,7 +59,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         seconds = []
         for requests in (500, 5_000):
-            write_session(path := Path(scratch, "s.jsonl"), requests)
+            write_session(path := Path(scratch, "s.jsonl"), requests, work)
             seconds.append(timed(path)[1])
     few, many = seconds
     print(f"One session of 5,000 requests takes {many:.1f} s of CPU, {many / few:.1f} times as long as 500.")
