@@ -1,5 +1,5 @@
 import pytest
-from claude_code_logs import Log, agent
+from claude_code_logs import Log
 from support_logs import SYSTEM, api_log, claude_code_log, usage
 
 from ctxlab import ClearToolResults, Policy
@@ -65,7 +65,7 @@ def test_a_log_without_text_has_no_conversations():
 
 
 def test_rows_under_a_policy_are_those_of_the_audit(tmp_path):
-    path = agent(12).save(tmp_path)
+    path = claude_code_log(12, {}).save(tmp_path)
     [conversation] = read_conversations(path)
     rows = rows_under(conversation.thread, Policy())
     assert [row.usd for row in rows] == pytest.approx([each.usd for each in conversation.thread.requests])

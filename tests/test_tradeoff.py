@@ -172,6 +172,14 @@ def test_a_log_that_cannot_show_losses_gets_the_reason_and_never_zero(log, reaso
     assert reason in " ".join(as_text(report).split())
 
 
+def test_results_that_were_blanked_out_give_no_figure_although_the_calls_repeat_values(tmp_path):
+    log = claude_code_log(40, dict.fromkeys(range(2, 41), 1))
+    for line in log.lines[2::2]:
+        line["message"]["content"][0]["content"] = "x" * 2_800
+    found = row(log.save(tmp_path), keep(3))
+    assert math.isnan(found["lost_share"]) and "no tool calls with their text" in found["note"]
+
+
 def test_a_model_with_no_price_still_shows_its_losses():
     rows = ctxlab.tradeoff(api_log(40, USES, model="my-model"), {"keep 3": keep(3)})
     assert rows["lost_calls"][0] == 5 and math.isnan(rows["usd"][0]) and "add_model" in rows["note"][0]

@@ -1,5 +1,6 @@
 """What each tool call copied from its context, and which blocks held it. No text is kept unless asked for."""
 
+import re
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from ctxlab.accounting.content import Json
 from ctxlab.audit.exchange import EXCERPT, Detail, Piece, blocks_in
 from ctxlab.audit.values import NAME, Finder, kinds_in, spelling, text_of_input
 
+_FILLER = re.compile(r"(.)\1{19}")
 _UNREAD = ("type", "id", "tool_use_id", "signature", "data", "encrypted_content", "cache_control")
 
 
@@ -112,10 +114,14 @@ def text_of(block: Any) -> str:
 
 
 def has_text(details: Sequence[Detail]) -> bool:
-    """A log may have its text blanked out, and keep only its lengths."""
-    sources = (piece.source for detail in details for piece in detail.arrived if piece.source)
-    texts = (text_of(source.block) for source in sources)
-    return any(" " in text or kinds_in(text) for text in texts)
+    """A log may have its text blanked out, and keep only its lengths and perhaps the paths in its calls."""
+    pieces = [
+        (piece.kind, piece.source.block) for detail in details for piece in detail.arrived if piece.source
+    ]
+    results = [block for kind, block in pieces if kind == "tool_result"]
+    if any(" " in text or set(kinds_in(text).values()) - {NAME} for text in map(text_of, results)):
+        return True
+    return bool(pieces) and not any(_FILLER.search(text_of(block)) for block in results)
 
 
 def _calls(details: Sequence[Detail]) -> list[list[Json]]:
