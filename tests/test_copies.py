@@ -79,14 +79,16 @@ def test_the_command_upgrades_a_folder_of_the_released_lessons(folder, monkeypat
     assert main(["lab", str(folder)]) == 0 and capsys.readouterr().out == ""
 
 
-def test_a_copy_that_was_only_run_keeps_its_outputs_until_the_lesson_changes(start, folder):
+def test_a_copy_that_was_only_run_never_loses_its_outputs(start, folder):
     assert start("one") == []
     run_and_save(folder / "a.ipynb")
     saved = (folder / "a.ipynb").read_bytes()
     assert start("one") == [] and (folder / "a.ipynb").read_bytes() == saved
-    for text in ("two", "three"):
-        assert start(text) == ["Updated a.ipynb, which you had not changed."]
+    for number, text in enumerate(("two", "three"), start=1):
+        (said,) = start(text)
+        assert said.startswith("Updated a.ipynb") and said.endswith(f"earlier-versions/a.{number}.ipynb.")
         assert texts(folder) == {"a.ipynb": [text]}
+    assert (folder / "earlier-versions" / "a.1.ipynb").read_bytes() == saved
 
 
 @pytest.mark.parametrize(
@@ -113,7 +115,9 @@ def test_the_version_beside_is_updated_too_unless_it_was_changed(start, folder):
     start("one")
     edit(folder / "a.ipynb")
     start("two")
-    start("three")
+    run_and_save(folder / "a.new.ipynb")
+    assert "earlier-versions/a.new.1.ipynb" in start("three")[0]
+    assert b"mine" in (folder / "earlier-versions" / "a.new.1.ipynb").read_bytes()
     edit(folder / "a.new.ipynb")
     assert "a.new2.ipynb" in start("four")[0]
     expected = {"a.ipynb": ["one", "my note"], "a.new.ipynb": ["three", "my note"], "a.new2.ipynb": ["four"]}

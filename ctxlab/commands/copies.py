@@ -9,6 +9,7 @@ from pathlib import Path
 
 # In the learner's folder: a line for each version of a lesson that was ever copied there.
 LEDGER = ".ctxlab-copies"
+EARLIER = "earlier-versions"  # A copy with no edits may still hold the outputs of a run.
 _HEADER = "# ctxlab lab tells your changes from its own copies by these fingerprints. Format version 1.\n"
 
 # The lessons of ctxlab 0.1.0, which kept no ledger. Later versions need no entry here.
@@ -47,8 +48,7 @@ def update(folder: Path, lessons: Sequence[Path]) -> Iterator[str]:
         elif fingerprint(copy) == current:
             pass
         elif untouched(copy):
-            _write(copy, lesson.read_bytes())
-            yield f"Updated {copy.name}, which you had not changed."
+            yield f"Updated {copy.name}, which you had not changed.{_replace(copy, lesson)}"
         elif current not in ours:  # Otherwise they have had this version already.
             places = (copy.with_suffix(f".new{n if n > 1 else ''}.ipynb") for n in count(1))
             beside = next(
@@ -56,11 +56,25 @@ def update(folder: Path, lessons: Sequence[Path]) -> Iterator[str]:
                 for path in places
                 if not os.path.lexists(path) or untouched(path) or fingerprint(path) == current
             )
-            _write(beside, lesson.read_bytes())
-            yield f"Kept {copy.name}, which you have changed. The new version is beside it: {beside.name}."
+            moved = "" if fingerprint(beside) == current else _replace(beside, lesson)
+            where = f"The new version is beside it: {beside.name}.{moved}"
+            yield f"Kept {copy.name}, which you have changed. {where}"
         if f"{current} {lesson.name}" not in listed:
             listed += f"{current} {lesson.name}\n"
             _write(ledger, listed.encode())
+
+
+def _replace(copy: Path, lesson: Path) -> str:
+    """Returns a sentence on where the old copy went, if there was one."""
+    moved = ""
+    if copy.exists():
+        places = (copy.parent / EARLIER / f"{copy.stem}.{number}.ipynb" for number in count(1))
+        kept = next(path for path in places if not os.path.lexists(path))
+        kept.parent.mkdir(exist_ok=True)
+        copy.rename(kept)
+        moved = f" The old one, with its saved outputs, is now {EARLIER}/{kept.name}."
+    _write(copy, lesson.read_bytes())
+    return moved
 
 
 def _write(path: Path, content: bytes) -> None:
