@@ -11,9 +11,8 @@ import httpx2
 from ctxlab.accounting import models
 from ctxlab.accounting.cache import Cache
 from ctxlab.accounting.content import plain
-from ctxlab.accounting.request import prompt_of
-from ctxlab.accounting.tokens import Uncountable
 from ctxlab.accounting.usage import multiplier, multiplier_of, price
+from ctxlab.experiments.sampled import prompts
 from ctxlab.experiments.scoring import Outcome
 from ctxlab.sources import wire
 from ctxlab.sources.batch_notes import custom_id
@@ -128,6 +127,7 @@ def plan(client: Client, trials: Iterable[Trial], *, batch: bool = False) -> Pla
     The result has `trials`, `requests` (those to send), `tokens`, `usd` and `largest_reservation_usd`, which
     the budget needs to spare. The dollars assume that the cache behaves as documented and that every reply
     uses all of `max_tokens`. With `batch`, they assume half price and no cache hits.
+    Over 150,000 characters of long texts are counted from a sample, to within 2%. The reservation is not.
     """
     trials = list(trials)
     wanted = to_buy(unrecorded(client, trials), trials)
@@ -136,14 +136,12 @@ def plan(client: Client, trials: Iterable[Trial], *, batch: bool = False) -> Pla
 
 def estimate(trials: int, requests: list[dict[str, Any]], *, batch: bool = False) -> Plan:
     cache, tokens, usd, largest = Cache(), 0, 0.0, 0.0
-    for request in requests:
+    for request, prompt in zip(requests, prompts(requests), strict=True):
         model = models.model(request["model"])
         discount = multiplier(model, batch=batch)
         worst = worst_case(request) * discount
         largest = max(largest, worst)
-        try:
-            prompt = prompt_of(request)
-        except Uncountable:  # Such as a document behind a URL.
+        if prompt is None:
             usd += worst
             continue
         # A batch promises no cache hits.
