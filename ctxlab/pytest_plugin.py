@@ -3,11 +3,11 @@
 import math
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, suppress
 from inspect import iscoroutinefunction
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 from zlib import crc32
 
 import pytest
@@ -46,6 +46,79 @@ def _ctxlab_budget(pytestconfig: pytest.Config) -> "Budget":
     return Budget(limit)
 
 
+class _CostTest(ExitStack):
+    """What holds while a test that uses `ctxlab_meter` is set up, runs and is torn down."""
+
+    def __init__(self) -> None:
+        from ctxlab.sources.diversion import diverted
+        from ctxlab.sources.fence import fenced, programs_cut_off
+
+        super().__init__()
+        self.meters: list[Meter] = []
+        self.refusal: str | None = None  # Kept, since an agent or a thread may swallow the error.
+        self.enter_context(diverted(self._stand_in_for))
+        self.enter_context(fenced(self._refuse_post, lambda: any(m.source == "live" for m in self.meters)))
+        self._until_a_meter = self.enter_context(ExitStack())
+        self._until_a_meter.enter_context(programs_cut_off())
+
+    def add(self, meter: "Meter") -> None:
+        self.meters.append(self.enter_context(meter))
+        self._until_a_meter.close()
+
+    def _refuse(self, why: str) -> NoReturn:
+        self.refusal = f"Not sent: {why}"
+        pytest.fail(self.refusal)
+
+    def _refuse_post(self, host: str) -> None:
+        self._refuse(f"this test calls {host} itself. Point that code at meter.server.url and .key.")
+
+    def _stand_in_for(self, client: Any) -> Any:
+        """A client keeps its own way only if that leads to one of the meters, or cannot cost anything."""
+        from ctxlab.sources.client import adapter_of
+        from ctxlab.sources.diversion import in_place_of
+        from ctxlab.sources.pacing import SAME_PROCESS_HEADER
+
+        with suppress(ValueError):  # It is not ctxlab's.
+            source = adapter_of(client).source
+            if source.name != "live" or any(source is adapter_of(each.client).source for each in self.meters):
+                return client
+        if not self.meters:
+            self._refuse("call ctxlab_meter() before the agent, or a fixture, makes a request.")
+        for meter in self.meters:
+            if str(client.base_url).rstrip("/") == meter.server.url:
+                headers = {SAME_PROCESS_HEADER: "true", "x-api-key": meter.server.key}
+                return client.with_options(default_headers=headers)
+        return in_place_of(client, meter.async_client if iscoroutinefunction(client.close) else meter.client)
+
+
+_COST_TEST = pytest.StashKey[_CostTest]()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup(item: pytest.Item) -> Generator[None]:
+    """Here and not in the fixture, since other fixtures may come before it."""
+    if "ctxlab_meter" in getattr(item, "fixturenames", ()):
+        item.stash[_COST_TEST] = _CostTest()
+    yield
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
+    yield
+    if (test := item.stash.get(_COST_TEST, None)) and test.refusal:
+        pytest.fail(test.refusal)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object]:
+    try:
+        return (yield)
+    finally:
+        if test := item.stash.get(_COST_TEST, None):
+            del item.stash[_COST_TEST]
+            test.close()
+
+
 @pytest.fixture
 def ctxlab_meter(request: pytest.FixtureRequest) -> Iterator[Callable[..., "Meter"]]:
     """Makes a `ctxlab.testing.Meter`, from the arguments of `ctxlab.connect`. The default is the simulator.
@@ -54,15 +127,13 @@ def ctxlab_meter(request: pytest.FixtureRequest) -> Iterator[Callable[..., "Mete
     leads to its server and holds no real key. So the agent's own client, or a program that the test starts,
     is measured too, and cannot spend.
     """
-    from ctxlab.sources.diversion import diverted
+    from ctxlab.sources.fence import programs_cut_off
     from ctxlab.testing import Meter
 
-    made: list[Meter] = []
-    with (
-        ExitStack() as meters,
-        pytest.MonkeyPatch.context() as patch,
-        diverted(lambda client: _stand_in_for(client, made)),
-    ):
+    if _COST_TEST not in request.node.stash:  # It was asked for by `getfixturevalue`.
+        request.node.stash[_COST_TEST] = _CostTest()
+    test = request.node.stash[_COST_TEST]
+    with pytest.MonkeyPatch.context() as patch:
 
         def make(source: str = "simulated", **options: Any) -> Meter:
             if "budget_usd" in options or "budget" in options:
@@ -72,8 +143,7 @@ def ctxlab_meter(request: pytest.FixtureRequest) -> Iterator[Callable[..., "Mete
                     pytest.skip("a live test needs --ctxlab-live and --ctxlab-budget-usd")
                 options["budget"] = request.getfixturevalue("_ctxlab_budget")
             patch.undo()  # A second meter must not lead to the first.
-            meter = meters.enter_context(Meter(source, **options))
-            made.append(meter)
+            test.add(meter := Meter(source, **options))
             wanted = meter.server.environment(os.environ)
             for name in os.environ.keys() - wanted.keys():
                 patch.delenv(name)
@@ -82,21 +152,7 @@ def ctxlab_meter(request: pytest.FixtureRequest) -> Iterator[Callable[..., "Mete
             return meter
 
         yield make
-
-
-def _stand_in_for(client: Any, meters: "list[Meter]") -> Any:
-    """A client keeps its own way only if that leads to one of the meters, or cannot cost anything."""
-    from ctxlab.sources.client import adapter_of
-
-    with suppress(ValueError):  # It is not ctxlab's.
-        source = adapter_of(client).source
-        if source.name != "live" or any(source is adapter_of(meter.client).source for meter in meters):
-            return client
-    if not meters:
-        pytest.fail("Not sent: call ctxlab_meter() before the agent makes a request.")
-    if any(str(client.base_url).rstrip("/") == meter.server.url for meter in meters):
-        return client
-    return meters[-1].async_client if iscoroutinefunction(client.close) else meters[-1].client
+    test.enter_context(programs_cut_off())  # The real key is back, and other fixtures are still to end.
 
 
 @pytest.fixture

@@ -1,6 +1,9 @@
 """A cost test for an agent: run it through a `Meter`, then check what it sent."""
 
 import json
+import time
+import warnings
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from functools import cached_property
@@ -11,16 +14,19 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 import anthropic
 import msgspec
 
+from ctxlab.accounting.conversations import Tracker
 from ctxlab.accounting.diagnose import Miss, around_difference, why_miss
 from ctxlab.accounting.parts import parse
 from ctxlab.accounting.policies import at_least
-from ctxlab.accounting.usage import Usage, cost, passes
+from ctxlab.accounting.usage import cost, passes
 from ctxlab.audit.bill import grouped
 from ctxlab.audit.causes import Missed, every_miss
 from ctxlab.audit.exchange import Detail, Exchange, billed, checked
 from ctxlab.audit.readers.conversations import Conversations
 from ctxlab.sources.budget import Budget
 from ctxlab.sources.client import Client, adapter_of, async_client_for, client_for, make_source
+from ctxlab.sources.pacing import SAME_PROCESS_HEADER, Paced
+from ctxlab.sources.recordings import Query
 from ctxlab.sources.traffic import Answered, Watched
 from ctxlab.views.text import dollars
 
@@ -40,6 +46,7 @@ class Baseline(msgspec.Struct, frozen=True):
     usd: Annotated[float, msgspec.Meta(ge=0, le=1e9)]
     hit_rate: Annotated[float, msgspec.Meta(ge=0, le=1)]
     peak_context: int
+    repeats: int | None = None  # Older baselines do not say.
 
 
 class Meter:
@@ -57,18 +64,23 @@ class Meter:
         self.source, self._sizes = source, options.get("sizes")
         self.answered: list[Answered] = []
         self._transports: list[Watched] = []
-        self._clock: Callable[[], float] | None = options.get("clock")
+        self._clock: Callable[[], float] = options.get("clock") or time.monotonic
+        self._is_private = source != "simulated" or isinstance(options.get("replies"), Path | str)
+        self._repeats_among: tuple[int, list[int]] = 0, []  # So many requests, and which of them repeat.
         self._exit = ExitStack()
         if budget:
             options["budget_usd"] = budget
         access = options.get("base_url"), options.pop("api_key", None), options.pop("repeat", None)
         shared = make_source(source, **options)
+        if source == "simulated":
+            shared = Paced(shared)
+        self._shared, here = shared, {SAME_PROCESS_HEADER: "true"}
         client = client_for(shared, *access)
         for_tasks, self._for_server = async_client_for(shared, *access), async_client_for(shared, *access)
         http = anthropic.DefaultHttpxClient(transport=self._watch(client), trust_env=False)
-        self.client = self._exit.enter_context(client.with_options(http_client=http))
+        self.client = self._exit.enter_context(client.with_options(http_client=http, default_headers=here))
         async_http = anthropic.DefaultAsyncHttpxClient(transport=self._watch(for_tasks), trust_env=False)
-        self.async_client = for_tasks.with_options(http_client=async_http)
+        self.async_client = for_tasks.with_options(http_client=async_http, default_headers=here)
 
     def _watch(self, client: Client) -> Watched:
         self._transports.append(Watched(adapter_of(client), self.answered.append, self._clock))
@@ -79,10 +91,19 @@ class Meter:
         """It has a `url` and a `key`, and runs from its first use until the meter is closed."""
         from ctxlab.sources.server import Server
 
-        return self._exit.enter_context(Server(self._for_server, self._watch(self._for_server)))
+        server = Server(self._for_server, self._watch(self._for_server), needs_key=self._is_private)
+        return self._exit.enter_context(server)
 
     def __enter__(self) -> Self:
+        if isinstance(self._shared, Paced):  # Only here is there an end at which to put the clock back.
+            self._shared.skip = self._skip
         return self
+
+    def _skip(self, seconds: float) -> None:
+        import time_machine
+
+        with suppress(RuntimeError):  # freezegun has stopped the clock, so no wait would change it.
+            self._exit.enter_context(time_machine.travel(time.time() + seconds))
 
     def __exit__(self, *failure: object) -> None:
         self._exit.close()
@@ -94,23 +115,41 @@ class Meter:
 
     @property
     def hit_rate(self) -> float:
-        """The share of all input tokens that were read from the cache."""
-        usages = self._usages()
+        """The share of all input tokens that were read from the cache, leaving out the `repeats`."""
+        repeats = set(self.repeats)
+        once = (each for number, each in enumerate(self._in_order(), start=1) if number not in repeats)
+        usages = [usage for each in once for _, usage in passes(each.response)]
         return sum(usage.cache_read for usage in usages) / (sum(usage.prompt for usage in usages) or 1)
 
     @property
     def peak_context(self) -> int:
         """Tokens in the longest prompt."""
-        return max((usage.prompt for usage in self._usages()), default=0)
+        return max((usage.prompt for each in self.answered for _, usage in passes(each.response)), default=0)
 
-    def _usages(self) -> list[Usage]:
-        return [usage for each in self.answered for _, usage in passes(each.response)]
+    @property
+    def repeats(self) -> list[int]:
+        """The requests, numbered from 1, that were sent again unchanged, as when a framework retries."""
+        if self._repeats_among[0] != len(self.answered):
+            answered = self._in_order()
+            self._repeats_among = len(answered), _repeats(answered)
+        return self._repeats_among[1]
 
     def __str__(self) -> str:
         models = ", ".join(dict.fromkeys(each.response["model"] for each in self.answered)) or "no model"
         return (
             f"{self.source.capitalize()}, {models}: {len(self.answered):,} requests, {dollars(self.usd, 4)}, "
             f"{self.hit_rate:.1%} read from the cache, peak context {self.peak_context:,} tokens."
+            f" {self._about_repeats()}"
+        ).rstrip()
+
+    def _about_repeats(self) -> str:
+        if not self.repeats:
+            return ""
+        answered = self._in_order()
+        usd = dollars(sum(cost(answered[number - 1].response) for number in self.repeats), 4)
+        return (
+            f"Repeats of an earlier request: {len(self.repeats):,}, starting with request {self.repeats[0]}. "
+            f"They cost {usd}, and are left out of the hit rate."
         )
 
     def check(
@@ -145,7 +184,7 @@ class Meter:
         __tracebackhide__ = True
         self._fail_on([])
         figures = len(self.answered), round(self.usd, 10), round(self.hit_rate, 10), self.peak_context
-        baseline = Baseline("ctxlab-baseline", BASELINE_VERSION, self.source, *figures)
+        baseline = Baseline("ctxlab-baseline", BASELINE_VERSION, self.source, *figures, len(self.repeats))
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         Path(path).write_bytes(msgspec.json.format(msgspec.json.encode(baseline)) + b"\n")
 
@@ -168,6 +207,8 @@ class Meter:
             faults.append(f"The cache hit rate is {self.hit_rate:.1%}, and was {was.hit_rate:.1%}.")
         if abs(self.peak_context - was.peak_context) > slack * was.peak_context:
             faults.append(f"The peak context is {self.peak_context:,} tokens, and was {was.peak_context:,}.")
+        if was.repeats is not None and abs(len(self.repeats) - was.repeats) > slack * was.repeats:
+            faults.append(f"The number of repeats is {len(self.repeats):,}, and was {was.repeats:,}.")
         self._fail_on(faults, f"If this change is meant, {how}.")
 
     def _fail_on(self, faults: list[str], *advice: str) -> None:
@@ -178,6 +219,8 @@ class Meter:
             raise AssertionError("No message went through the meter, so there is nothing to check.")
         if faults:
             raise AssertionError("\n".join([*faults, *self.explain(), str(self), *advice]))
+        if self.repeats:
+            warnings.warn(self._about_repeats(), stacklevel=3)
 
     def explain(self) -> list[str]:
         """Sentences on the first requests that missed the cache: what changed, and what that cost."""
@@ -209,6 +252,22 @@ class Meter:
                 why = why_miss(missed.earlier, missed.request, max(missed.pause, 0), self._sizes)
                 if why.lost_tokens:
                     yield missed, why
+
+
+def _repeats(answered: list[Answered]) -> list[int]:
+    """A request is needed once for each different conversation that goes on from it. The rest are repeats."""
+    tracker, parents = Tracker[str](), dict[str, str | None]()
+    sent: dict[str, list[int]] = defaultdict(list)
+    for number, each in enumerate(answered, start=1):
+        request = json.loads(each.request)
+        key, place = Query.of("", "", request).key, tracker.find(request)
+        tracker.add(place, each.response["content"], key, is_aside=request.get("max_tokens") == 0)
+        parents.setdefault(key, place.parent)
+        sent[key].append(number)
+    conversations: Counter[str | None] = Counter()
+    for key, parent in reversed(parents.items()):
+        conversations[parent] += conversations[key] or 1
+    return sorted(number for key, numbers in sent.items() for number in numbers[conversations[key] or 1 :])
 
 
 def _change(missed: Missed, where: str | None) -> str:

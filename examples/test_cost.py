@@ -1,6 +1,6 @@
 """Cost tests for agent.py. Run them with `pytest examples`; they need no key.
 
-To see them fail, make `system_prompt` return f"The time is {datetime.now()}. {INSTRUCTIONS}".
+To see them fail, make `system_prompt` return f"The time is {datetime.now():%H:%M}. {INSTRUCTIONS}".
 """
 
 import agent

@@ -147,6 +147,29 @@ async def test_a_task_never_waits_for_its_own_open_stream(server):
             await client.messages.create(**DEAR)
 
 
+async def test_streams_that_nobody_reads_yet_are_not_waited_for(server, monkeypatch):
+    monkeypatch.setattr("ctxlab.sources.live.UNOPENED_SECONDS", 0.05)
+    for client, opened in ((server.connect_async(0.05), 4), (server.connect_async(repeat=9), 8)):
+        async with asyncio.timeout(60):
+            calls = (client.messages.create(**DEAR, stream=True) for _ in range(8))
+            results = await asyncio.gather(*calls, return_exceptions=True)
+        refused = [each for each in results if isinstance(each, BudgetExceeded)]
+        assert len(refused) == 8 - opened and all("Open streams" in str(each) for each in refused)
+        for stream in set(results) - set(refused):
+            assert [event.type async for event in stream][-1] == "message_stop"
+
+
+async def test_a_slow_stream_that_is_being_read_is_waited_for(server, monkeypatch):
+    monkeypatch.setattr("ctxlab.sources.live.UNOPENED_SECONDS", 0.5)
+    server.mid_stream, client = lambda: threading.Event().wait(1), server.connect_async(0.015)
+
+    async def read():
+        async with client.messages.stream(**DEAR) as stream:
+            return await stream.get_final_text()
+
+    assert sorted(await asyncio.gather(read(), read())) == ["reply 1", "reply 2"]
+
+
 async def test_a_server_that_is_down_costs_nothing():
     with Server() as stopped:
         client = stopped.connect_async().with_options(max_retries=0)

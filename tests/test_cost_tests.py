@@ -162,7 +162,39 @@ def test_the_clients_and_the_server_share_one_cache_and_one_count():
         list(meter.client.messages.create(**request, stream=True))
         asyncio.run(meter.async_client.messages.create(**request))
         anthropic.Anthropic(base_url=meter.server.url, api_key="any").messages.create(**request)
-    assert len(meter.answered) == 3 and meter.hit_rate == pytest.approx(2 / 3, abs=0.01)
+    assert [bool(each.response["usage"]["cache_read_input_tokens"]) for each in meter.answered] == [0, 1, 1]
+
+
+def test_a_meter_serves_recordings_only_with_its_key(server, tmp_path):
+    server.connect(recordings=tmp_path).messages.create(**ask())
+    with Meter(replies=tmp_path) as meter, pytest.raises(anthropic.AuthenticationError):
+        anthropic.Anthropic(base_url=meter.server.url, api_key="any").messages.create(**ask())
+
+
+def test_a_repeat_is_reported_and_does_not_raise_the_hit_rate(steady, tmp_path):
+    def twice(request, send):
+        send(request)
+        return send(request)
+
+    with Meter() as meter:
+        chat(meter.client.with_options(middleware=[twice]), [LONG] * 3)
+    assert meter.repeats == [2, 4, 6] and meter.hit_rate == steady.hit_rate and meter.usd > steady.usd
+    with pytest.warns(UserWarning, match="Repeats of an earlier request: 3, starting with request 2"):
+        meter.save_baseline(path := tmp_path / "baseline.json")
+    assert json.loads(path.read_bytes())["hit_rate"] == pytest.approx(steady.hit_rate)
+    steady.save_baseline(path)
+    with pytest.raises(AssertionError, match="The number of repeats is 3, and was 0"):
+        meter.compare(path, tolerance=0.9)
+
+    path.write_text(json.dumps({k: v for k, v in json.loads(path.read_bytes()).items() if k != "repeats"}))
+    steady.compare(path, tolerance=0)
+
+
+def test_conversations_that_open_alike_and_then_part_have_no_repeat():
+    with Meter() as meter:
+        for last in ("One.", "Two."):
+            chat(meter.client, [LONG, LONG, last])
+    assert len(meter.answered) == 6 and meter.repeats == []
 
 
 def test_a_live_meter_counts_plain_and_streamed_replies(server):
@@ -216,7 +248,7 @@ def test_the_example_is_green_and_a_timestamp_turns_it_red(tmp_path):
     assert "2 passed" in run_pytest(shutil.copytree(examples, tmp_path / "as_shipped")).stdout
 
     agent = shutil.copytree(examples, tmp_path / "edited") / "agent.py"
-    stamped = 'return f"The time is {datetime.now()}. {INSTRUCTIONS}"'
+    stamped = 'return f"The time is {datetime.now():%H:%M}. {INSTRUCTIONS}"'
     agent.write_text(
         "from datetime import datetime\n" + agent.read_text().replace("return INSTRUCTIONS", stamped)
     )
@@ -228,9 +260,12 @@ def test_the_example_is_green_and_a_timestamp_turns_it_red(tmp_path):
 def test_the_guides_test_passes_on_a_recorded_agent(tmp_path, server):
     request = ask(system="Be brief. " * 2_000, cache_control={"type": "ephemeral"})
     server.connect(recordings=tmp_path / "tests" / "recorded").messages.create(**request)
-    agent = (
-        f"def run_my_agent():\n    for _ in range(5): anthropic.Anthropic().messages.create(**{request})\n"
-    )
+    request["system"] = [{"type": "text", "text": request["system"], "cache_control": {"type": "ephemeral"}}]
+    agent = f"""
+def run_my_agent():
+    for n in "abcde":
+        anthropic.Anthropic().messages.create(**{request} | dict(messages=[dict(role="user", content=n)]))
+"""
     guide = (PACKAGE.parent / "docs" / "test-your-agent.md").read_text(encoding="utf-8")
     example = guide.partition("```py\n")[2].partition("```")[0]
     (tmp_path / "test_it.py").write_text(f"import anthropic\n{agent}{example}")
@@ -318,6 +353,56 @@ def test_a_client_made_on_import_cannot_go_round_the_meter(project, server):
     said = run_pytest(project, "--ctxlab-live", "--ctxlab-budget-usd=0.0015").stdout
     assert "1 failed, 2 passed" in said and "Failed: Not sent: call ctxlab_meter() before" in said, said
     assert len(server.requests) == 2
+
+
+OTHER_WAYS = """
+import asyncio, os, subprocess, sys, threading, urllib.request, anthropic, httpx2, pytest
+REQUEST = dict(model="claude-haiku-4-5", max_tokens=100, messages=[{"role": "user", "content": "Hi"}])
+URL, client = os.environ["ANTHROPIC_BASE_URL"] + "/v1/messages", anthropic.Anthropic()
+PRINT = [sys.executable, "-S", "-c", "import os; print(os.environ)"]
+
+@pytest.fixture(scope="module")
+def early():
+    client.messages.create(**REQUEST)
+
+@pytest.fixture
+def around():
+    assert not {"the-real-key", URL[:-12]} & set(subprocess.check_output(PRINT, text=True).split("'"))
+    yield
+    client.messages.create(**REQUEST)
+    assert b"the-real-key" not in subprocess.check_output(PRINT)
+
+def test_early(early, ctxlab_meter): pass
+
+def test_around(around, ctxlab_meter):
+    ctxlab_meter()
+
+@pytest.mark.parametrize("source", ["simulated", "live"])
+@pytest.mark.parametrize("post", [
+    lambda: httpx2.post(URL, json=REQUEST),
+    lambda: urllib.request.urlopen(URL, b"{}"),
+    lambda: asyncio.run(httpx2.AsyncClient().post(URL, json=REQUEST)),
+])
+def test_posts(ctxlab_meter, source, post):
+    ctxlab_meter(source)
+    try:
+        post()
+    except BaseException:
+        pass
+
+def test_socket(ctxlab_meter):
+    asyncio.run(asyncio.open_connection("127.0.0.1", httpx2.URL(URL).port))
+
+def test_without_the_fixture():
+    client.messages.create(**REQUEST | {"system": "Left alone"})
+"""
+
+
+def test_no_fixture_and_no_post_of_a_tests_own_reaches_the_api(project, server):
+    (project / "test_it.py").write_text(OTHER_WAYS)
+    said = run_pytest(project, "--ctxlab-live", "--ctxlab-budget-usd=1").stdout
+    assert "7 failed, 2 passed, 1 error" in said and "this test calls 127.0.0.1 itself" in said, said
+    assert [body.get("system") for _, _, body in server.requests] == ["Left alone"]
 
 
 @pytest.mark.system

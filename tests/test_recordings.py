@@ -10,6 +10,7 @@ import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from urllib.parse import quote
 
 import anthropic
 import pytest
@@ -310,20 +311,35 @@ def test_a_reader_that_passes_over_damage_gets_every_reply_and_no_wrong_request(
         "https://{}.mcp.test",
     ],
 )
-def test_a_secret_in_an_mcp_url_is_not_stored_and_the_call_still_replays(server, tmp_path, url):
-    secret = "Zk81hQ0pLm42xYt7Wc"
+@pytest.mark.parametrize("secret", ["k3yA9x", "Zk81hQ0pLm42xYt7Wc", "correcthorsebatterystaple"])
+def test_a_secret_in_an_mcp_url_is_not_stored_and_the_call_still_replays(server, tmp_path, url, secret):
+    said = f"Used {secret} for tickets at {url.format(secret)}, or {quote(url.format(secret), safe='')}."
     request = ask(mcp_servers=[{"type": "url", "name": "tickets", "url": url.format(secret)}])
     client = server.connect(50, recordings=tmp_path)
     server.script = [
         (400, {"error": {"message": f"Bad key {secret[:12]}..."}}),
-        message(f"Used {secret} today"),
+        message(said),
     ]
     with pytest.raises(anthropic.BadRequestError):
         client.beta.messages.create(**request)
     client.beta.messages.create(**request)
     assert not any(secret[:12] in file.read_text() for file in tmp_path.iterdir())
     replayed = ctxlab.connect(recordings=tmp_path).beta.messages.create(**request)
-    assert replayed.content[0].text == "Used [removed] today"
+    assert replayed.content[0].text == said
+    assert "for tickets at" in Recordings(tmp_path).calls()[0].response["content"][0]["text"]
+
+
+def test_a_conversation_that_repeats_a_short_key_is_not_paid_for_again(server, tmp_path):
+    def converse():
+        create, url = server.connect(500, recordings=tmp_path).beta.messages.create, "https://a.test/?k=Zq1"
+        request = ask(mcp_servers=[{"type": "url", "name": "crm", "url": url}])
+        reply = {"role": "assistant", "content": create(**request).content}
+        create(**request | {"messages": [*request["messages"], reply, *request["messages"]]})
+
+    server.answer = lambda body, headers: message(f"Cannot reach {body['mcp_servers'][0]['url']}")
+    converse()
+    converse()
+    assert len(server.requests) == 2 and not any("Zq1" in file.read_text() for file in tmp_path.iterdir())
 
 
 def test_an_error_that_quotes_a_key_in_the_query_is_not_stored(server, tmp_path):

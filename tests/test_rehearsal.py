@@ -8,6 +8,7 @@ import pytest
 from loopback import message
 
 import ctxlab
+from ctxlab.accounting.tokens import text_tokens
 from ctxlab.sources import simulated
 from ctxlab.sources.client import adapter_of
 from ctxlab.sources.rehearsal import OutOfReplies
@@ -226,12 +227,41 @@ def test_recorded_conversations_are_told_apart_under_a_new_prompt(server, tmp_pa
         assert replies[0].usage.output_tokens == 77 and "simulated" in replies[0].id
 
 
-def test_a_reply_keeps_its_billed_output_when_the_server_named_the_model_with_a_date(server, tmp_path):
-    server.script = [message("Brief.", model="claude-haiku-4-5-20251001", output_tokens=400)]
-    converse(server.connect(recordings=tmp_path), 1, model="claude-haiku-4-5")
+def test_a_reply_keeps_its_thinking_on_any_model_and_its_text_is_counted_again(server, tmp_path):
+    thinking = {"type": "thinking", "thinking": "", "signature": "s" * 40}
+    text = "Unquestionably straightforward arithmetic. " * 20
+    content = [thinking, {"type": "text", "text": text}]
+    server.script = [message(content=content, model="claude-haiku-4-5-20251001", output_tokens=4_000)]
+    converse(server.connect(recordings=tmp_path), 1, model="claude-haiku-4-5", max_tokens=8_000)
+    client, names = (
+        ctxlab.connect("simulated", replies=tmp_path),
+        ("claude-haiku-4-5", MODEL, "claude-opus-5-6"),
+    )
+    same, sonnet, opus = (converse(client, 1, model=name, max_tokens=8_000)[0] for name in names)
+    longer = text_tokens(text, MODEL) - text_tokens(text, "claude-haiku-4-5")
+    assert same.usage.output_tokens == 4_000 and sonnet.usage.output_tokens == 4_000 + longer > 4_000
+    assert ctxlab.cost(opus) == pytest.approx(2 * ctxlab.cost(sonnet), rel=0.01)
+
+
+def test_a_rehearsal_follows_the_latest_recording_unless_an_older_one_fits_exactly(server, tmp_path):
+    def said(client, description, clock="09:15"):
+        tools = [TOOLS[0] | {"description": description}]
+        return gist(converse(client, 2, tools=tools, system=lambda: f"It is {clock}."))
+
+    for description, clock in (("Old.", "07:15"), ("New.", "08:30")):
+        server.script = [message("Ready."), message(description)]
+        said(server.connect(recordings=tmp_path), description, clock)
     client = ctxlab.connect("simulated", replies=tmp_path)
-    same, other = (converse(client, 1, model=name)[0].usage for name in ("claude-haiku-4-5", MODEL))
-    assert same.output_tokens == 400 and other.output_tokens < 10
+    asked = ("New.", "New.", "Edited.", "Edited.", "Old.")
+    assert [said(client, description)[-1] for description in asked] == [*["New."] * 4, "Old."]
+
+
+def test_samples_that_a_rerun_added_take_turns_with_those_that_it_replayed(server, tmp_path):
+    for samples in (1, 2):
+        client = server.connect(recordings=tmp_path)
+        recorded = [gist(converse(client, 1))[0] for _ in range(samples)]
+    client = ctxlab.connect("simulated", replies=tmp_path)
+    assert [gist(converse(client, 1))[0] for _ in range(2)] == recorded == ["reply 1", "reply 2"]
 
 
 def test_a_rehearsed_web_search_costs_its_fee():

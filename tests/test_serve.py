@@ -44,7 +44,8 @@ for body in json.loads(sys.argv[1]):
 def serving(source="simulated", listener=None, **options):
     client = ctxlab.connect_async(source, **options)
     seen = []
-    with Server(client, Watched(adapter_of(client), listener or seen.append)) as served:
+    watched = Watched(adapter_of(client), listener or seen.append)
+    with Server(client, watched, needs_key=source != "simulated") as served:
         served.seen, served.inner = seen, client
         with httpx2.Client(base_url=served.url, trust_env=False) as served.http:
             served.sdk = anthropic.Anthropic(base_url=served.url, api_key=served.key, http_client=served.http)
@@ -198,6 +199,43 @@ def test_a_caller_who_hangs_up_is_charged_the_worst_case(server):
             time.sleep(0.01)
         assert ctxlab.spent(served.inner) > ctxlab.cost(message())
         finish.set()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_retry_after_a_time_out_replays_and_a_rerun_is_free(server, tmp_path, stream):
+    def converse(served, patience=60):
+        messages, gave_up = [], threading.Event()
+        server.answer = lambda body, headers: gave_up.wait(60) and message(f"reply {len(server.requests)}")
+        for turn in range(3):
+            messages.append({"role": "user", "content": f"step {turn}"})
+            request = ask(messages=messages, stream=stream)
+            if turn == 0 and patience < 60:
+                with pytest.raises(anthropic.APITimeoutError):
+                    served.sdk.with_options(max_retries=0, timeout=patience).messages.create(**request)
+                threading.Timer(0.5, gave_up.set).start()
+            reply = served.sdk.messages.create(**request)
+            text = next(e.delta.text for e in list(reply) if "block_delta" in e.type) if stream else None
+            messages.append({"role": "assistant", "content": text or reply.content[0].text})
+        return messages
+
+    with live(server, recordings=tmp_path) as served:
+        first = converse(served, patience=1)
+    paid = len(server.requests)
+    assert paid == 3 or stream  # A stream is stopped when its reader has gone, and is then bought again.
+    for again in (serving("recorded", recordings=tmp_path), live(server, recordings=tmp_path)):
+        with again as served:
+            assert converse(served) == first
+    assert len(server.requests) == paid
+
+
+@pytest.mark.parametrize("source", ["simulated", "recorded"])
+def test_recordings_are_served_only_with_the_key(server, tmp_path, capfd, source):
+    server.connect(recordings=tmp_path).messages.create(**ask())
+    keyless = send(ask())
+    keyless[3] = SENDER.replace('{"x-api-key": key}', "{}")
+    assert main(["serve", "--source", source, "--recordings", str(tmp_path), *keyless]) == 1
+    out, err = capfd.readouterr()
+    assert out == "" and "HTTP Error 401" in err
 
 
 def test_a_live_endpoint_that_breaks_off_is_an_error_in_anthropics_shape(server):

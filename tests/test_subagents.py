@@ -1,6 +1,7 @@
 import json
 import threading
 
+import anthropic
 import pytest
 from anthropic.tools import ToolError
 from scripted import Script, reply, use
@@ -8,6 +9,7 @@ from scripted import Script, reply, use
 import ctxlab
 from ctxlab.agent.loop import text_tool
 from ctxlab.agent.subagents import Agent, Tree
+from ctxlab.sources.worst_case import worst_case
 
 SETTINGS = {"model": "claude-sonnet-5-6", "max_tokens": 100}
 READ = text_tool("read", "Read the file.", lambda: "a long file")
@@ -152,13 +154,15 @@ def test_nothing_more_is_sent_after_an_interrupt():
     assert team.run("main", "Go on").stop == "interrupted" and len(create.requests) == 1
 
 
-def test_retries_inside_the_sdk_count_against_the_trees_budget(server):
-    server.answer = lambda body, headers: 502
-    client = server.connect(10).with_options(max_retries=9)
-    team = tree(client.messages.create, budget_usd=0.012)
+@pytest.mark.parametrize("is_plain", [False, True])
+def test_retries_inside_the_sdk_count_against_the_trees_budget(server, is_plain):
+    server.answer, send = lambda body, headers: 502, anthropic.Anthropic.request
+    plain = anthropic.Anthropic(base_url=server.url, api_key="dummy")
+    client = (plain if is_plain else server.connect(10)).with_options(max_retries=9)
+    team = tree(lambda **request: client.messages.create(**request), budget_usd=0.012)
     assert team.run("reader", "Go").stop == "budget_limit"
-    assert len(server.requests) == 3
-    assert team.budget.spent_usd == pytest.approx(ctxlab.spent(client)) and team.budget.spent_usd <= 0.012
+    assert len(server.requests) == 3 and anthropic.Anthropic.request is send
+    assert 0.012 >= team.budget.spent_usd == pytest.approx(3 * worst_case(server.requests[0][2]))
 
 
 def test_a_billed_failure_is_charged_even_though_its_retry_succeeds(server):

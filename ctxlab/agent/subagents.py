@@ -4,6 +4,8 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
+from inspect import iscoroutinefunction
 from typing import Any
 
 from anthropic import APIError
@@ -12,7 +14,8 @@ from anthropic.tools import ToolError
 from ctxlab.accounting.content import Json
 from ctxlab.agent import loop
 from ctxlab.agent.loop import Halt, Run, Tool
-from ctxlab.sources.budget import Budget, BudgetExceeded
+from ctxlab.sources.budget import Budget, BudgetExceeded, Reservation
+from ctxlab.sources.diversion import diverted
 from ctxlab.sources.source import wait_for
 from ctxlab.sources.worst_case import charged, worst_case
 
@@ -119,7 +122,7 @@ class Tree:
         sent = request | (request.get("extra_body") or {})
         try:
             reservation = wait_for(self.budget.reserve(worst_case(sent), threading.get_ident()))
-            with reservation, reservation.covering_retries():
+            with reservation, diverted(partial(_with_retries_covered, reservation)):
                 reply = self._create(**request)
                 reservation.usd = charged(sent, reply.to_dict())
                 return reply
@@ -140,3 +143,10 @@ class Tree:
             except KeyboardInterrupt:
                 self._interrupted.set()  # Or the subagents would go on spending after Ctrl-C.
                 raise
+
+
+def _with_retries_covered(reservation: Reservation, client: Any) -> Any:
+    """`create` may be any wrapper, so its client is known only when it sends, on the reserving thread."""
+    if threading.get_ident() != reservation.caller or iscoroutinefunction(client.close):
+        return client
+    return client.with_options(middleware=[*client.middleware, reservation.cover_attempt])

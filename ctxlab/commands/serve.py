@@ -18,6 +18,7 @@ import anthropic
 
 from ctxlab.sources.client import SOURCES, adapter_of, connect_async, spent
 from ctxlab.sources.live import Live
+from ctxlab.sources.pacing import Paced
 from ctxlab.sources.server import Server
 from ctxlab.sources.traffic import Answered, Watched
 from ctxlab.views.text import dollars
@@ -61,7 +62,8 @@ def main(argv: list[str]) -> int:
             watched = Watched(adapter_of(client), log.add)
             handlers = {number: signal.getsignal(number) for number in _STOPS}
             try:
-                with Server(client, watched, options.port) as server:
+                needs_key = options.source != "simulated" or options.recordings is not None
+                with Server(client, watched, options.port, needs_key) as server:
                     status = _run(command, server) if command else _wait(server, options.source)
             finally:
                 for number, handler in handlers.items():
@@ -94,8 +96,11 @@ def _connect(options: argparse.Namespace) -> anthropic.AsyncAnthropic:
         raise ValueError(
             "--source live needs ANTHROPIC_API_KEY, or --base-url for a server that takes no key."
         )
-    if isinstance(source := adapter_of(client).source, Live):
-        source.recordings.own_calls_kept = CALLS_REMEMBERED
+    adapter = adapter_of(client)
+    if isinstance(adapter.source, Live):
+        adapter.source.recordings.own_calls_kept = CALLS_REMEMBERED
+    elif options.source == "simulated":
+        adapter.source = Paced(adapter.source)
     return client
 
 

@@ -99,16 +99,20 @@ class _Relay(httpx2.SyncByteStream, httpx2.AsyncByteStream):
 
     def __iter__(self) -> Iterator[bytes]:
         with self._paid:
+            self._paid.await_event()
             for event in self._events:
                 self._paid.receive_event(event.data)
                 yield wire.frame(event.event, event.data)
+                self._paid.await_event()
             self._paid.require_an_ending()
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         with self._paid:
+            self._paid.await_event()
             async for event in self._events:
                 self._paid.receive_event(event.data)
                 yield wire.frame(event.event, event.data)
+                self._paid.await_event()
             self._paid.require_an_ending()
 
     def close(self) -> None:

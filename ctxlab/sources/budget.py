@@ -2,15 +2,15 @@
 
 import math
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import Self
+import time
+from collections.abc import Callable
+from typing import Any, Self
 
 import anthropic
 import httpx2
 
 from ctxlab.sources.source import Waiting, pauses
+from ctxlab.sources.wire import MESSAGES
 
 # Redirects and refusals, which come before any work. After any other failure, such as a gateway's 502,
 # the model behind it may have finished and been billed.
@@ -23,7 +23,6 @@ NEVER_ARRIVED = (
     httpx2.LocalProtocolError,
     httpx2.UnsupportedProtocol,
 )
-_ENCLOSING: ContextVar["Reservation | None"] = ContextVar("enclosing reservation", default=None)
 
 
 class BudgetExceeded(anthropic.AnthropicError):
@@ -49,31 +48,43 @@ class Reservation:
 
     def __init__(self, budget: "Budget", usd: float, caller: int) -> None:
         self.budget, self.caller = budget, caller
-        self.held_usd = self.usd = usd
-        self._attempts: list[Reservation] = []
+        self.held_usd = self.usd = self._attempt_usd = usd
+        self._attempts: int | None = None  # Those that may have been billed, if `cover_attempt` sees them.
+        self._stalls_at = math.inf
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, failure: BaseException | None, traceback: object) -> None:
-        if self._attempts:
-            self.usd = sum(attempt.usd for attempt in self._attempts)
+        if self._attempts is not None:
+            failed = self._attempts if failure else max(self._attempts - 1, 0)
+            self.usd = failed * self._attempt_usd + (0.0 if failure else self.usd)
         elif cost_nothing(failure):
             self.usd = 0.0
         self.budget.settle(self)
 
-    @contextmanager
-    def covering_retries(self) -> Iterator[None]:
-        """Around a call to the SDK, which hides its retries: each live attempt counts against this too."""
-        token = _ENCLOSING.set(self)
+    def cover_attempt(self, request: Any, send: Callable[[Any], Any]) -> Any:
+        """Middleware for the SDK, which hides its retries. Each one must fit the budget too."""
+        if not request.path.endswith(MESSAGES):
+            return send(request)
+        attempts = (self._attempts or 0) + 1
+        self.budget.enlarge(self, attempts * self._attempt_usd)
+        self._attempts = attempts
         try:
-            yield
-        finally:
-            _ENCLOSING.reset(token)
+            response = send(request)
+        except Exception as failure:
+            self._attempts -= cost_nothing(failure)
+            raise
+        self._attempts -= response.status_code in FREE_STATUSES
+        return response
 
-    def cover(self, attempt: "Reservation") -> None:
-        self.budget.enlarge(self, attempt.usd + sum(earlier.usd for earlier in self._attempts))
-        self._attempts.append(attempt)
+    def expect_reading_within(self, seconds: float) -> None:
+        """A stream's money comes back only if it is read, and its reader may be waiting for other calls."""
+        self._stalls_at = time.monotonic() + seconds
+
+    def is_stalled_for(self, caller: int) -> bool:
+        """Whether that thread or task could wait for this for ever."""
+        return self.caller == caller or time.monotonic() > self._stalls_at
 
 
 class Budget:
@@ -102,8 +113,8 @@ class Budget:
 
     def is_worth_waiting_for(self, usd: float, caller: int) -> bool:
         with self._lock:
-            own = sum(held.held_usd for held in tuple(self._held) if held.caller == caller)
-            return self.free_usd < usd <= self.limit_usd - self.spent_usd - own
+            stalled = sum(held.held_usd for held in tuple(self._held) if held.is_stalled_for(caller))
+            return self.free_usd < usd <= self.limit_usd - self.spent_usd - stalled
 
     def try_to_reserve(self, usd: float, caller: int) -> Reservation | None:
         """None means "not yet". If waiting cannot help, it raises `BudgetExceeded`."""
@@ -112,8 +123,6 @@ class Budget:
                 return None
             self._require(usd)
             reservation = Reservation(self, usd, caller)
-            if enclosing := _ENCLOSING.get():
-                enclosing.cover(reservation)
             self._held.add(reservation)
             return reservation
 
@@ -133,9 +142,11 @@ class Budget:
 
     def _require(self, usd: float) -> None:
         if usd > self.free_usd:
+            held = sum(held.held_usd for held in tuple(self._held))
+            unfinished = f"Open streams and unfinished calls hold ${held:.4f}. " if held else ""
             raise BudgetExceeded(
                 f"Not sent: this request could cost up to ${usd:.4f}, "
-                f"and ${self.free_usd:.4f} of the ${self.limit_usd:g} budget is left. "
+                f"and ${self.free_usd:.4f} of the ${self.limit_usd:g} budget is left. {unfinished}"
                 "What was paid for is recorded: run again with a larger budget_usd to pay for the rest only.",
                 self,
             )

@@ -1,12 +1,14 @@
 """Decides what must be bought from a real endpoint, within a budget, and records each answer."""
 
 import json
+import math
 import re
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from datetime import UTC, datetime
 from typing import Any, Self
+from weakref import WeakValueDictionary
 
 import httpx2
 
@@ -19,14 +21,18 @@ from ctxlab.sources.budget import FREE_STATUSES, Budget, BudgetExceeded, Reserva
 from ctxlab.sources.recorded import Repeats
 from ctxlab.sources.recording_file import Call
 from ctxlab.sources.recordings import Query, Recordings
+from ctxlab.sources.redaction import restored
 from ctxlab.sources.source import Ask, Reply, Unsendable, Waiting, no_threads, pauses
 from ctxlab.sources.worst_case import charged, worst_case
 
 BATCHES = "/v1/messages/batches"
+BUDGETED = "ctxlab_budgeted"  # The extension of a request whose money is set aside.
 _FREE_TO_POST = ("/v1/files", "/v1/skills", f"{BATCHES}/")
 # Refusals of the request itself. They are kept so that a replay fails the same way; a live run asks again.
 _REJECTED = (400, 413)
 _THREAD_LOST = (404, 409)  # The SDK answers these with a new thread, and so must a replay.
+# How long other calls wait for the money of a stream that is not being read: at first, and between events.
+UNOPENED_SECONDS, PAUSED_SECONDS = 2, 30
 _SECRET_HEADER = re.compile("auth|key|token|secret|cookie|pass|credential|signature|jwt")
 
 
@@ -50,7 +56,7 @@ class PaidRequest:
                 (name, text) for name, text in ask.http.headers.items() if not name.startswith("ctxlab-")
             ],
             stream=ask.http.stream,
-            extensions=ask.http.extensions,
+            extensions={**ask.http.extensions, BUDGETED: True},
         )
 
     def receive_head(self, response: httpx2.Response) -> None:
@@ -60,6 +66,11 @@ class PaidRequest:
             # The endpoint is a simulator behind a server. Its placeholders must never be replayed as real.
             self._reservation.usd, self._keep = 0.0, None
         self.streams = self.streams and response.status_code == 200
+        if self.streams:
+            self._reservation.expect_reading_within(UNOPENED_SECONDS)
+
+    def await_event(self) -> None:
+        self._reservation.expect_reading_within(math.inf)
 
     def receive(self, status: int, content: bytes) -> None:
         body = wire.json_object(content) or {}
@@ -68,6 +79,7 @@ class PaidRequest:
             self._keep(status, body)
 
     def receive_event(self, data: str) -> None:
+        self._reservation.expect_reading_within(PAUSED_SECONDS)
         event = wire.json_object(data) or {}
         if "type" not in event:
             return
@@ -101,11 +113,12 @@ class Live:
         self.recordings, self.budget = recordings, budget
         self.uncollected: dict[str, float] = {}  # What each request in a sweep's batch is charged meanwhile.
         self._repeats = Repeats()
+        self._buying: WeakValueDictionary[str, Reservation] = WeakValueDictionary()  # By their claims.
 
     def find(self, query: Query, repeat: int, destination: str | None) -> Call | None:
         """A recorded success. What was rejected is asked again, since that costs nothing."""
         call = self.recordings.find(query.key, repeat, destination)
-        return call if call and call.status == 200 else None
+        return restored(call, query.body) if call and call.status == 200 else None
 
     def answer(self, ask: Ask) -> Waiting[Reply | PaidRequest]:
         with ExitStack() as held:
@@ -113,9 +126,9 @@ class Live:
                 reservation = yield from self.budget.reserve(_other_worst_case(ask), ask.caller)
                 return PaidRequest(ask, held.enter_context(reservation), held.pop_all())
 
-            repeat = self._repeats.take(ask)
+            repeat, give_back = self._repeats.take(ask)
             unanswered = held.enter_context(ExitStack())
-            unanswered.callback(self._repeats.give_back, ask, repeat)
+            unanswered.callback(give_back)
             turn: Call | Reservation | None = self.find(ask.query, repeat, ask.destination)
             if turn is None:
                 if ask.body.get("thread") and not models.model(str(ask.body.get("model"))).is_claude:
@@ -148,7 +161,9 @@ class Live:
         while True:
             with ExitStack() as attempt:
                 worth_trying = not self.budget.is_worth_waiting_for(usd, ask.caller)
-                if worth_trying and attempt.enter_context(self.recordings.claim(name, ask.caller)):
+                buyer = self._buying.get(name)
+                caller = buyer.caller if buyer and buyer.is_stalled_for(ask.caller) else ask.caller
+                if worth_trying and attempt.enter_context(self.recordings.claim(name, caller)):
                     # In this order, since a sweep records a reply before it crosses it off its note.
                     in_batch = notes.will_bring(custom_id(ask.query, repeat))
                     if call := self.find(ask.query, repeat, ask.destination):
@@ -156,6 +171,7 @@ class Live:
                     self.recordings.require_room(len(ask.http.content))
                     if not in_batch and (reservation := self.budget.try_to_reserve(usd, ask.caller)):
                         held.enter_context(attempt.pop_all())
+                        self._buying.setdefault(name, reservation)
                         return held.enter_context(reservation)
             yield next(waits)
 

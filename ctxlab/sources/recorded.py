@@ -1,15 +1,18 @@
 """Answers queries from recordings. It has no way to open a connection."""
 
+import heapq
 import threading
-from collections import defaultdict
-from itertools import count
+from collections import Counter
+from collections.abc import Callable
+from functools import cache
 
 from anthropic import AnthropicError
 
 from ctxlab.sources import wire
 from ctxlab.sources.recording_file import Call
 from ctxlab.sources.recordings import Query, Recordings
-from ctxlab.sources.source import Ask, Reply, Waiting, no_threads
+from ctxlab.sources.redaction import restored
+from ctxlab.sources.source import ON_HANG_UP, Ask, Reply, Waiting, no_threads
 
 REPEAT_HEADER = "ctxlab-repeat"
 
@@ -22,25 +25,34 @@ class Repeats:
     """Numbers a client's identical requests, so that asking twice gives two samples and not one twice."""
 
     def __init__(self) -> None:
-        self._taken: dict[str, set[int]] = defaultdict(set)
+        self._issued: Counter[str] = Counter()
+        self._given_back: dict[str, list[int]] = {}  # Heaps.
         # Re-entrant, since the garbage collector can close an abandoned stream while the lock is held.
         self._lock = threading.RLock()
 
-    def take(self, ask: Ask) -> int:
-        if ask.path == wire.COUNT_TOKENS:
-            return 0
-        if REPEAT_HEADER in ask.http.headers:
-            return int(ask.http.headers[REPEAT_HEADER])
-        with self._lock:
-            number = next(number for number in count() if number not in self._taken[ask.query.key])
-            self._taken[ask.query.key].add(number)
-            return number
+    def take(self, ask: Ask) -> tuple[int, Callable[[], None]]:
+        """A number, and a function that gives it back.
 
-    def give_back(self, ask: Ask, number: int) -> None:
-        """A failed attempt uses no number, so its retry is filed where a replay will look."""
-        if REPEAT_HEADER not in ask.http.headers:
+        An attempt whose answer never reaches the caller uses no number, so its retry gets any reply that
+        was paid for, and is otherwise filed where a replay will look.
+        """
+        if ask.path == wire.COUNT_TOKENS or REPEAT_HEADER in ask.http.headers:
+            return int(ask.http.headers[REPEAT_HEADER]) if ask.path == wire.MESSAGES else 0, lambda: None
+        key = ask.query.key
+        with self._lock:
+            if free := self._given_back.get(key):
+                number = heapq.heappop(free)
+            else:
+                number = self._issued[key]
+                self._issued[key] += 1
+
+        @cache  # Only once: after that the number may be the retry's.
+        def give_back() -> None:
             with self._lock:
-                self._taken[ask.query.key].discard(number)
+                heapq.heappush(self._given_back.setdefault(key, []), number)
+
+        ask.http.extensions.get(ON_HANG_UP, []).append(give_back)
+        return number, give_back
 
 
 class Recorded:
@@ -57,18 +69,19 @@ class Recorded:
 
     def find(self, query: Query, repeat: int, destination: str | None) -> Call | None:
         own = self.recordings.find(query.key, repeat, destination)
-        return own or (self._shipped.find(query.key, repeat, destination) if self._shipped else None)
+        call = own or (self._shipped.find(query.key, repeat, destination) if self._shipped else None)
+        return call and restored(call, query.body)
 
     def answer(self, ask: Ask) -> Waiting[Reply]:
         yield from ()  # A replay waits for nothing.
         if not ask.is_query:
             raise NotRecorded(f'Recordings hold messages and token counts only. {ask.path} needs "live".')
-        repeat, call = self._repeats.take(ask), None
+        (repeat, give_back), call = self._repeats.take(ask), None
         try:
             call = self.find(ask.query, repeat, self.destination)
         finally:
             if call is None or call.status != 200:
-                self._repeats.give_back(ask, repeat)
+                give_back()
         if call:
             return Reply(call.response, self.name, call.status)
         if ask.body.get("thread"):  # The same conversation may have been recorded without one.

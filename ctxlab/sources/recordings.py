@@ -2,9 +2,7 @@
 
 import errno
 import hashlib
-import json
 import os
-import re
 import shutil
 import threading
 from collections import Counter
@@ -15,19 +13,16 @@ from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
-from urllib.parse import unquote, urlsplit
+from urllib.parse import urlsplit
 
 from ctxlab.accounting.conversations import previous_message_id, unthreaded
 from ctxlab.sources import parts
 from ctxlab.sources.recording_file import Call, CallLine, OnDamage, RecordingFile, Writer
+from ctxlab.sources.redaction import redacted
 
 # These change how an answer travels or is filed, not what it says.
 _NOT_IN_THE_KEY = ("stream", "metadata")
 _SPARE_BYTES = 4_000_000  # More than the longest reply.
-_SHORTEST_SECRET = 8  # Anything shorter is a placeholder, and could be an ordinary word in a reply.
-_REMOVED = "[removed]"
-# A piece of a URL that is long and is not just words, as a key is.
-_KEY_IN_A_URL = re.compile(r"(?=[\w%+~-]{16})[a-z_-]*+[\w%+~-]+")
 _claimed_by: dict[Path, int] = {}  # The thread or task behind each claim that this process holds.
 
 
@@ -130,11 +125,7 @@ class Recordings:
         secrets: Sequence[str] = (),
     ) -> None:
         """Store a call, leaving out MCP servers' URLs, and the `secrets` wherever they occur in it."""
-        request = query.body
-        if servers := request.get("mcp_servers"):  # Hosted servers often take their key in the URL.
-            request = request | {"mcp_servers": [server | {"url": _REMOVED} for server in servers]}
-            secrets = [*secrets, *(key for server in servers for key in _keys_in_url(server))]
-        request, response = _without(secrets, request), _without(secrets, response)
+        request, response = redacted(query.body, response, secrets)
         host = host_of(destination)
         call = CallLine(
             query.key, repeat, query.path, query.betas, host, sent, -1, status, response, destination
@@ -228,18 +219,3 @@ def _not_from[Key](files: set[Path], index: dict[Key, list[Call]]) -> dict[Key, 
 
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:32]
-
-
-def _keys_in_url(server: Mapping[str, Any]) -> set[str]:
-    """The server's name is no key, and a reply that calls the server must keep it."""
-    keys = [
-        key for key in _KEY_IN_A_URL.findall(str(server.get("url"))) if key not in str(server.get("name"))
-    ]
-    return {*keys, *map(unquote, keys)}
-
-
-def _without(secrets: Sequence[str], value: dict[str, Any]) -> dict[str, Any]:
-    for secret in secrets:
-        if len(secret) >= _SHORTEST_SECRET:
-            value = json.loads(json.dumps(value).replace(json.dumps(secret)[1:-1], _REMOVED))
-    return value

@@ -5,6 +5,7 @@ read from the replies that it sends back, so any number can run at once.
 """
 
 import heapq
+import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -20,6 +21,7 @@ from ctxlab.accounting.content import Json, content_of, plain
 from ctxlab.accounting.conversations import Gist, Place, Tracker
 from ctxlab.accounting.parts import content_parts
 from ctxlab.sources import wire
+from ctxlab.sources.pacing import TIME
 from ctxlab.sources.recording_file import Call
 from ctxlab.sources.recordings import Recordings
 
@@ -51,6 +53,8 @@ class Scripted:
     leads_to: Point
     recorded: Json = field(default_factory=dict)  # The whole response.
     request: Callable[[], Json] = dict  # The recorded one, which only a fork needs.
+    run: Path | None = None  # The file that it was recorded in.
+    repeat: int = 0
     uses: int = 0
 
     def filled_in(self, serial: int) -> list[Json]:
@@ -150,27 +154,53 @@ class Rehearsal:
             if response.get("stop_reason") != "compaction":
                 content = [block for block in response["content"] if block["type"] != "compaction"]
                 asked = partial(_whole_request, recordings, call)
-                point = self._add(point, content, recorded=response, request=asked)
+                point = self._add(
+                    point, content, recorded=response, request=asked, run=call.file, repeat=call.repeat
+                )
             recorded.add(place, response["content"], point)
         self._examples = recorded.examples
 
 
+class _Asked(NamedTuple):
+    """What tells one recorded conversation from another."""
+
+    words: frozenset[str]
+    said: int  # A fingerprint of the first and last messages' text.
+    setup: int  # And one of the model, the tools, the system prompt and the first message.
+
+    @classmethod
+    def of(cls, request: Mapping[str, Any]) -> "_Asked":
+        messages = request.get("messages", [])
+        ends = [content_of(message) for message in (*messages[:1], *messages[-1:])]
+        said = str([[block.get("text") or block.get("content") for block in content] for content in ends])
+        system = TIME.sub(
+            "", str([block["text"] for block in content_of({"content": request.get("system")})])
+        )
+        tools = request.get("tools") or []
+        words = frozenset(re.findall(r"\w+", f"{system} {[tool.get('name') for tool in tools]} {said}"))
+        return cls(words, hash(said), hash(json.dumps([request.get("model"), tools, system, messages[:1]])))
+
+
 class _Fork:
-    """Chooses the reply whose recorded request shares most words with a new one. Equals take turns."""
+    """Chooses the reply whose recorded request shares most words with a new one.
+
+    Of equals, it prefers those recorded with the very same setup, then the latest run. The rest take turns.
+    """
 
     def __init__(self, replies: Sequence[Scripted]) -> None:
         self._replies = replies
-        words, messages = zip(*(_words(reply.request()) for reply in replies), strict=True)
-        self._common = frozenset.intersection(*words)
-        # The replies by their own words, and all of them, in heaps of (uses, position).
-        self._groups: dict[frozenset[str], list[tuple[int, int]]] = defaultdict(list)
-        self._all = [(0, position) for position in range(len(replies))]
+        asked = [_Asked.of(reply.request()) for reply in replies]
+        self._setups = [each.setup for each in asked]
+        self._common = frozenset.intersection(*(each.words for each in asked))
+        self._groups: dict[frozenset[str], list[int]] = defaultdict(list)  # Positions, by their own words.
         self._by_messages: dict[int, list[frozenset[str]]] = defaultdict(list)
-        for position, (every, said) in enumerate(zip(words, messages, strict=True)):
-            own = every - self._common
+        self._known_setups = set(self._setups)
+        self._queues: dict[object, list[tuple[int, int]]] = {}  # Heaps of (uses, position).
+        for position, each in enumerate(asked):
+            own = each.words - self._common
             if own not in self._groups:
-                self._by_messages[said].append(own)
-            self._groups[own].append((0, position))
+                self._by_messages[each.said].append(own)
+            self._groups[own].append(position)
 
     @cached_property
     def _by_word(self) -> dict[str, list[frozenset[str]]]:
@@ -181,11 +211,19 @@ class _Fork:
         return index
 
     def choose(self, request: Mapping[str, Any]) -> Scripted:
-        every, said = _words(request)
+        every, said, setup = _Asked.of(request)
         words = every - self._common
         alike = [words] if words in self._groups else self._most_alike(words, said)
-        heaps = [self._groups[own] for own in alike] or [self._groups.get(frozenset(), self._all)]
-        reply = self._replies[min(map(self._least_used, heaps))[1]]
+        key = frozenset(alike), setup if setup in self._known_setups else None
+        if key not in self._queues:
+            positions = sorted(chain(*(self._groups[own] for own in alike)))
+            positions = positions or self._groups.get(frozenset()) or list(range(len(self._replies)))
+            same = [position for position in positions if self._setups[position] == setup]
+            self._queues[key] = [(0, position) for position in self._latest(same or positions)]
+        queue = self._queues[key]
+        while (now := (self._replies[queue[0][1]].uses, queue[0][1])) != queue[0]:
+            heapq.heapreplace(queue, now)
+        reply = self._replies[now[1]]
         reply.uses += 1
         return reply
 
@@ -200,24 +238,18 @@ class _Fork:
         best = max(likeness.values(), default=0)
         return [own for own in likeness if likeness[own] == best]
 
-    def _least_used(self, heap: list[tuple[int, int]]) -> tuple[int, int]:
-        while (now := (self._replies[heap[0][1]].uses, heap[0][1])) != heap[0]:
-            heapq.heapreplace(heap, now)
-        return now
+    def _latest(self, positions: list[int]) -> list[int]:
+        """Those of the latest run, with the earlier samples that it replayed and so did not record again."""
+        replies = [(position, self._setups[position], self._replies[position]) for position in positions]
+        setups = {setup for _, setup, reply in replies if reply.run == replies[-1][2].run}
+        runs = {(setup, reply.repeat): reply.run for _, setup, reply in replies}
+        return [
+            at for at, setup, reply in replies if setup in setups and reply.run == runs[setup, reply.repeat]
+        ]
 
 
 def _whole_request(recordings: Recordings, call: Call) -> Json:
     return recordings.unthreaded(call.request)
-
-
-def _words(request: Mapping[str, Any]) -> tuple[frozenset[str], int]:
-    """Those that tell one recorded conversation from another, and a fingerprint of the messages' alone."""
-    messages = request.get("messages", [])
-    ends = [content_of(message) for message in (*messages[:1], *messages[-1:])]
-    said = str([[block.get("text") or block.get("content") for block in content] for content in ends])
-    system = [block["text"] for block in content_of({"content": request.get("system")})]
-    tools = [tool.get("name") for tool in request.get("tools") or []]
-    return frozenset(re.findall(r"\w+", f"{system} {tools} {said}")), hash(said)
 
 
 def _blocks(reply: Any, where: str) -> list[Json]:

@@ -6,7 +6,7 @@ import re
 import secrets
 import socket
 import threading
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AsyncExitStack, suppress
 from typing import Self
 
@@ -20,8 +20,8 @@ from starlette.types import Receive, Scope, Send
 from ctxlab.accounting.rules import Refusal, check_size
 from ctxlab.sources import wire
 from ctxlab.sources.budget import BudgetExceeded
-from ctxlab.sources.client import adapter_of
 from ctxlab.sources.recorded import NotRecorded
+from ctxlab.sources.source import ON_HANG_UP
 
 ADDRESS = "127.0.0.1"
 _OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost)(:\d+)?", re.IGNORECASE)
@@ -39,13 +39,20 @@ _SHORTEST_SECRET = 8
 
 
 class Server:
-    """Serves from a thread, inside a `with`. `transport` is the client's adapter, or a wrapper of it."""
+    """Serves from a thread, inside a `with`. `transport` is the client's adapter, or a wrapper of it.
+
+    Only a source that neither spends nor holds recordings can do without `needs_key`.
+    """
 
     def __init__(
-        self, client: anthropic.AsyncAnthropic, transport: httpx2.AsyncBaseTransport, port: int = 0
+        self,
+        client: anthropic.AsyncAnthropic,
+        transport: httpx2.AsyncBaseTransport,
+        port: int = 0,
+        needs_key: bool = True,
     ) -> None:
         self.key = f"ctxlab-{secrets.token_urlsafe(24)}"
-        self._needs_key = adapter_of(client).source.name == "live"
+        self._needs_key = needs_key
         headers = {name: value for name, value in client.default_headers.items() if isinstance(value, str)}
         self._source = httpx2.AsyncClient(
             transport=transport,
@@ -81,18 +88,7 @@ class Server:
         self._thread.join()
 
     def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
-        """`inherited`, pointed at this server, less Anthropic's credentials and any way round it."""
-        dropped = {name for name in inherited if _LEADS_ELSEWHERE.fullmatch(name)}
-        keys = ["sk-ant-", *_secrets((name, inherited[name]) for name in dropped)]
-        kept = {
-            name: value
-            for name, value in inherited.items()
-            if name not in dropped and not any(key in value for key in keys)
-        }
-        direct = kept.get("no_proxy") or kept.get("NO_PROXY")
-        if direct != "*":
-            kept["no_proxy"] = kept["NO_PROXY"] = f"{direct},{ADDRESS}" if direct else ADDRESS
-        return kept | {"ANTHROPIC_BASE_URL": self.url, "ANTHROPIC_API_KEY": self.key}
+        return pointed_at(self.url, self.key, inherited)
 
     async def _serve(self) -> None:
         with self._socket:
@@ -112,7 +108,7 @@ class Server:
             asked = self._source.build_request(
                 "POST", request.scope["path"], content=await _body(request), headers=headers
             )
-            answer = await self._source.send(asked, stream=True)
+            answer = await self._send(asked, request.receive)
         except Refusal as error:
             return _error(error.status, str(error))
         except anthropic.AnthropicError as error:
@@ -130,6 +126,22 @@ class Server:
             return StreamingResponse(chunks, answer.status_code, back)
         return Response(b"".join([chunk async for chunk in chunks]), answer.status_code, back)
 
+    async def _send(self, asked: httpx2.Request, receive: Receive) -> httpx2.Response:
+        """A call goes on after its caller has hung up: it is paid for, and the retry can have its reply."""
+        callbacks: list[Callable[[], None]] = []
+        asked.extensions[ON_HANG_UP] = callbacks
+
+        async def watch() -> None:
+            await receive()  # The body has been read, so only the end of the connection can follow.
+            for callback in callbacks:
+                callback()
+
+        watching = asyncio.create_task(watch())
+        try:
+            return await self._source.send(asked, stream=True)
+        finally:
+            watching.cancel()
+
     def _admit(self, request: Request) -> None:
         """Any web page can send to loopback, and one whose name resolves to it can also read the reply."""
         host = request.headers.get("host", "")
@@ -140,9 +152,24 @@ class Server:
         shown = request.headers.get("x-api-key", ""), request.headers.get("authorization", "")
         keys = (text.removeprefix("Bearer ").encode() for text in shown)
         if self._needs_key and not any(secrets.compare_digest(key, self.key.encode()) for key in keys):
-            raise Refusal("A live server takes only the ANTHROPIC_API_KEY that it made when it started.", 401)
+            raise Refusal("This server takes only the ANTHROPIC_API_KEY that it made when it started.", 401)
         if request.method != "POST" or request.scope["path"] not in (wire.MESSAGES, wire.COUNT_TOKENS):
             raise Refusal(f"ctxlab serves only POST {wire.MESSAGES} and POST {wire.COUNT_TOKENS}.", 404)
+
+
+def pointed_at(url: str, key: str, inherited: Mapping[str, str]) -> dict[str, str]:
+    """An environment that leads to a server on loopback, less Anthropic's credentials and any way round."""
+    dropped = {name for name in inherited if _LEADS_ELSEWHERE.fullmatch(name)}
+    keys = ["sk-ant-", *_secrets((name, inherited[name]) for name in dropped)]
+    kept = {
+        name: value
+        for name, value in inherited.items()
+        if name not in dropped and not any(real in value for real in keys)
+    }
+    direct = kept.get("no_proxy") or kept.get("NO_PROXY")
+    if direct != "*":
+        kept["no_proxy"] = kept["NO_PROXY"] = f"{direct},{ADDRESS}" if direct else ADDRESS
+    return kept | {"ANTHROPIC_BASE_URL": url, "ANTHROPIC_API_KEY": key}
 
 
 def listen(port: int) -> socket.socket:

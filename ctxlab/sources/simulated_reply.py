@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from ctxlab.accounting import models, rules
@@ -96,25 +96,29 @@ def reply_to(
 
 
 def _rehearsed(turn: Scripted, request: Request, serial: int) -> Generated:
-    content, outputs = turn.filled_in(serial), [0]
-    for block in content:
-        if block["type"] == "tool_search_tool_result":
-            outputs.append(0)
-        elif not block["type"].endswith("tool_result"):  # The server writes those, and they are not output.
-            outputs[-1] += _tokens(block, request)
-    if billed := _billed_output(turn, request):
-        outputs[-1] = max(billed - sum(outputs[:-1]), 0)
+    content = turn.filled_in(serial)
+    outputs = _shown_outputs(content, request)
+    if billed := turn.recorded.get("usage", {}).get("output_tokens"):
+        # Thinking is billed for more than a reply shows, and is taken to be as long on any model.
+        recorded_on = models.find(str(turn.recorded.get("model"))) or request.model
+        unseen = int(billed) - sum(_shown_outputs(content, replace(request, model=recorded_on)))
+        if request.model.is_claude and not recorded_on.is_claude:
+            unseen = max(unseen, 0)  # Its own tokenizer's savings say nothing of Claude's.
+        outputs[-1] = max(outputs[-1] + unseen, 0)
     calls = any(block["type"] == "tool_use" for block in content)
     stop = turn.recorded.get("stop_reason") or ("tool_use" if calls else "end_turn")
     return Generated(content, outputs, stop)
 
 
-def _billed_output(turn: Scripted, request: Request) -> int:
-    """What this model charged for a recorded reply, or 0. Thinking is billed for more than a reply shows."""
-    facts = models.find(str(turn.recorded.get("model")))
-    if facts and facts.id == request.model.id:
-        return int(turn.recorded["usage"].get("output_tokens") or 0)
-    return 0
+def _shown_outputs(content: list[Json], request: Request) -> list[int]:
+    """The tokens that a reply shows, in each pass."""
+    outputs = [0]
+    for block in content:
+        if block["type"] == "tool_search_tool_result":
+            outputs.append(0)
+        elif not block["type"].endswith("tool_result"):  # The server writes those, and they are not output.
+            outputs[-1] += _tokens(block, request)
+    return outputs
 
 
 def _unloaded_tool(turn: Scripted, request: Request) -> str:

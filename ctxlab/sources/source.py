@@ -24,6 +24,9 @@ from ctxlab.sources.recordings import Query, destination_of
 
 type Waiting[Result] = Generator[float, None, Result]
 
+# A request's extension: a list of functions, which a server calls if its client stops waiting.
+ON_HANG_UP = "ctxlab_on_hang_up"
+AS_PRICED = "ctxlab_as_priced"  # Another: the body that was priced, if not the one that was sent.
 _LONGEST_WAIT = 900
 
 
@@ -104,7 +107,7 @@ def pauses() -> Iterator[float]:
         yield (pause := min(pause * 1.5, 0.25))
     raise Unsendable(
         f"Not sent: for {_LONGEST_WAIT // 60} minutes another call has held the budget or the same request. "
-        "Close any stream that was left open, or wait for the batch."
+        "Run again when that call or its batch has finished."
     )
 
 

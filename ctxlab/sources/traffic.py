@@ -10,6 +10,7 @@ import httpx2
 
 from ctxlab.accounting.content import Json
 from ctxlab.sources import wire
+from ctxlab.sources.source import AS_PRICED
 
 
 class Answered(NamedTuple):
@@ -66,7 +67,8 @@ class Watched(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
                 return
             message = _assembled(b"".join(chunks), request) if streams else wire.json_object(chunk)
             if message and wire.is_answer(wire.MESSAGES, message):
-                self._listener(Answered(at, request.content, message, response.headers[wire.SOURCE_HEADER]))
+                sent = request.extensions.get(AS_PRICED, request.content)
+                self._listener(Answered(at, sent, message, response.headers[wire.SOURCE_HEADER]))
 
         if response.is_stream_consumed:
             receive(response.content)

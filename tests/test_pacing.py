@@ -1,0 +1,89 @@
+"""The current time in a prompt, in a rehearsal that is over before the clock would change."""
+
+import subprocess
+import sys
+import time
+from datetime import datetime, timedelta, timezone
+
+import anthropic
+import pytest
+import time_machine
+from loopback import ask
+
+from ctxlab.testing import Meter
+
+LONG = "Work with care. " * 300
+CACHED = {"model": "claude-sonnet-5-6", "cache_control": {"type": "ephemeral"}}
+NEPAL = timezone(timedelta(hours=5, minutes=45))
+CLOCKS = {
+    "seconds": lambda: f"{datetime.now():%Y-%m-%d %H:%M:%S}",
+    "minutes": lambda: f"{datetime.now():%A %H:%M}",
+    "another zone": lambda: datetime.now(NEPAL).isoformat(timespec="minutes"),
+    "twelve hours": lambda: time.strftime("%I:%M %p"),
+    "since 1970": lambda: str(int(time.time())),
+}
+PROGRAM = """
+import json, os, time, urllib.request
+messages = []
+for turn in range(4):
+    messages.append({"role": "user", "content": "Go on."})
+    system = time.strftime("It is %H:%M:%S. ") + "Work with care. " * 300
+    body = dict(model="claude-sonnet-5-6", max_tokens=99, system=system, messages=messages)
+    data = json.dumps(body | {"cache_control": {"type": "ephemeral"}}).encode()
+    reply = json.load(urllib.request.urlopen(os.environ["ANTHROPIC_BASE_URL"] + "/v1/messages", data))
+    messages.append({"role": "assistant", "content": reply["content"]})
+"""
+
+
+def converse(client, system=lambda: "", opening=lambda: "Begin.", later=lambda: "Go on.", turns=4):
+    """Whether each request read from the cache."""
+    history, read = [], []
+    for _ in range(turns):
+        messages = [{"role": "user", "content": f"{opening()} {LONG}"}, *history]
+        reply = client.messages.create(**ask(system=f"It is {system()}. {LONG}", messages=messages, **CACHED))
+        history += [{"role": "assistant", "content": reply.content}, {"role": "user", "content": later()}]
+        read.append(reply.usage.cache_read_input_tokens > 0)
+    return read
+
+
+@pytest.mark.parametrize("now", CLOCKS.values(), ids=CLOCKS)
+def test_a_time_read_for_each_request_misses_on_each(now):
+    with Meter(replies=list("abcd")) as meter:
+        assert converse(meter.client, system=now) == [False] * 4
+    with pytest.raises(AssertionError, match=r"(?s)Request 2 missed.*system\.0.*Misses: 3"):
+        meter.check(min_hit_rate=0.01)
+    assert not time_machine.escape_hatch.is_travelling()
+
+
+@pytest.mark.parametrize("now", [CLOCKS["seconds"], CLOCKS["minutes"]], ids=["seconds", "minutes"])
+def test_a_time_kept_for_a_conversation_misses_only_between_conversations(now):
+    with Meter() as meter:
+        for _ in range(3):
+            assert converse(meter.client, system=now().__str__, later=now) == [False, True, True, True]
+
+
+def test_a_time_read_once_is_shared_by_every_conversation():
+    started = CLOCKS["minutes"]()
+    with Meter() as meter:
+        assert [converse(meter.client, started.__str__, turns=1) for _ in range(3)] == [[0], [1], [1]]
+
+
+def test_one_turn_calls_and_a_first_message_that_is_written_anew_miss_too():
+    with Meter() as meter:
+        assert [converse(meter.client, CLOCKS["minutes"], turns=1) for _ in range(3)] == [[False]] * 3
+    with Meter() as meter:
+        assert converse(meter.client, opening=CLOCKS["minutes"]) == [False] * 4
+
+
+def test_a_program_is_caught_too():
+    with Meter() as meter:
+        subprocess.run([sys.executable, "-S", "-c", PROGRAM], env=meter.server.environment({}), check=True)
+    assert len(meter.answered) == 4 and meter.hit_rate == 0
+
+
+def test_a_client_of_the_server_waits_for_the_minute_once():
+    with Meter() as meter:
+        client = anthropic.Anthropic(base_url=meter.server.url, api_key="any")
+        with time_machine.travel(datetime(2027, 3, 1, 9, 41, 57)):
+            assert converse(client, system=CLOCKS["minutes"]) == [False] * 4
+            assert datetime.now() < datetime(2027, 3, 1, 9, 43)
