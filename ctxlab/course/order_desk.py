@@ -2,18 +2,20 @@
 
 import json
 from collections.abc import Callable, Iterable, Mapping
-from datetime import datetime, timedelta
-from itertools import count
+from itertools import cycle, islice
 from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
 
+from ctxlab.accounting import models
 from ctxlab.accounting.content import content_of
+from ctxlab.accounting.request import count_tokens
 from ctxlab.accounting.session import described, run_session, total_usd
 from ctxlab.accounting.usage import Usage
 from ctxlab.course.exercise import Exercise, usd
 from ctxlab.paths import SHIPPED_RECORDINGS
+from ctxlab.sources.pacing import TIME
 from ctxlab.testing import Meter
 from ctxlab.views import style
 from ctxlab.views.results import Shown, code, say
@@ -79,10 +81,16 @@ def results(content: Iterable[Any]) -> list[dict[str, Any]]:
     ]
 
 
-def clock() -> Callable[[], str]:
-    """Stands in for `datetime.now`, and gives the same times in every run of the lesson."""
-    times = (datetime(2026, 12, 31, 9) + timedelta(seconds=3 * tick) for tick in count())
-    return lambda: f"{next(times):%H:%M:%S}"
+def system_prompt(model: str) -> str:
+    """The rules, with enough of a price list to reach the shortest prompt that this model will cache."""
+    facts, parts = models.model(model), ("chain", "saddle", "tyre", "pedal", "bell", "pump", "mudguard")
+    lines = (f"Part {100 + n}, {part}: {8 + n * 7 % 40} euros." for n, part in enumerate(cycle(parts)))
+    prompt = RULES
+    while (
+        count_tokens({"model": model, "system": prompt, "tools": TOOLS, "messages": []}) < facts.min_cacheable
+    ):
+        prompt += "\n" + " ".join(islice(lines, 25))
+    return prompt
 
 
 def transcript(messages: Iterable[Mapping[str, Any]]) -> Shown:
@@ -100,11 +108,13 @@ def transcript(messages: Iterable[Mapping[str, Any]]) -> Shown:
 
 
 def verdict(test: Callable[[Meter], None], meter: Meter) -> Shown:
-    """What pytest would say, without stopping the notebook at a red test."""
+    """What pytest would say, without stopping the notebook at a red test. Times are masked, as they vary."""
     try:
         test(meter)
     except AssertionError as failure:
-        return code(f"FAILED {test.__name__}\n{failure}")
+        times = list(dict.fromkeys(TIME.findall(str(failure))))
+        said = TIME.sub(lambda time: f"[time {times.index(time[0]) + 1}]", str(failure))
+        return code(f"FAILED {test.__name__}\n{said}")
     return code(f"PASSED {test.__name__}\n{meter}")
 
 
@@ -126,7 +136,7 @@ def requests_figure(meters: Mapping[str, Meter]) -> Figure:
     style.in_tokens(axes[0].yaxis)
     axes[-1].legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=9, reverse=True)
     costs = [each.usd for each in meters.values()]
-    title = f"The same replies cost {max(costs) / min(costs):.1f} times as much in the dearest version"
+    title = f"The same replies cost {max(costs) / min(costs):.1f} times as much in the most expensive version"
     model = meter.answered[0].response["model"]
     return style.finish(made, title, f"Simulated at the prices of {model}; replies of {RECORDED_MODEL}")
 

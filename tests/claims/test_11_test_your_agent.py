@@ -1,9 +1,11 @@
 import json
 
+import nbformat
 import pytest
 from executed import figures_in
 
 from ctxlab.accounting.models import model
+from ctxlab.commands.notebooks import find
 from ctxlab.course import order_desk
 from ctxlab.sources.recordings import Recordings
 
@@ -22,6 +24,20 @@ def test_green_then_red_then_green_and_blind_to_sabotage(lesson):
     assert verdicts == ["PASSED", "FAILED", "PASSED", "PASSED"]
     assert "Request 2 missed the cache. The first change is to system.0" in lesson.output
     assert "The cache hit rate is 0.0%" in lesson.output
+
+
+@pytest.mark.parametrize(
+    "name", ["claude-haiku-4-5", "claude-sonnet-4-6", "claude-opus-4-7", "claude-fable-5-2"]
+)
+def test_another_model_goes_green_red_green_too(name, monkeypatch):
+    cells = [cell.source for cell in nbformat.read(find("11"), 4).cells if cell.cell_type == "code"]
+    verdicts, verdict, names = [], order_desk.verdict, {}
+    monkeypatch.setattr(order_desk, "verdict", lambda *arguments: verdicts.append(verdict(*arguments).text))
+    for source in [cells[0], f"model = {name!r}", *cells[1:]]:
+        if "views.explore" not in source and "figure" not in source:
+            exec(source, names)
+    assert ["FAILED" in said for said in verdicts] == [False, True, False, False]
+    assert all(name in said for said in verdicts)
 
 
 def test_the_size_of_the_loss(lesson):
@@ -45,6 +61,7 @@ def test_the_figures_in_the_solutions(lesson):
         f"{facts.cache_write_5m:.2f} dollars to write a million tokens and {facts.cache_read:.2f}"
         in lesson.prose
     )
+    assert f"Haiku 4.5 needs {model('claude-haiku-4-5').min_cacheable:,} tokens" in lesson.prose
     tokens, write, read, million = figures_in(order_desk.one_miss.working)
     assert order_desk.one_miss.expected() == pytest.approx(tokens * (write - read) / million)
     reads, requests = figures_in(order_desk.best_hit_rate.working)
