@@ -16,7 +16,7 @@ from ctxlab.study.questions import bank, covered, exams, topics
 from ctxlab.study.quiz import button, prose
 from ctxlab.study.sittings import drills, schedule
 from ctxlab.views import style
-from ctxlab.views.controls import Panel
+from ctxlab.views.controls import Panel, menu
 from ctxlab.views.results import Shown
 
 BY_TOPIC = "By topic"
@@ -71,11 +71,11 @@ def progress_chart(scores: Mapping[str, tuple[int, int]], exam: str, whose: str)
     return style.finish(made, title, f"{exam}. {whose}. Lines are 95% Wilson intervals")
 
 
-def progress_panel() -> Panel:
-    menu, view = widgets.Dropdown(options=[*exams(), BY_TOPIC]), widgets.HTML()
+def progress_panel(start: str | None = None) -> Panel:
+    choice, view = menu([*exams(), BY_TOPIC], start), widgets.HTML()
 
     def draw() -> None:
-        exam, pool = menu.value, (*bank(), *drills(Random(0)))
+        exam, pool = choice.value, (*bank(), *drills(Random(0)))
         group_of = {q.id: q.topic if exam == BY_TOPIC else q.domains.get(exam, "") for q in pool}
         if not (scores := progress.scores(progress.answers(), group_of)):
             raise ValueError("No answers are saved for this yet. Start with some practice.")
@@ -91,7 +91,9 @@ def progress_panel() -> Panel:
         )
 
     still = "In JupyterLab, press Show my progress here for your own chart."
-    return Panel([widgets.HBox([menu, button("Show my progress", draw, view)]), view], {"text/plain": still})
+    return Panel(
+        [widgets.HBox([choice, button("Show my progress", draw, view)]), view], {"text/plain": still}
+    )
 
 
 def anki_panel() -> Panel:

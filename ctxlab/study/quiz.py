@@ -14,7 +14,7 @@ import ipywidgets as widgets
 from ctxlab.study import cards, progress, sittings
 from ctxlab.study.questions import LETTERS, Question, exams, groups
 from ctxlab.study.sittings import Sitting
-from ctxlab.views.controls import Panel
+from ctxlab.views.controls import Panel, menu
 from ctxlab.views.text import Unclear
 
 ALL_TOPICS, DRILLS_ONLY = "All topics", "Drills only"
@@ -35,7 +35,7 @@ def button(
     label: str, action: Callable[[], None], notice: Any, ready: Callable[[], bool] = lambda: True
 ) -> Any:
     """A button whose errors appear in `notice`. From a callback they would reach only Jupyter's log."""
-    made = widgets.Button(description=label, layout={"width": "auto"})
+    made = widgets.Button(description=label, layout={"width": "auto", "flex": "none"})
     made.on_click(lambda _: _guarded(action, notice) if ready() else None)
     return made
 
@@ -280,8 +280,8 @@ def review_quiz() -> Quiz:
     return Quiz([], "Start review", lambda: sittings.review(Random()))
 
 
-def mock_exam() -> Mock:
-    exam = widgets.Dropdown(options=list(exams()))
+def mock_exam(start: str | None = None) -> Mock:
+    exam = menu(list(exams()), start)
     count = widgets.Dropdown(options=[(f"{n} questions", n) for n in (10, 20, 30, 50)], value=20)
     return Mock(
         [exam, count], "Start or resume mock", lambda: sittings.mock(Random(), exam.value, count.value)
