@@ -13,12 +13,14 @@ from ctxlab.accounting.policies import Compact, Policy, at_least, check_policy
 from ctxlab.accounting.prompt import TTL, Block
 from ctxlab.accounting.usage import Usage, price
 
-type Caching = TTL | Literal["logged"] | None
+type Lifetimes = TTL | tuple[TTL, TTL | None] | None  # A pair is for the prefix, and for the conversation.
+type Caching = Lifetimes | Literal["logged"]
 type PerStep[T] = T | Sequence[T] | Mapping[int, T]
 
 KEEP_EVERYTHING = Policy()
 NEW_TOKENIZER_RATIO = 1.3  # Tokens from Opus 4.7 on, for each token of the models before it.
 FETCH_TOKENS = 60  # The output of a call that asks for the notes, or for a result again.
+PAIRS: tuple[Lifetimes, ...] = (("5m", None), ("1h", None), ("1h", "5m"))  # The longer must come first.
 MAX_STEPS = 1_000_000
 
 
@@ -162,9 +164,10 @@ def run_session(
     class (`input`, `cache_write_5m`, `cache_write_1h`, `cache_read`, `output`), the `usd`, any `edit` that
     the policy made, and whether the prompt `fits` the window.
 
-    Cache markers sit after the system prompt and on the last block. `ttl` is "5m", "1h", None for no caching,
-    or "logged" for what each request of a log used. `reread` is the share of the tool output that the policy
-    takes away which the agent fetches again, once, in the same turn.
+    Cache breakpoints sit after the system prompt and on the last block. `ttl` is "5m", "1h", None for no
+    caching, or "logged" for what each request of a log used. A pair gives each breakpoint its own, as in
+    ("1h", "5m"), or ("5m", None) for the first alone. `reread` is the share of the tool output that the
+    policy takes away which the agent fetches again, once, in the same turn.
     """
     return list(each_row(turns, policy, ttl, reread))
 
@@ -172,8 +175,8 @@ def run_session(
 def each_row(turns: Iterable[Turn], policy: Policy, ttl: Caching, reread: float) -> Iterator[Row]:
     """The rows of `run_session` as they are priced, for a caller that may not need them all."""
     check_policy(policy)
-    if ttl not in (*SECONDS, "logged", None):
-        raise ValueError(f'`ttl` is "5m", "1h", "logged" or None, not {ttl!r}.')
+    if ttl not in (*SECONDS, "logged", None, *PAIRS):
+        raise ValueError(f'`ttl` is "5m", "1h", "logged", None, or one of {PAIRS}, not {ttl!r}.')
     if not 0 <= reread <= 1:
         raise ValueError(f"`reread` is a share from 0 to 1, not {reread!r}.")
     session = Session(policy, ttl, reread)
@@ -185,7 +188,7 @@ def total_usd(rows: Iterable[Row]) -> float:
 
 
 def usd_in_traffic(
-    turns: Sequence[Turn], per_day: float, policy: Policy = KEEP_EVERYTHING, ttl: TTL | None = "5m"
+    turns: Sequence[Turn], per_day: float, policy: Policy = KEEP_EVERYTHING, ttl: Lifetimes = "5m"
 ) -> float:
     """The mean cost of one conversation, when `per_day` like it start at random times and share a cache.
 
@@ -196,7 +199,8 @@ def usd_in_traffic(
     if ttl is None:
         return alone
     # One conversation keeps the prefix cached for this long. The chance that none is doing so is Poisson's.
-    covered = SECONDS[ttl] + sum(min(b.at - a.at, SECONDS[ttl]) for a, b in pairwise(turns))
+    lifetime = SECONDS[ttl[0] if isinstance(ttl, tuple) else ttl]
+    covered = lifetime + sum(min(b.at - a.at, lifetime) for a, b in pairwise(turns))
     cold = math.exp(-per_day / 86_400 * covered)
     warm = total_usd(run_session([turn._replace(warm=True) for turn in turns], policy, ttl))
     return cold * alone + (1 - cold) * warm
@@ -317,18 +321,21 @@ class Session:
             self.passes.append(Usage(tokens, output=output))
             return
         model, last = self.models[turn.model], len(prompt.blocks) - 1
+        for_prefix, for_rest = ttl if isinstance(ttl, tuple) else (ttl, ttl)
+        breakpoints = [(fixed - 1, for_prefix)] if fixed else []
         if turn.warm and fixed:
-            self.cache.serve(model, prompt, turn.at, [(fixed - 1, ttl)])
-        markers = [(fixed - 1, ttl), (last, ttl)] if 0 < fixed <= last else [(last, ttl)]
-        uncached, _, _, read, _ = self.cache.serve(model, prompt, turn.at, markers)
+            self.cache.serve(model, prompt, turn.at, breakpoints)
+        if for_rest and fixed <= last:
+            breakpoints.append((last, for_rest))
+        uncached, _, one_hour, read, _ = self.cache.serve(model, prompt, turn.at, breakpoints)
         if turn.observed and not self.passes:
             uncached = min(max(uncached, turn.observed.uncached), tokens)
             read = min(self._observed_read(read, turn.observed), tokens - uncached)
         if self.read_limit is not None:
             read, self.read_limit = min(read, self.read_limit), None
         written = tokens - uncached - read
-        five_minutes, one_hour = (0, written) if ttl == "1h" else (written, 0)
-        self.passes.append(Usage(uncached, five_minutes, one_hour, read, output))
+        one_hour = written if ttl == "1h" else min(one_hour, written)
+        self.passes.append(Usage(uncached, written - one_hour, one_hour, read, output))
 
     def _observed_read(self, read: int, seen: Observed) -> int:
         """Correct the rules' cache read by what the log showed."""

@@ -13,9 +13,10 @@ from ctxlab.accounting import models
 from ctxlab.accounting.cache import SECONDS, cache_agrees
 from ctxlab.accounting.content import Json
 from ctxlab.accounting.request import prompt_of
-from ctxlab.accounting.session import Turn, described, run_session, usd_in_traffic
+from ctxlab.accounting.session import Lifetimes, Turn, described, run_session, usd_in_traffic
 from ctxlab.accounting.usage import Usage
 from ctxlab.agent.catalogue import all_tools, load_catalogue
+from ctxlab.agent.loop import text_tool
 from ctxlab.course.exercise import Exercise, usd
 from ctxlab.course.samples import handbook, screenshot
 from ctxlab.views import style
@@ -24,10 +25,18 @@ from ctxlab.views.text import dollars
 
 _NAMES = ("fable-5-2", "opus-5-6", "sonnet-5-6", "haiku-5-5", "opus-5", "sonnet-5", "haiku-4-5")
 MODELS = [f"claude-{name}" for name in _NAMES]
-LEVELS = ["everything", "tools and system", "tools only", "nothing"]
+# Where the breakpoints go: on the shared prefix, and on the end of the conversation.
+PLACEMENTS: dict[str, Lifetimes] = {
+    "no cache": None,
+    "5m on the prefix only": ("5m", None),
+    "1h on the prefix only": ("1h", None),
+    "5m on both": "5m",
+    "1h on the prefix, 5m on the conversation": ("1h", "5m"),
+    "1h on both": "1h",
+}
 ORDERS = "An earlier order arrived on time and was kept. " * 150
 
-_MARK = {"cache_control": {"type": "ephemeral"}}
+_CACHED = {"cache_control": {"type": "ephemeral"}}
 _LOOK = {"uncached": (style.GREY, "-"), "5m": (style.ORANGE, "--"), "1h": (style.RED, "-.")}
 _CLASSES = {
     "read": style.USAGE_COLOURS["cache_read"],
@@ -43,16 +52,10 @@ def claude(model: str) -> models.Model:
     return facts
 
 
-def marked_tokens(request: Json) -> list[int]:
-    """The length of the prefix that each marker ends."""
+def cached_tokens(request: Json) -> list[int]:
+    """The length of the prefix that each breakpoint ends."""
     prompt = prompt_of(request)
     return [prompt.ends[index] for index, _ in prompt.markers]
-
-
-def level_read(read: int, first: Json) -> str:
-    """Which of `LEVELS` a read of this many tokens is nearest to, after the request `first`."""
-    ends = dict(zip(LEVELS, reversed(marked_tokens(first)), strict=False)) | {"nothing": 0}
-    return min(ends, key=lambda level: abs(ends[level] - read))
 
 
 def breakers(model: str, run: str) -> dict[str, tuple[Json, Json]]:
@@ -60,7 +63,7 @@ def breakers(model: str, run: str) -> dict[str, tuple[Json, Json]]:
     facts = models.model(model)
     catalogue = all_tools(load_catalogue())
     tools = catalogue[: 10 if facts.min_cacheable <= 1_024 else 60]  # Enough to pass the model's minimum.
-    orders = _text(ORDERS, **_MARK)
+    orders = _text(ORDERS, **_CACHED)
     notes = [_text(f"Note {n}.") for n in range(24)]
 
     def agent(case: str, asked: str, **change: Any) -> Json:
@@ -70,15 +73,15 @@ def breakers(model: str, run: str) -> dict[str, tuple[Json, Json]]:
         return {
             "model": model,
             "max_tokens": 16,
-            "tools": [own, *others, last | _MARK],
-            "system": [_text(change.pop("system", handbook()), **_MARK)],
+            "tools": [own, *others, last | _CACHED],
+            "system": [_text(change.pop("system", handbook()), **_CACHED)],
             "messages": [{"role": "user", "content": [*history, _text(asked)]}],
             **change,
         }
 
     changes: dict[str, Json] = {
         "nothing": {},
-        "a wide turn": {"history": [_text(ORDERS), *notes, _text("The last of 25 new blocks.", **_MARK)]},
+        "a wide turn": {"history": [_text(ORDERS), *notes, _text("The last of 25 new blocks.", **_CACHED)]},
         "an image": {"history": [orders, screenshot(400, 300)]},
         "lower effort": {"output_config": {"effort": "low"}},
         "a timestamp in the system prompt": {"system": f"It is 09:41:07. {handbook()}"},
@@ -87,15 +90,15 @@ def breakers(model: str, run: str) -> dict[str, tuple[Json, Json]]:
     if not facts.efforts:
         del changes["lower effort"]
     pairs = {case: (agent(case, "Hello?"), agent(case, "Anyone?", **each)) for case, each in changes.items()}
-    short = {"model": model, "max_tokens": 16, "system": [_text(f"{run} You answer questions.", **_MARK)]}
+    short = {"model": model, "max_tokens": 16, "system": [_text(f"{run} You answer questions.", **_CACHED)]}
     first, second = (
         short | {"messages": [{"role": "user", "content": ask}]} for ask in ("Hello?", "Anyone?")
     )
     return pairs | {"a prefix under the minimum": (first, second)}
 
 
-def _text(words: str, **marker: Any) -> Json:
-    return {"type": "text", "text": words, **marker}
+def _text(words: str, **fields: Any) -> Json:
+    return {"type": "text", "text": words, **fields}
 
 
 def _lines(ax: Axes, costs: pd.DataFrame) -> None:
@@ -190,8 +193,23 @@ def agreement(sent: Iterable[tuple[float, Json, Any]], source: str, model: str) 
     return style.finish(made, title, f"{source.capitalize()} against simulated: {model}")
 
 
+def chat(model: str) -> Json:
+    """A cached conversation with one loaded tool, and a deferred one that can be switched on."""
+    lookup, refund = (
+        text_tool(name, f"{name} an order.", str, order="Its number.") for name in ("find", "refund")
+    )
+    return {
+        "model": model,
+        "max_tokens": 1_000,
+        "tools": [lookup.definition, refund.definition | {"defer_loading": True}],
+        "system": handbook(),
+        "messages": [{"role": "user", "content": ORDERS}],
+        **_CACHED,
+    }
+
+
 def advice(month: Mapping[str, float], session: Sequence[Turn]) -> tuple[Shown, Figure, Shown | None]:
-    """The monthly bills in words and as a figure, and the markers that the cheapest one needs."""
+    """The cheapest placement in words, every bill as a figure, and the code for the cheapest."""
     facts, last = claude(session[0].model), run_session(session, ttl=None)[-1]
     if not last.fits:
         raise ValueError(
@@ -199,39 +217,41 @@ def advice(month: Mapping[str, float], session: Sequence[Turn]) -> tuple[Shown, 
             f"and the window of {facts.id} holds {facts.window:,}."
         )
     best = min(month, key=lambda name: round(month[name], 6))
-    title = f"The {best} cache saves {dollars(month['uncached'] - month[best])} a month"
+    verdict = "**Use {best}.** Thirty days then cost {usd:$}, against {uncached:$} with no cache."
     if last.context < facts.min_cacheable:
-        title = f"Nothing is cached: every prompt is under the minimum of {facts.min_cacheable:,} tokens"
-    elif best == "uncached":
-        title = "Caching does not pay at this traffic"
-    words = say(
-        "**{title}.** Thirty days cost {uncached:$} uncached, "
-        "{short:$} with the 5m cache and {long:$} with the 1h.",
-        title=title,
-        uncached=month["uncached"],
-        short=month["5m"],
-        long=month["1h"],
-    )
-    marker = f'{{"type": "ephemeral", "ttl": "{best}"}}'
-    paste = (
-        f"marker = {marker}\n"
-        'request["system"] = [{"type": "text", "text": shared_prompt, "cache_control": marker}]\n'
-        'request["cache_control"] = marker  # Moves to the end of the conversation on every turn.'
-    )
-    return words, _month_figure(month, facts.id), None if best == "uncached" else code(paste)
+        verdict = "**Nothing is cached:** every prompt is under the minimum of {minimum:,} tokens."
+    elif best == "no cache":
+        verdict = "**Caching does not pay at this traffic.**"
+    verdict += " Thirty days cost {uncached:$}." * (best == "no cache")
+    words = say(verdict, best=best, usd=month[best], uncached=month["no cache"], minimum=facts.min_cacheable)
+    return words, _month_figure(month, best, facts.id), _paste(PLACEMENTS[best])
 
 
-def _month_figure(month: Mapping[str, float], model: str) -> Figure:
-    made, ax = style.figure(size=(8.5, 2.2))
-    shares = [bill / month["uncached"] for bill in month.values()]
-    bars = ax.barh(list(month), shares, color=[_LOOK[name][0] for name in month])
+def _paste(ttl: Lifetimes) -> Shown | None:
+    if ttl is None:
+        return None
+    for_prefix, for_rest = ttl if isinstance(ttl, tuple) else (ttl, ttl)
+    lines = [
+        f'cached = {{"cache_control": {{"type": "ephemeral", "ttl": "{for_prefix}"}}}}',
+        'request["system"] = [{"type": "text", "text": shared_prompt, **cached}]',
+    ]
+    if for_rest:
+        lines.append("# This breakpoint moves to the end of the conversation on every turn.")
+        lines.append(f'request["cache_control"] = {{"type": "ephemeral", "ttl": "{for_rest}"}}')
+    return code("\n".join(lines))
+
+
+def _month_figure(month: Mapping[str, float], best: str, model: str) -> Figure:
+    made, ax = style.figure(size=(8.5, 3))
+    shares = [bill / month["no cache"] for bill in month.values()]
+    bars = ax.barh(list(month), shares, color=[style.BLUE if name == best else style.GREY for name in month])
     ax.bar_label(bars, [dollars(bill) for bill in month.values()], padding=4, parse_math=False)
-    ax.set(xlim=(0, 2.5), xticks=[0, 0.5, 1, 1.5, 2])
+    ax.set(xlim=(0, 2.5), xticks=[0, 0.5, 1, 1.5, 2], xlabel="the bill, against no cache")
     ax.invert_yaxis()
     ax.grid(axis="y", visible=False)
     style.in_percent(ax.xaxis)
     caption = f"Calculated: {model}; 30 days of random arrivals, output included"
-    return style.finish(made, "The monthly bill, against uncached", caption)
+    return style.finish(made, f"The lowest monthly bill is with {best}", caption)
 
 
 ten_requests = Exercise(
