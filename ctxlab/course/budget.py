@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 
 from ctxlab.accounting import models
 from ctxlab.accounting.content import Json
+from ctxlab.accounting.parts import Sizes
 from ctxlab.accounting.policies import ClearToolResults, Compact, Policy
 from ctxlab.accounting.prompt import Block
 from ctxlab.accounting.request import prompt_of
@@ -29,16 +30,21 @@ _PARTS = {
     "output room": ("output",),
 }
 _WORTH_A_REMEDY = 5_000  # Tokens. Each remedy adds some of its own, or a request.
-_DEFER = """request["tools"] = [
+_DEFER = """common = []  # Name the few tools that most requests use.
+request["tools"] = [
     {"type": "tool_search_tool_bm25_20251119", "name": "tool_search_tool_bm25"},
-    *common_tools,
-    *(tool | {"defer_loading": True} for tool in rare_tools),
+    *(tool | {"defer_loading": tool["name"] not in common} for tool in request["tools"]),
 ]"""
 _ASK_THE_API = (
-    "What was not counted may be its largest part. The counting endpoint is free:",
-    'counted = ("model", "system", "tools", "messages")\n'
-    "countable = {name: request[name] for name in counted if name in request}\n"
-    "client.messages.count_tokens(**countable).input_tokens",
+    "What was not counted may be its largest part. Put its size in place of the 0 in this cell's first line. "
+    "On a live run, the free counting endpoint gives the real size of the whole request:",
+    """\
+if source == "live":
+    countable = {key: request[key] for key in ("model", "system", "tools", "messages") if key in request}
+    tokens = client.messages.count_tokens(**countable).input_tokens
+else:
+    tokens = ctxlab.count_tokens(request, sizes=2_000)  # Your estimate for each block not counted.
+tokens""",
 )
 
 
@@ -58,25 +64,25 @@ def load(path: str | Path) -> Any:
         raise ValueError(f"{path} is not JSON: {error}.") from None
 
 
-def _counted(request: Json) -> tuple[list[Block], list[str]]:
+def _counted(request: Json, sizes: Sizes) -> tuple[list[Block], list[str]]:
     """The blocks of the prompt, and a note on each that holds something which cannot be counted offline."""
-    found = prompt_of(request, sizes=0).blocks
-    return found, [f"{block.where}, {block.uncounted}." for block in found if block.uncounted]
+    found = prompt_of(request, sizes or 0).blocks
+    return found, [f"{block.where}, {block.uncounted}." for block in found if block.uncounted and not sizes]
 
 
 def _part(block: Block) -> str:
     return next((part for part, kinds in _PARTS.items() if block.kind in kinds), block.kind)
 
 
-def blocks(request: Json) -> pd.DataFrame:
+def blocks(request: Json, sizes: Sizes = 0) -> pd.DataFrame:
     """One row for each block of the prompt, in order: where it is, its part, and its tokens."""
-    rows = [(block.where, _part(block), block.tokens) for block in _counted(request)[0]]
+    rows = [(block.where, _part(block), block.tokens) for block in _counted(request, sizes)[0]]
     return pd.DataFrame(rows, columns=["where", "part", "tokens"])
 
 
-def report(parts: "pd.Series[int]", request: Json) -> tuple[Any, ...]:
+def report(parts: "pd.Series[int]", request: Json, sizes: Sizes = 0) -> tuple[Any, ...]:
     """Whether a request fits and what it costs, its figure, and what to do about its largest part."""
-    facts, left_out = models.model(request["model"]), _counted(request)[1]
+    facts, left_out = models.model(request["model"]), _counted(request, sizes)[1]
     sent = parts.drop("output room", errors="ignore")
     prompt = int(sent.sum())
     verdict = "What was counted fits" if left_out else "It fits"
@@ -96,7 +102,7 @@ def report(parts: "pd.Series[int]", request: Json) -> tuple[Any, ...]:
     )
     notes = (say("**Not counted:** {note}", note=note) for note in left_out)
     words, paste = _ASK_THE_API if left_out else _remedy(sent, facts, len(request["messages"]))
-    return size, *notes, budget_figure(parts, request), say(words), code(paste)
+    return size, *notes, budget_figure(parts, request, sizes), say(words), code(paste)
 
 
 def _remedy(sent: "pd.Series[int]", facts: models.Model, messages: int) -> tuple[str, str]:
@@ -106,7 +112,7 @@ def _remedy(sent: "pd.Series[int]", facts: models.Model, messages: int) -> tuple
         fields = "usage.input_tokens + usage.cache_creation_input_tokens + usage.cache_read_input_tokens"
         return (
             "It is too short to be worth trimming, or to be cached. To watch it grow:",
-            f"tokens = {fields}",
+            f"usage = client.messages.create(**request).usage\ntokens = {fields}",
         )
     if sent.max() >= _WORTH_A_REMEDY:
         if part == "tools":
@@ -133,9 +139,9 @@ def _with(policy: Policy) -> str:
     return "\n".join([*lines, "client.beta.messages.create(**request)"])
 
 
-def budget_figure(tokens: "pd.Series[int]", request: Json) -> Figure:
-    model, (found, left_out) = request["model"], _counted(request)
-    incomplete = {_part(block) for block in found if block.uncounted}
+def budget_figure(tokens: "pd.Series[int]", request: Json, sizes: Sizes = 0) -> Figure:
+    model, (found, left_out) = request["model"], _counted(request, sizes)
+    incomplete = {_part(block) for block in found if block.uncounted and left_out}
     tokens = tokens.reindex([*tokens.index, *sorted(incomplete - set(tokens.index))], fill_value=0)
     made, ax = style.figure(size=(8.5, 3.6))
     colours = [style.KIND_COLOURS.get(_PARTS.get(part, [part])[0], "#c8c8c8") for part in tokens.index]

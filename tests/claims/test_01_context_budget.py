@@ -22,7 +22,7 @@ def reported(lesson, request):
 def test_results_and_tools_outweigh_what_people_wrote(lesson):
     assert lesson.parts.idxmax() == "results"
     assert lesson.parts["tools"] > 5 * (lesson.parts["system"] + lesson.parts["history"])
-    assert 75 <= len(lesson.request["tools"]) < 85 and "about eighty tools" in lesson.prose
+    assert 75 <= len(lesson.incident["tools"]) < 85 and "about eighty tools" in lesson.prose
     assert 200 < lesson.parts["hidden"] < 600 and "a few hundred tokens" in lesson.prose
 
 
@@ -65,9 +65,9 @@ def test_the_guard_to_paste_keeps_the_task_and_sends_no_thinking_from_after_its_
     client = SimpleNamespace(
         messages=SimpleNamespace(count_tokens=lambda **_: SimpleNamespace(input_tokens=1))
     )
-    names = {"client": client, **lesson.request}
+    names = {"client": client, **lesson.incident}
     exec(paste, names)
-    before, after = lesson.request["messages"], names["messages"]
+    before, after = lesson.incident["messages"], names["messages"]
     assert after[0] == before[0] and len(after) == len(before) and after[2] != before[2]
     assert "thinking" not in [block["type"] for message in after[2:] for block in message["content"]]
 
@@ -81,7 +81,7 @@ def test_much_thinking_is_met_with_less_effort_since_clearing_it_costs_more(less
 
 
 def test_a_request_of_ones_own_gets_its_size_its_price_and_a_remedy_that_runs(lesson):
-    request = budget.without_thinking(lesson.request)
+    request = budget.without_thinking(lesson.incident)
     tokens = ctxlab.count_tokens(request)
     size, advice, paste = reported(lesson, request)
     assert f"{tokens:,} tokens, which cost ${tokens * 2 / 1e6:.4f}" in size and "It fits" in size
@@ -98,12 +98,29 @@ def test_a_request_of_ones_own_is_set_against_its_window(lesson, pages, verdict)
     assert verdict in reported(lesson, request)[0]
 
 
+def test_the_code_for_too_many_tools_or_too_short_a_request_runs_on_the_readers_own(lesson):
+    client, tools = ctxlab.connect("simulated"), lesson.incident["tools"]
+    names = {"request": lesson.example | {"tools": tools}, "client": client}
+    before = client.messages.create(**names["request"]).usage.input_tokens
+    exec(reported(lesson, names["request"])[-1], names)
+    assert client.messages.create(**names["request"]).usage.input_tokens < before / 5
+    names["request"] = lesson.example
+    exec(reported(lesson, lesson.request)[-1], names)
+    assert names["tokens"] == ctxlab.count_tokens(lesson.example)
+
+
 def test_a_pdf_and_a_linked_image_are_marked_and_the_rest_is_broken_down(lesson):
     question = {"type": "text", "text": "What do these show?"}
     request = lesson.example | {"messages": [{"role": "user", "content": [PDF, LINKED, question]}]}
     without = request | {"messages": [{"role": "user", "content": [question]}]}
     size, pdf, image, _, paste = reported(lesson, request)
-    assert "count_tokens" in paste
+    names = {"source": "simulated", "ctxlab": ctxlab, "request": request}
+    exec(paste, names)
+    assert names["tokens"] == ctxlab.count_tokens(without) + 2 * 2_000
+    assert (
+        f"is {names['tokens']:,} tokens"
+        in budget.report(lesson.budget(request, 2_000), request, 2_000)[0].text
+    )
     assert f"at least {ctxlab.count_tokens(without):,} tokens" in size
     assert pdf.startswith("Not counted: messages.0.content.0") and "pdf" in pdf
     assert image.startswith("Not counted: messages.0.content.1") and "image" in image

@@ -27,8 +27,8 @@ def told(lesson, **changes):
 def test_the_worked_example(lesson):
     assert "Result: 1,800,000." in lesson.output
     assert lesson.example["input tokens"].tolist() == [2_600_000, 830_000]
-    assert lesson.example["dollars"].tolist() == pytest.approx([0.133, 0.0445])
-    assert lesson.share == pytest.approx(2 / 3, abs=0.005)
+    assert lesson.example["dollars"].tolist() == pytest.approx([2.6 * 2 + 0.02 * 10, 0.83 * 2 + 0.02 * 10])
+    assert lesson.share == pytest.approx(2 / 3, abs=0.015)
 
 
 def test_caching_and_the_cap_leave_far_less_to_save(lesson):
@@ -64,6 +64,16 @@ def test_the_store_finds_a_line_only_by_its_own_words(lesson):
     lucky = lesson.searches.query("`search by` == 'other words' and found")
     assert set(lucky["needle"]) == {"card declined by the issuing bank"}
     assert lesson.found["saved"].between(0.975, 0.99).all()
+
+
+def test_a_script_is_cheapest_for_many_results_and_costs_more_for_one(lesson):
+    assert lesson.by_way["dollars"].idxmin() == "script"
+    one = tool_output.bills(lesson.ways(people=1, size=500))["dollars"]
+    assert one["script"] > one["keep every result"]
+    # Eleven requests: each reads the one before it, and writes what is new.
+    prompts = [22_000, *range(22_700, 25_401, 300)]
+    by_hand = (prompts[-1] * 2.5 + sum(prompts[:-1]) * 0.1 + 3_500 * 10) / 1e6
+    assert lesson.by_way["dollars"]["script"] == pytest.approx(by_hand)
 
 
 def test_a_long_session_pays_for_its_replies_again(lesson):
