@@ -8,7 +8,8 @@ from pathlib import Path
 import nbformat
 from nbclient import NotebookClient
 
-from ctxlab.commands.notebooks import KERNEL, freeze_widgets, own_kernel, shipped
+from ctxlab.commands.notebooks import KERNEL, own_kernel, shipped
+from ctxlab.commands.stills import freeze_widgets
 
 METADATA = {
     "kernelspec": {"display_name": "Python 3 (ipykernel)", "language": "python", "name": "python3"},

@@ -53,7 +53,7 @@ def test_tool_search(reader):
     )
     expect(result).to_contain_text(f"Search saves ${(loaded - searched) * 50_000 * 30:,.2f} in 30 days")
 
-    reader.edit("my_catalogue = None", 'my_catalogue = "mine.json"')
+    reader.edit("my_catalogue: str | None = None", 'my_catalogue = "mine.json"')
     reader.command("notebook:run-all-cells")
     expect(reader.page.get_by_label("tools", exact=True)).to_have_value("7")
     expect(reader.cell("mine.advice")).to_contain_text("Load them all")
@@ -75,7 +75,7 @@ def test_skills(reader):
     on_demand = cached_task(2_000 + 23 * 80, 200, [(200, 1_700)] * 2 + steps, warm=True) * 50_000 * 30
     expect(result).to_contain_text(f"${on_demand:,.2f} with Skills on demand, and ${pasted:,.2f} with all")
 
-    reader.edit("skills_folder = None", 'skills_folder = "my skills"')
+    reader.edit("skills_folder: str | None = None", 'skills_folder = "my skills"')
     reader.command("notebook:run-all-cells")
     expect(reader.page.get_by_label("skills", exact=True)).to_have_value("2")
     expect(reader.cell("mine.advice")).to_contain_text("Pasting is cheaper")

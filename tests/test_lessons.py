@@ -34,7 +34,7 @@ def test_it_is_saved_whole_and_reads_without_a_kernel(lesson):
     cells = [cell for cell in nbformat.read(lesson, 4).cells if cell.cell_type == "code"]
     assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
     code, text = "\n".join(cell.source for cell in cells), lesson.read_text(encoding="utf-8")
-    assert all(part in code for part in ("predict(", ".reveal(", ".check(None)"))
+    assert all(part in code for part in ("predict(", ".reveal(", '.check("")'))
     assert not re.search(r"widget-view|NBVAL_|nbval-|\"stderr\"|/home/|/root/|/tmp/|/Users/", text)
     for output in (
         output for cell in cells for output in cell.outputs if "image/png" in output.get("data", {})
@@ -70,8 +70,13 @@ def test_two_prices_are_not_typeset_as_a_formula(lesson):
 
 @pytest.mark.parametrize("exercise", EXERCISES.values(), ids=EXERCISES)
 def test_an_exercise_accepts_its_answer_and_explains_each_miss(exercise):
-    assert exercise.feedback(exercise.expected()).startswith("Right")
-    assert exercise.feedback(None).startswith("Not tried")
+    expected = exercise.expected()
+    typed = (
+        expected if isinstance(expected, str) else f"{expected:,}" if expected % 1 == 0 else f"{expected:.5f}"
+    )
+    assert exercise.feedback(expected).startswith("Right")
+    assert exercise.feedback(typed).startswith("Right")
+    assert exercise.feedback("").startswith("Not tried")
     for miss, cause in exercise.misses().items():
         assert exercise.feedback(miss) == f"Not {miss!r}. {cause}"
 

@@ -7,14 +7,17 @@ import sys
 import threading
 import time
 
+import ipywidgets
 import nbformat
 import pytest
 from nbformat.v4 import new_code_cell, new_notebook
 
 from ctxlab.cli import main
 from ctxlab.commands import run as run_command
-from ctxlab.commands.notebooks import find, keep_stills, shipped
+from ctxlab.commands.notebooks import find, shipped
 from ctxlab.commands.run import assign
+from ctxlab.commands.stills import keep_stills
+from ctxlab.views.controls import Panel
 
 PARAMETERS = """\
 live = True
@@ -99,9 +102,13 @@ def test_an_output_is_replaced_unless_someone_edited_it(write, tmp_path):
     assert "my own notes" in output.read_text()
 
 
-@pytest.mark.parametrize(("metadata", "kinds"), [({}, 1), ({"widgets": {"state": {}}}, 2)])
-def test_a_widget_is_saved_as_its_still_unless_its_state_is_saved_too(metadata, kinds):
-    data = {"text/plain": "a still", "application/vnd.jupyter.widget-view+json": {}}
+@pytest.mark.parametrize(
+    ("make", "metadata", "kinds"),
+    [(lambda: Panel([], {"text/plain": "a still"}), {}, 1), (ipywidgets.IntSlider, {}, 2),
+     (lambda: Panel([], {"text/plain": "a still"}), {"widgets": {"state": {}}}, 2)],
+)  # fmt: skip
+def test_only_our_own_widget_is_saved_as_its_still_unless_its_state_is_saved_too(make, metadata, kinds):
+    data = make()._repr_mimebundle_()
     keep_stills(
         {"type": "notebook", "content": {"metadata": metadata, "cells": [{"outputs": [{"data": data}]}]}}
     )
@@ -185,3 +192,11 @@ def test_the_value_of_a_jupyter_option_is_not_taken_for_the_folder(write, tmp_pa
     with pytest.raises(SystemExit):
         main(["lab", "--browser", "firefox"])
     assert "--browser=firefox" in capsys.readouterr().err and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("text", "value"), [("1e0", "1e0"), ("2027", "2027"), ("none", None)])
+def test_a_parameter_annotated_as_text_is_never_read_as_a_number(text, value, tmp_path):
+    cell = nbformat.v4.new_code_cell("session: str | None = None", metadata={"tags": ["parameters"]})
+    nbformat.write(nbformat.v4.new_notebook(cells=[cell]), path := tmp_path / "a.ipynb")
+    assert assign([path], {"session": text}) == {path: {"session": value}}
+    assert assign([find("09")], {"session": text}) == {find("09"): {"session": value}}

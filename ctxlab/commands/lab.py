@@ -35,7 +35,7 @@ def main(argv: list[str]) -> int:
 
     command = [sys.executable, "-m", "jupyterlab", f"--ServerApp.root_dir={folder}"]
     command.append(f"--LabApp.default_url=/lab/tree/{shipped()[0].name}")
-    command.append("--ContentsManager.pre_save_hook=ctxlab.commands.notebooks.keep_stills")
+    command.append("--ServerApp.jpserver_extensions=ctxlab.commands.stills=True")
     if hasattr(os, "geteuid") and os.geteuid() == 0:  # As in a container, where there is no other user.
         command.append("--ServerApp.allow_root=True")
     with own_kernel(), subprocess.Popen([*command, *for_jupyter]) as jupyter:

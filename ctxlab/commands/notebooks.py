@@ -7,12 +7,10 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from ctxlab.paths import PACKAGE
 
 KERNEL = "python3"
-_WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
 def shipped() -> list[Path]:
@@ -51,17 +49,3 @@ def own_kernel() -> Iterator[None]:
             del os.environ["JUPYTER_PATH"]
             if before is not None:
                 os.environ["JUPYTER_PATH"] = before
-
-
-def freeze_widgets(notebook: Any) -> None:
-    """Leave each widget's still version, which is all that can be shown without a kernel."""
-    notebook["metadata"].pop("widgets", None)
-    for cell in notebook["cells"]:
-        for output in cell.get("outputs", []):
-            output.get("data", {}).pop(_WIDGET, None)
-
-
-def keep_stills(model: dict[str, Any], **_: Any) -> None:
-    """Jupyter's hook before a save. A widget saved without its state would reopen as an error."""
-    if model.get("type") == "notebook" and not model["content"]["metadata"].get("widgets"):
-        freeze_widgets(model["content"])

@@ -54,7 +54,11 @@ def output_html(output: Any) -> str:
         shown = f'{image}<p class="legend" aria-hidden="true">{alt}</p>'
     else:
         shown = _markdown(data["text/markdown"]) if "text/markdown" in data else _pre(text)
-    return f'<div class="output">{shown}</div>'
+    return (
+        f'<div class="output">{shown}</div>'
+        if text or "text/html" in data or picture or "ename" in output
+        else ""
+    )
 
 
 def uncoloured(text: str) -> str:

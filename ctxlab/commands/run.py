@@ -8,12 +8,14 @@ import sys
 import tempfile
 import time
 import zlib
+from collections.abc import Iterator
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
 
-from ctxlab.commands.notebooks import KERNEL, find, freeze_widgets, own_kernel, shipped
+from ctxlab.commands.notebooks import KERNEL, find, own_kernel, shipped
 from ctxlab.commands.page import page, uncoloured
+from ctxlab.commands.stills import freeze_widgets
 
 OFFLINE_TIMEOUT = 600
 LIVE_TIMEOUT = 90_000  # A batch may take 24 hours.
@@ -70,7 +72,11 @@ def main(argv: list[str]) -> int:
 
 def defaults_of(lesson: Path) -> dict[str, ast.expr | None]:
     """The names that the cell tagged `parameters` assigns."""
-    defaults: dict[str, ast.expr | None] = {}
+    return {name: default for name, default, _ in _parameters(lesson)}
+
+
+def _parameters(lesson: Path) -> Iterator[tuple[str, ast.expr | None, bool]]:
+    """Each name, its default, and whether it is annotated as text."""
     for cell in _read(lesson).cells:
         if "parameters" in cell.metadata.get("tags", []):
             try:
@@ -79,21 +85,22 @@ def defaults_of(lesson: Path) -> dict[str, ast.expr | None]:
                 raise ValueError(f"{lesson}: the parameters cell is not plain Python: {error}") from None
             for statement in statements:
                 match statement:
-                    case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, value):
-                        defaults[name] = value
-    return defaults
+                    case ast.Assign([ast.Name(name)], value):
+                        yield name, value, name == "recordings"  # A folder may be called 2027.
+                    case ast.AnnAssign(ast.Name(name), kind, value):
+                        yield name, value, ast.unparse(kind) in ("str", "str | None")
 
 
 def assign(lessons: list[Path], given: dict[str, str]) -> dict[Path, dict[str, Any]]:
     """Each lesson's share of the parameters. One that no lesson takes is an error, not just a warning."""
-    defaults = {lesson: defaults_of(lesson) for lesson in lessons}
+    defaults = {lesson: {each[0]: each[1:] for each in _parameters(lesson)} for lesson in lessons}
     known = {name for names in defaults.values() for name in names}
     if unknown := sorted(given.keys() - known):
         raise ValueError(
             f"unknown parameter {', '.join(unknown)}. Known: {', '.join(sorted(known)) or 'none'}."
         )
     assigned = {
-        lesson: {name: _value(name, text, names[name]) for name, text in given.items() if name in names}
+        lesson: {name: _value(name, text, *names[name]) for name, text in given.items() if name in names}
         for lesson, names in defaults.items()
     }
     spenders = [values for values in assigned.values() if isinstance(values.get("budget_usd"), int | float)]
@@ -105,7 +112,7 @@ def assign(lessons: list[Path], given: dict[str, str]) -> dict[Path, dict[str, A
     return assigned
 
 
-def _value(name: str, text: str, default: ast.expr | None) -> Any:
+def _value(name: str, text: str, default: ast.expr | None, is_text: bool) -> Any:
     """Read `text` as the kind of value that the default is, so that "false" is never a truthy string."""
     if isinstance(default, ast.List | ast.Tuple):
         value = _literal(text)
@@ -114,7 +121,7 @@ def _value(name: str, text: str, default: ast.expr | None) -> Any:
         return value if value is None or isinstance(value, list) else [value]
     kind = type(default.value) if isinstance(default, ast.Constant) else type(None)
     value = _literal(text)
-    if kind is str or (name == "recordings" and value is not None):  # A folder may be called 2027.
+    if kind is str or (is_text and value is not None):
         return text
     if kind is bool and not isinstance(value, bool):
         raise ValueError(f"{name} must be true or false, not {text!r}.")

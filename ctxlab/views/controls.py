@@ -4,17 +4,22 @@ They redraw an HTML widget, because papermill can stall on an `Output` widget, w
 """
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from html import escape
 from typing import Any
 
 import ipywidgets as widgets
+from IPython.core.getipython import get_ipython
 from IPython.display import display
+from traitlets import TraitError
 
 from ctxlab.accounting import models
 from ctxlab.views.errors import is_about_input, sentence
 from ctxlab.views.results import Shown, parts_of, say
 from ctxlab.views.text import typed_number, without_math
+
+_WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
 class Panel(widgets.VBox):  # type: ignore[misc]
@@ -25,7 +30,19 @@ class Panel(widgets.VBox):  # type: ignore[misc]
         self._still = dict(still)
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
-        return {**super()._repr_mimebundle_(**options), **self._still}
+        bundle = super()._repr_mimebundle_(**options)
+        bundle[_WIDGET]["ctxlab_still"] = True  # For commands/stills.py, which saves only the still.
+        return {**bundle, **self._still}
+
+
+def remember(control: Any, *key: Hashable) -> None:
+    """Give a control the value that the reader last gave it in this kernel, so a rerun loses nothing."""
+    if (shell := get_ipython()) is None:
+        return
+    typed, key = shell.meta.setdefault("ctxlab_typed", {}), (*key, control.value)  # A new default wins.
+    with suppress(TraitError):  # That option is no longer offered.
+        control.value = typed.get(repr(key), control.value)
+    control.observe(lambda change: typed.update({repr(key): change.new}), "value")
 
 
 class Number(widgets.HBox):  # type: ignore[misc]
@@ -104,34 +121,45 @@ class Explorer:
 
     def __init__(self, function: Callable[..., Any], controls: Mapping[str, Any]) -> None:
         self.function, self.controls = function, controls
-        self.view = widgets.HTML()
-        for name, control in controls.items():
-            field = control.box if isinstance(control, Number) else control
+        self.view, self._stills = widgets.HTML(), list[Any]()
+        fields = {name: each.box if isinstance(each, Number) else each for name, each in controls.items()}
+        defaults = [field.value for field in fields.values()]
+        for name, field in fields.items():
             field.description = name.replace("_", " ")
             field.style.description_width = "13em"
             field.layout.width = "27em"
+            remember(field, function.__name__, *controls, name)
             field.observe(self._redraw, "value")
-        self._draw()
+        # With its own defaults, a function that fails is a bug, and must fail the cell.
+        if defaults == [field.value for field in fields.values()]:
+            self._draw()
+        else:
+            self._redraw()
 
     def values(self) -> dict[str, Any]:
         return {name: control.value for name, control in self.controls.items()}
 
     def _draw(self) -> None:
         self.result = self.function(**self.values())
-        self._parts = [_bundle(part) for part in parts_of(self.result)]
-        self._settings = ", ".join(
-            f"{name.replace('_', ' ')} {_label(control)}" for name, control in self.controls.items()
-        )
-        self._show("".join(map(_html, self._parts)))
+        self._show([_bundle(part) for part in parts_of(self.result)])
 
-    def _redraw(self, _: object) -> None:
+    def _redraw(self, _: object = None) -> None:
         try:
             self._draw()
         except Exception as error:  # Raised from a callback, it would reach only Jupyter's log.
             is_refusal = isinstance(error, ValueError) or is_about_input(error)
-            self._show(say("**{problem}**", problem=error if is_refusal else sentence(error)).html)
+            self._show([_bundle(say("**{problem}**", problem=error if is_refusal else sentence(error)))])
+        # What is saved with the notebook, and shown after a reload, follows the controls.
+        html = "".join(map(_html, [self._settings(), *self._parts]))
+        for number, still in enumerate(self._stills):
+            still.update(Panel([], {"text/html": "" if number else html, "text/plain": ""}))
 
-    def _show(self, html: str) -> None:
+    def _settings(self) -> dict[str, str]:
+        typed = ", ".join(f"{name.replace('_', ' ')} {_label(each)}" for name, each in self.controls.items())
+        return _bundle(say("Settings: {typed}. Run this cell to change them.", typed=typed))
+
+    def _show(self, parts: list[dict[str, str]]) -> None:
+        self._parts, html = parts, "".join(map(_html, parts))
         self.view.value = without_math(
             f'<div class="jp-RenderedHTMLCommon" style="line-height:1.5">{html}</div>'
         )
@@ -141,11 +169,10 @@ class Explorer:
 
         A figure needs an output of its own: inside HTML, nbval would compare its bytes.
         """
-        settings = say("Settings: {settings}. Run the lesson to change them.", settings=self._settings)
-        display(Panel([*self.controls.values(), self.view], _bundle(settings)))
-        for still in self._parts:
+        display(Panel([*self.controls.values(), self.view], {"text/plain": ""}))
+        for still in (self._settings(), *self._parts):
             alt = {"image/png": {"alt": still["text/plain"]}} if "image/png" in still else {}
-            display(Panel([], still), metadata=alt)
+            self._stills.append(display(Panel([], still), metadata=alt, display_id=True))
 
 
 def explore(function: Callable[..., Any], **controls: Any) -> Explorer:
@@ -158,7 +185,7 @@ def explore(function: Callable[..., Any], **controls: Any) -> Explorer:
 
 
 def _label(control: Any) -> str:
-    return _written(control.value) if isinstance(control, Number) else str(control.label)
+    return str(control.box.value if isinstance(control, Number) else control.label)
 
 
 def _bundle(part: Any) -> dict[str, str]:

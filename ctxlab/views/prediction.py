@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import ipywidgets as widgets
 
-from ctxlab.views.controls import Panel
+from ctxlab.views.controls import Panel, remember
 from ctxlab.views.results import Shown, say
 from ctxlab.views.text import without_math
 
@@ -13,6 +13,7 @@ from ctxlab.views.text import without_math
 class Prediction(Panel):
     def __init__(self, question: str, options: Sequence[str]) -> None:
         self.choice = widgets.RadioButtons(options=list(options), value=None, layout={"width": "auto"})
+        remember(self.choice, question)
         still = "\n".join([f"Predict: {question}", *(f"  ( ) {option}" for option in options)])
         super().__init__(
             [widgets.HTML(_text(f"Predict: {question}", "b")), self.choice], {"text/plain": still}

@@ -54,7 +54,7 @@ def _image(shade: int) -> Json:
 
 
 def _after_adding(added: list[Json], bench: Bench, first: tuple[Json, ...] = ()) -> str:
-    """Whether a request with only a moving marker still finds the entry of the one before it."""
+    """Whether a request with only a moving breakpoint still finds the entry of the one before it."""
     opening = _user(*first, bench.prefix())
     bench.write(bench.request(opening, tools=_TOOLS, **_AUTOMATIC))
     return bench.reads(bench.request(opening, *added, tools=_TOOLS, **_AUTOMATIC))
@@ -172,8 +172,12 @@ _NO_THINKING = {"thinking": {"type": "disabled"}}
 _CARRYING = Policy(compact=Compact()).carrying_summary().parameters()
 
 PROBES: list[Probe | Timed] = [
-    Probe("lookback-in", "An entry 19 blocks before a marker is found", partial(_after_adding, _texts(19))),
-    Probe("lookback-out", "An entry 20 blocks before a marker is not", partial(_after_adding, _texts(20))),
+    Probe(
+        "lookback-in", "An entry 19 blocks before a breakpoint is found", partial(_after_adding, _texts(19))
+    ),
+    Probe(
+        "lookback-out", "An entry 20 blocks before a breakpoint is not", partial(_after_adding, _texts(20))
+    ),
     Probe(
         "tool-runs", "A run of tool calls, or of results, counts as one block", partial(_after_adding, _WIDE)
     ),
@@ -182,7 +186,7 @@ PROBES: list[Probe | Timed] = [
         "A further image keeps the cache",
         lambda bench: _after_adding([*_texts(2), _user(_image(255))], bench, (_image(0),)),
     ),
-    Probe("inner-marker", "A new marker inside what is read gets its entry free", _inner_marker),
+    Probe("inner-marker", "A new breakpoint inside what is read gets its entry free", _inner_marker),
     Probe("prewarm", "max_tokens=0 writes an entry", _prewarm),
     *[
         Probe(name, f"Changing {what} loses only the messages", partial(_setting, change))
@@ -193,7 +197,7 @@ PROBES: list[Probe | Timed] = [
             ("task-budget", "the task budget", _BUDGET),
         )
     ],
-    Probe("tool-marker", "A marker on the tools covers part of the hidden tool prompt", _tool_marker),
+    Probe("tool-marker", "A breakpoint on the tools covers part of their hidden prompt", _tool_marker),
     *[
         Probe(
             f"minimum-{name}", f"{name} caches 600 tokens, but not 400", partial(_minimum, f"claude-{name}")
@@ -223,13 +227,15 @@ PROBES: list[Probe | Timed] = [
         "Thinking after a changed prefix is refused only where documented",
         lambda bench: bench.takes(_with_thinking(bench) | {"system": "Be brief."}),
     ),
-    Probe("fifth-marker", "A fifth marker is refused", _takes(_user(*[marked("More.")] * 5))),
+    Probe("fifth-marker", "A fifth breakpoint is refused", _takes(_user(*[marked("More.")] * 5))),
     Probe(
-        "ttl-order", "A 5m marker before a 1h one is refused", _takes(_user(marked("A"), marked("B", "1h")))
+        "ttl-order",
+        "A 5m breakpoint before a 1h one is refused",
+        _takes(_user(marked("A"), marked("B", "1h"))),
     ),
     Probe(
         "result-markers",
-        "Markers inside one tool result count as one",
+        "Breakpoints inside one tool result count as one",
         _takes(*_turn("a", [marked("Done.")] * 5), tools=_TOOLS),
     ),
     Probe(
@@ -291,7 +297,7 @@ PROBES: list[Probe | Timed] = [
     Timed("renewal", "A read renews it", [(0, "5m"), (200, "5m"), (400, "5m")]),
     Timed(
         "lifetime",
-        "Reading it with a 1h marker does not make it last longer",
+        "Reading it with a 1h breakpoint does not make it last longer",
         [(0, "5m"), (60, "1h"), (400, "1h")],
     ),
     Timed("hour", "A 1h entry outlasts 5 minutes", [(0, "1h"), (360, "1h")]),
