@@ -60,6 +60,11 @@ def test_every_lesson_and_page_is_in_the_menu(site):
     assert menu >= {path.relative_to(ROOT).with_suffix(".html").as_posix() for path in sources}
 
 
+def test_the_front_page_offers_lessons_and_questions_before_installation(site):
+    front = read(site / "index.html").partition("<article")[2]
+    assert front.index("notebooks/02_") < front.index("questions/") < front.index("make lab")
+
+
 def test_every_question_is_there_with_its_answer_folded(site):
     everything = "".join(map(read, site.glob("questions/*.html")))
     in_sight = re.sub(r"<details>.*?</details>", "", everything)
@@ -72,7 +77,7 @@ def test_every_question_is_there_with_its_answer_folded(site):
 def test_a_lesson_keeps_its_figures_and_folds_its_solutions(site, run_pages, lesson):
     cells = [cell for cell in json.loads(lesson.read_bytes())["cells"] if cell["cell_type"] == "code"]
     figures = sum("image/png" in output.get("data", {}) for cell in cells for output in cell["outputs"])
-    exercises = sum("".join(cell["source"]).count(".check(None)") for cell in cells)
+    exercises = sum("".join(cell["source"]).count('.check("")') for cell in cells)
     for html in (read(site / "notebooks" / f"{lesson.stem}.html"), read(run_pages / f"{lesson.stem}.html")):
         assert html.count("<img ") >= figures
         assert len(re.findall(r"<summary[^>]*>[^<]*[Ss]olution", html)) == exercises > 0
@@ -176,6 +181,16 @@ def test_a_page_from_run_asks_no_other_host_whatever_the_notebook_shows(phone, t
     (tmp_path / "a.html").write_text(page_of(new_notebook(cells=[cell]), tmp_path / "a.ipynb", []))
     phone.goto((tmp_path / "a.html").as_uri())
     expect(phone.get_by_text("Here")).to_be_visible()
+
+
+@pytest.mark.system
+def test_search_puts_the_lessons_first_and_shows_no_excerpt(phone, address):
+    phone.goto(f"{address}/search.html?q=compaction")
+    expect(phone.get_by_text("Search finished")).to_be_visible()
+    pages = [link.get_attribute("href").split("/")[0] for link in phone.locator("#search-results a").all()]
+    assert pages[0] == "notebooks" and "questions" in pages
+    assert pages == sorted(pages, key=lambda folder: folder != "notebooks")
+    expect(phone.locator("#search-results .context")).to_have_count(0)
 
 
 @pytest.mark.system

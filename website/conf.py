@@ -1,5 +1,7 @@
 """Sphinx's settings."""
 
+from pathlib import Path
+
 from ctxlab import __version__
 from ctxlab.paths import DATA
 
@@ -18,5 +20,7 @@ suppress_warnings = [
 html_theme = "furo"
 html_static_path = ["ctxlab.css", str(DATA / "outputs.css")]
 html_css_files = ["outputs.css", "ctxlab.css"]
+html_search_scorer = str(Path(__file__).with_name("scorer.js"))
+html_show_search_summary = False  # An excerpt of a page could show a folded answer.
 html_show_copyright = html_show_sourcelink = html_use_index = False
 html_theme_options: dict[str, list[str]] = {"top_of_page_buttons": []}

@@ -17,10 +17,10 @@ from ctxlab.study.questions import bank, topics
 from ctxlab.study.sittings import drills
 
 # The order of the manual. A page that is not named here goes at the end of the reference.
-GUIDES = ["bill", "tradeoff", "test-your-agent", "study", "running"]
+GUIDES = ["bill", "tradeoff", "probe", "own-data", "test-your-agent", "study", "running"]
 REFERENCE = ["api", "audit", "recordings", "simulator", "models", "policies", "experiments", "agents"]
 REFERENCE += ["servers", "tool-search", "skills", "hook", "formats"]
-PROJECT = ["methods", "performance", "development"]
+PROJECT = ["further-results", "methods", "performance", "development"]
 
 _FENCE = "`" * 8  # Longer than any that a cell holds.
 _LINK = re.compile(r"(?P<label>\[[^\]]*\])\((?P<path>[^\s():#]+)(?:#(?P<section>[^\s()]*))?\)")
@@ -37,14 +37,24 @@ def write_sources(root: Path, sources: Path) -> None:
     def docs(names: list[str]) -> list[str]:
         return [f"docs/{name}" for name in names if name in present]
 
+    questions = {topic: _add_questions(topic, sources) for topic in topics()}
     menu = {
         "Lessons": [f"{_title(path)} <notebooks/{path.stem}>" for path in lessons],
-        "Guides": docs(GUIDES),
-        "Exam questions": [_add_questions(topic, sources) for topic in topics()],
+        "Exam questions": list(questions.values()),
+        "Guides": ["Install and overview <README>", *docs(GUIDES)],
         "Reference": docs(REFERENCE + unplaced),
         "Project": [*docs(PROJECT), "CHANGELOG"],
     }
-    with (sources / "index.md").open("a", encoding="utf-8") as index:
+    front = Path(__file__).with_name("front.md").read_text(encoding="utf-8")
+    with (sources / "index.md").open("w", encoding="utf-8") as index:
+        index.write(
+            front.format(
+                lessons="\n".join(
+                    f"- [{_title(path)}](notebooks/{path.stem}.md): {_question(path)}" for path in lessons
+                ),
+                questions="\n".join(f"- [{topic}]({name}.md)" for topic, name in questions.items()),
+            )
+        )
         for caption, entries in menu.items():
             index.write("\n" + _block("{toctree}", "\n".join([":hidden:", f":caption: {caption}", *entries])))
 
@@ -52,7 +62,7 @@ def write_sources(root: Path, sources: Path) -> None:
 def _add(path: Path, root: Path, sources: Path) -> None:
     """Add a file, and every file of the checkout that it links to."""
     name = path.relative_to(root)
-    target = sources / ("index.md" if name == Path("README.md") else re.sub(r"\.ipynb$", ".md", str(name)))
+    target = sources / re.sub(r"\.ipynb$", ".md", str(name))
     if target.exists():
         return
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -66,9 +76,7 @@ def _add(path: Path, root: Path, sources: Path) -> None:
         if linked.is_dir():
             return label[1:-1]
         _add(linked, root, sources)
-        if linked == root / "README.md":
-            address = address.replace("README.md", "index.md")
-        elif linked.suffix == ".ipynb":
+        if linked.suffix == ".ipynb":
             address, section = address.replace(".ipynb", ".md"), default_slugify(unquote(section or ""))
         return f"{label}({address}#{section})" if section else f"{label}({address})"
 
@@ -104,6 +112,10 @@ def _title(lesson: Path) -> str:
     """Such as "02 Context rot". Its own heading is a whole question, too long for a menu."""
     number, _, words = lesson.stem.partition("_")
     return f"{number} {words.replace('_', ' ').capitalize()}"
+
+
+def _question(lesson: Path) -> str:
+    return str(nbformat.read(lesson, 4).cells[0].source.partition("\n")[0].lstrip("# "))
 
 
 def _raw(html: str) -> str:
