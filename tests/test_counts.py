@@ -7,7 +7,7 @@ import pytest
 import ctxlab
 from ctxlab.commands.notebooks import shipped
 from ctxlab.commands.run import defaults_of
-from ctxlab.course import rot
+from ctxlab.course import rot, support_desk
 from ctxlab.experiments import delegation, recall, tool_choice, triggers, verifiers
 from ctxlab.views.errors import is_about_input
 
@@ -18,6 +18,7 @@ COUNTS = {
     "groups": lambda count: tool_choice.cases([5, 10], count),
     "repeats": lambda count: triggers.trigger_trials(MODEL, {}, count),
     "histories": lambda count: recall.recall(ctxlab.connect(), MODEL, {"": ctxlab.Policy()}, histories=count),
+    "conversations": support_desk.support_log,
     "case_count": delegation.cases,
     "order_count": verifiers.orders,
 }

@@ -156,7 +156,7 @@ def test_every_run_reports_both_checks_and_failed_replies(server, capsys):
     ctxlab.evaluate(server.connect(), CASES, ARMS, right)
     printed = capsys.readouterr().out
     assert "Check 1 passed" in printed and "100% at its best (arm careful)" in printed
-    assert "Check 2 passed" in printed and "What is 1 doubled?\n    wrong: 3" in printed
+    assert "Check 2 passed" in printed and "What is 1 doubled? (expected: 2)\n    wrong: 3" in printed
     ctxlab.evaluate(server.connect(), CASES, ARMS, right, easiest="arm == 'terse'")
     assert "Check 1 FAILED: the model scores 50%" in capsys.readouterr().out
 

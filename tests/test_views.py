@@ -75,7 +75,7 @@ def test_a_still_names_its_settings_and_keeps_each_part(monkeypatch):
         return views.say("{n} steps", n=steps), ctxlab.plot(sweep_rows(), y="usd"), views.code({"a": 1})
 
     views.explore(answer, steps=views.number(2_000, 1, 5_000), model=views.model_menu())._ipython_display_()
-    settings, sentence, figure, paste = (panel._repr_mimebundle_() for panel in shown)
+    _, settings, sentence, figure, paste = (panel._repr_mimebundle_() for panel in shown)
     assert "steps 2,000, model claude-sonnet-5-6" in settings["text/plain"]
     assert (sentence["text/plain"], paste["text/plain"]) == ("2000 steps", '{\n  "a": 1\n}')
     assert figure["image/png"].startswith("iVBOR")
@@ -103,15 +103,6 @@ def test_a_table_shows_every_row_in_its_formats():
     frame = pd.DataFrame({"tokens": range(1_000, 1_100), "usd": 1.5, "share": 0.386})
     lines = views.table(frame, {"usd": "$", "share": ".0%"}).text.splitlines()
     assert (len(lines), lines[-1].split()) == (101, ["1,099", "$1.50", "39%"])
-
-
-def test_a_finding_is_withheld_with_the_message_when_a_trial_failed():
-    rows = sweep_rows()
-    assert views.finding(rows, len) == 8
-    assert "all 8 replies were cut off" in views.finding(rows.assign(outcome="truncated"), len).text
-    rows.loc[7, ["outcome", "error"]] = "error", "Your credit balance is too low"
-    withheld = views.finding(rows, len).text
-    assert "1 of 8 trials failed" in withheld and "credit balance is too low" in withheld
 
 
 def test_a_mistake_in_a_cell_is_one_sentence_and_still_fails(monkeypatch):
@@ -150,7 +141,7 @@ def test_the_plot_of_a_session_goes_on_the_callers_axes():
 def test_the_plot_counts_failed_trials_and_refuses_when_none_is_left():
     rows = sweep_rows()
     rows.loc[4:, ["outcome", "tokens", "error"]] = "error", math.nan, "credit balance is too low"
-    assert "8 trials, of which 4 failed" in ctxlab.plot(rows).get_label()
+    assert "8 trials, of which 4 not scored" in ctxlab.plot(rows).get_label()
     with pytest.raises(ValueError, match="credit balance is too low"):
         ctxlab.plot(rows[4:])
 
@@ -215,25 +206,3 @@ def test_models_are_not_pooled_and_trials_with_no_price_have_one_panel():
 def test_the_plot_says_what_is_wrong_with_its_arguments(arguments, message):
     with pytest.raises(ValueError, match=message):
         ctxlab.plot(**{"rows": session()} | arguments)
-
-
-def test_a_paired_difference_in_words_and_as_a_figure():
-    table = pd.DataFrame(
-        {
-            "arm": [HOSTILE, "b"],
-            "n": 80,
-            "difference": [-0.45, 0.02],
-            "low": [-0.6, -0.08],
-            "high": [-0.3, 0.12],
-        }
-    ).assign(source="recorded", model="invented")
-    clear, null = (views.difference(row) for _, row in table.iterrows())
-    assert clear == "45 points lower (95% interval 30 to 60; 80 questions)"
-    assert (
-        null
-        == "not clearly different (measured +2, but anything from 8 points lower to 12 higher; 80 questions)"
-    )
-    one_sided = views.difference({"n": 59, "difference": 0.08, "low": 0, "high": 0.16})
-    assert "anything from no change to 16 points higher" in one_sided
-    made = views.difference_figure(table, "short")
-    assert made.get_label().startswith("Clearly different from short: 1 of 2") and style.png(made)

@@ -1,4 +1,4 @@
-"""Why a request missed the cache, and where the markers should have been."""
+"""Why a request missed the cache, and where the breakpoints should have been."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -88,7 +88,7 @@ def why_miss(
 
     Both are dicts as given to `messages.create`. The first goes to a cold cache, and the second follows
     `gap_seconds` later. The result has the `cause` in a sentence (a change, expiry, the minimum length, a
-    missing marker or the lookback), `where` the first block differs, the first `level` lost, the
+    missing breakpoint or the lookback), `where` the first block differs, the first `level` lost, the
     `lost_tokens`, and the `usd` paid beyond reading them. If it finds nothing lost and Claude missed, no rule
     explains the miss.
 
@@ -149,7 +149,7 @@ class Placement:
 def best_markers(
     requests: Sequence[Mapping[str, Any]], times: Sequence[float] | None = None, sizes: Sizes = None
 ) -> Placement:
-    """Find the cheapest places for cache markers in a series of requests. No model is called.
+    """Find the cheapest places for cache breakpoints in a series of requests. No model is called.
 
         best = ctxlab.best_markers(requests, times=[0, 60, 700])
         best.markers, best.usd, best.as_sent_usd, best.uncached_usd

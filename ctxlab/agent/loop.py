@@ -93,7 +93,7 @@ def answer(toolbox: Mapping[str, Tool], call: Json) -> Json:
         check_input(call["input"], tool.definition.get("input_schema", {}))
         return result | {"content": tool.call(call["input"])}
     except AnthropicError:
-        raise  # A tool that calls the API met an outage or a spending limit, which the model cannot mend.
+        raise  # A tool that calls the API met an outage or a spending limit, which the model cannot fix.
     except Exception as error:
         content = error.content if isinstance(error, ToolError) else f"{type(error).__name__}: {error}"
         return result | {"content": content, "is_error": True}

@@ -63,7 +63,7 @@ def fused(*searches: Search) -> Search:
 
 def deferred(tools: Sequence[Json]) -> list[Json]:
     """The same definitions, sent with a request but kept out of the context until a search finds them."""
-    # The API refuses a cache marker on a deferred tool.
+    # The API refuses a cache breakpoint on a deferred tool.
     return [
         {k: v for k, v in tool.items() if k != "cache_control"} | {"defer_loading": True} for tool in tools
     ]

@@ -13,8 +13,8 @@ from ctxlab.accounting.cache import SECONDS
 from ctxlab.accounting.policies import at_least
 from ctxlab.accounting.session import Row, described, run_session, total_usd
 from ctxlab.accounting.usage import price
-from ctxlab.course.evidence import key_in as key_in
 from ctxlab.course.exercise import Exercise, usd
+from ctxlab.course.parameters import key_in as key_in
 from ctxlab.experiments.settings import settings as settings
 from ctxlab.views import style
 from ctxlab.views.results import Shown, code, say, table

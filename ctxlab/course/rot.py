@@ -11,9 +11,9 @@ import pandas as pd
 from ctxlab.accounting.models import model as facts_of
 from ctxlab.accounting.policies import check_counts
 from ctxlab.accounting.session import described, run_session, total_usd
-from ctxlab.course.evidence import key_in as key_in
-from ctxlab.course.evidence import listed
 from ctxlab.course.exercise import CLAUDE, Exercise, usd
+from ctxlab.course.parameters import key_in as key_in
+from ctxlab.course.parameters import listed
 from ctxlab.experiments import rot
 from ctxlab.experiments.intervals import paired
 from ctxlab.experiments.published import FOLDER

@@ -8,8 +8,8 @@ from matplotlib.ticker import LogLocator
 
 from ctxlab.accounting.session import Turn, described, run_session, usd_in_traffic
 from ctxlab.agent.skills import EXAMPLES, levels, problems, read_skills
-from ctxlab.course.evidence import key_in
 from ctxlab.course.exercise import CLAUDE, Exercise
+from ctxlab.course.parameters import key_in
 from ctxlab.views import style
 from ctxlab.views.results import Shown, code, say, table
 from ctxlab.views.text import dollars

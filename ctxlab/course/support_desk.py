@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from ctxlab.accounting import models
 from ctxlab.accounting.content import Json
-from ctxlab.accounting.policies import ClearToolResults, Compact, Policy
+from ctxlab.accounting.policies import ClearToolResults, Compact, Policy, check_counts
 from ctxlab.accounting.tokens import text_tokens
 from ctxlab.agent.loop import text_tool
 
@@ -57,6 +57,7 @@ POLICIES = {
 
 def support_log(conversations: int = 8, seed: int = 0) -> list[Json]:
     """One entry a request, with its `timestamp`, `request` and `response`, as an API log has."""
+    check_counts(conversations=conversations)
     return [entry for number in range(seed, seed + conversations) for entry in _conversation(number)]
 
 

@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 from ctxlab.accounting.content import Json
 from ctxlab.accounting.usage import cost
 from ctxlab.agent.catalogue import EXAMPLE, all_tools, load_catalogue, sendable
-from ctxlab.course.evidence import key_in
 from ctxlab.course.exercise import CLAUDE, Exercise, usd
+from ctxlab.course.parameters import key_in
 from ctxlab.experiments.tool_costs import CACHE_STATES, Task, break_even, compare, fits, real_sizes, sizes
 from ctxlab.views import style
 from ctxlab.views.results import Shown, code, say, table

@@ -113,5 +113,5 @@ def _under(header: list[str], reader: Any, path: Path) -> Iterator[tuple[str, An
                 f"{path}, line {reader.line_num}: more cells than the header has. "
                 "Put quotes round a text that holds the delimiter."
             )
-        if row != header:
+        if row != header and row != ["```"]:  # The end of a table that was pasted from a chat.
             yield f"line {reader.line_num}", dict(zip(header, [*row, *[""] * len(header)], strict=False))

@@ -22,7 +22,7 @@ def _can_do_the_task(rows: pd.DataFrame, conditions: list[str], easiest: str | N
         return "Check 1 FAILED: no reply" + f" where {easiest}" * bool(easiest) + " could be scored."
     right = scored["outcome"] == "correct"
     if easiest:
-        share, where = right.mean(), f"where {easiest}"
+        share, where = right.mean(), "on the easiest cases"
     else:
         shares = right.groupby(_named(scored, conditions), sort=False).mean()
         share, where = shares.max(), f"at its best ({shares.idxmax()})"
@@ -42,7 +42,7 @@ def finishes(rows: pd.DataFrame, conditions: list[str]) -> str:
     if own.mean() <= MOST_CUT_OFF:
         return f"Check 2 passed: replies finish. {cut_off.sum():,} of {len(rows):,} were cut off."
     return (
-        f"Check 2 FAILED: {own.sum():,} of {len(own):,} replies were cut off ({worst}). "
+        f"Check 2 FAILED: {own.sum():,} of {len(own):,} replies were cut off{f' ({worst})' * bool(worst)}. "
         "They are not scored, so the accuracy may be too high. Raise max_tokens."
     )
 
@@ -68,7 +68,9 @@ def _failed_replies(rows: pd.DataFrame, conditions: list[str]) -> list[str]:
         row = missed.loc[index]
         asked = next((row[name] for name in ("question", "text", "request") if name in row), None)
         calls = [f"[calls {b.name}]" for b in getattr(row["message"], "content", ()) if b.type == "tool_use"]
-        lines.append(f"  {names[index]}, case {row['case']}" + (f": {_short(asked)}" if asked else ""))
+        expected = next((row[name] for name in ("answer", "needs") if pd.notna(row.get(name))), None)
+        about = [_short(asked)] * bool(asked) + [f"(expected: {_short(expected)})"] * (expected is not None)
+        lines.append(" ".join([f"  {names[index]}, case {row['case']}:", *about]))
         lines.append(f"    {row['outcome']}: {_short(' '.join([*calls, row['reply']])) or '(no text)'}")
     return lines
 
@@ -79,7 +81,7 @@ def _named(rows: pd.DataFrame, conditions: list[str]) -> pd.Series:
     words = [
         ", ".join(f"{name} {value}" for name, value in zip(conditions, own, strict=True)) for own in values
     ]
-    return pd.Series([each or "in all" for each in words], index=rows.index, dtype=object)
+    return pd.Series(words, index=rows.index, dtype=object)
 
 
 def _short(text: object) -> str:

@@ -88,7 +88,7 @@ def evaluate(
     # Arm by arm, since a local server keeps only its last prompt, and an arm's requests begin alike.
     order = [(case, name, repeat) for name in arms for case in range(len(cases)) for repeat in range(repeats)]
     labels = [
-        {"case": case, "arm": name} | ({"repeat": repeat} if repeats > 1 else {}) | _fields(cases[case])
+        {"case": case, "arm": name} | ({"repeat": repeat} if repeats > 1 else {}) | plain_fields(cases[case])
         for case, name, repeat in order
     ]
     if easiest:
@@ -104,7 +104,7 @@ def evaluate(
             print(f"With the judge's calls: {whole}", flush=True)
         return send(client, trials, concurrency=concurrency, batch=batch, planned=is_first_of_judged)
 
-    runs = (_run(cases[case], name, arms[name], score, repeat) for case, name, repeat in order)
+    runs = (run_case(cases[case], name, arms[name], score, repeat) for case, name, repeat in order)
     results = in_rounds(runs, send_round)
     rows = pd.DataFrame([own | result for own, result in zip(labels, results, strict=True)])
     rows = rows.sort_values("case", kind="stable", ignore_index=True)
@@ -124,7 +124,7 @@ def _listed(cases: Any) -> list[Any]:
     return listed
 
 
-def _fields(case: Any) -> Json:
+def plain_fields(case: Any) -> Json:
     """Those of a case's fields that fit in a table."""
     if dataclasses.is_dataclass(case):
         case = {field.name: getattr(case, field.name) for field in dataclasses.fields(case)}
@@ -148,7 +148,7 @@ def _check_query(easiest: str, labels: pd.DataFrame) -> None:
         raise ValueError(f"No trial matches easiest={easiest!r}.")
 
 
-def _run(case: Any, name: Hashable, arm: Arm, score: Score, repeat: int) -> Steps[Json]:
+def run_case(case: Any, name: Hashable, arm: Arm, score: Score, repeat: int) -> Steps[Json]:
     steps, _ = yield from _follow(_requests(arm(case)), f"The arm {name!r}", repeat)
     if not steps:
         raise ValueError(f"The arm {name!r} made no request for {case!r}.")

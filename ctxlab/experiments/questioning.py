@@ -15,7 +15,7 @@ from ctxlab.accounting.content import Json, content_of
 from ctxlab.accounting.policies import Policy
 from ctxlab.experiments.checks import report
 from ctxlab.experiments.dry_run import DryRun
-from ctxlab.experiments.evaluate import Score, _fields, _run
+from ctxlab.experiments.evaluate import Score, plain_fields, run_case
 from ctxlab.experiments.plan import Plan, Trial, source_of
 from ctxlab.experiments.rebuild import Context, Rebuild, Transcript, Wording
 from ctxlab.experiments.rounds import Steps, in_rounds
@@ -114,7 +114,7 @@ class Questioning:
             if asking.context.failure:
                 return failed_row(self.model, source, asking.context.failure)
             request = self._request(asking, is_shared=sharing[id(asking.context)] > 1)
-            return (yield from _run(asking.question, asking.policy, lambda _: request, self.score, 0))
+            return (yield from run_case(asking.question, asking.policy, lambda _: request, self.score, 0))
 
         return pd.DataFrame(in_rounds(map(answer, askings), send))
 
@@ -132,7 +132,10 @@ class Questioning:
 def _labels(askings: list[_Asking]) -> pd.DataFrame:
     return pd.DataFrame(
         {"case": each.case, "policy": each.policy}
-        | {f"case_{name}" if name in _OURS else name: value for name, value in _fields(each.question).items()}
+        | {
+            f"case_{name}" if name in _OURS else name: value
+            for name, value in plain_fields(each.question).items()
+        }
         | {"in_context": _in_context(each), "summary": each.context.summary}
         for each in askings
     )

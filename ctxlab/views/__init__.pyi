@@ -2,12 +2,9 @@ from .controls import explore as explore
 from .controls import menu as menu
 from .controls import model_menu as model_menu
 from .controls import number as number
-from .differences import difference as difference
-from .differences import difference_figure as difference_figure
 from .errors import short_errors as short_errors
 from .prediction import predict as predict
 from .results import code as code
-from .results import finding as finding
 from .results import say as say
 from .results import show as show
 from .results import table as table

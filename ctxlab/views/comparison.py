@@ -44,19 +44,18 @@ def compare(
     rows = at_prices(rows, priced_as)
     accuracy(rows, [*keys, arm])  # Refuses a column that is not there, by name.
     baseline = rows[arm].iloc[0] if baseline is None else baseline
-    lines = []
+    named = f"{arm} {baseline:,}" if pd.api.types.is_integer(baseline) else baseline
+    lines, against = [], f"points against {named}"
     for values, part in rows.groupby(keys, sort=False, dropna=False, observed=True) if keys else [((), rows)]:
         changes = paired(part, arm, on=on, baseline=baseline, cluster=cluster).set_index(arm)
         for score in accuracy(part, arm, cluster).to_dict("records"):
             name = score[arm]
             change = "" if name == baseline else _change(changes.loc[name])
             line = dict(zip(keys, values, strict=True)) | {arm: name, "right": _right(score)}
-            lines.append(
-                line | {f"points against {_written(baseline)}": change} | _costs(part[part[arm] == name])
-            )
+            lines.append(line | {against: change} | _costs(part[part[arm] == name]))
             lines[-1]["not scored"] = sum(score[outcome] for outcome in OUTCOMES if outcome not in SCORED)
     frame = pd.DataFrame(lines)
-    frame = frame.drop(columns=[name for name in frame if name == "not scored" and not frame[name].any()])
+    frame = frame.drop(columns=[name for name in (against, "not scored") if not frame[name].any()])
     shown = table(frame, {"prompt tokens": ",.0f"})
     notes = [f"{origin(rows)}.", "In brackets: the 95% interval of the difference, on the same cases"]
     notes[-1] += f", allowing for those that share a {cluster}." if isinstance(cluster, str) else "."
@@ -95,13 +94,9 @@ def _points(share: float) -> str:
     return f"{round(share * 100):+}".replace("-", "−") if round(share * 100) else "0"
 
 
-def _written(value: Hashable) -> str:
-    return f"{value:,}" if pd.api.types.is_integer(value) else str(value)
-
-
 def _costs(rows: pd.DataFrame) -> dict[str, Any]:
     costs: dict[str, Any] = {"prompt tokens": rows["tokens"].mean()} if "tokens" in rows else {}
-    for column, words in (("session_usd", "session so far"), ("usd", "cost a case")):
+    for column, words in (("session_usd", "session so far"), ("usd", "cost per case")):
         if column in rows and (usd := rows.loc[rows["outcome"] != "error", column].mean()) > 0:
             return costs | {words: dollars(usd, 3 if usd < 1 else 2)}
     return costs

@@ -71,7 +71,7 @@ def _lengths(tokens: Iterable[float]) -> dict[float, float]:
 
 def size(panels: Sequence[Panel]) -> tuple[float, float]:
     bars = max(len(each.categories) * len(each.lines) for each in panels)
-    return 8.5, min(1.7 + 0.4 * bars, 12) if bars else 4.2
+    return 8.5, min(1.7 + (0.4 if bars < 8 else 0.27) * bars, 12) if bars else 4.2
 
 
 def draw(axes: Sequence[Axes], panels: Sequence[Panel]) -> None:
@@ -112,7 +112,7 @@ def _draw_lines(ax: Axes, shown: Panel, looks: dict[str, Any]) -> None:
         ax.set(ylim=(-0.03, 1.03), ylabel="answers right")
         style.in_percent(ax.yaxis)
     else:
-        cost_axis(ax, "cost of a trial")
+        cost_axis(ax, "cost per case")
 
 
 def cost_axis(ax: Axes, words: str) -> None:
@@ -134,22 +134,24 @@ def _draw_bars(ax: Axes, shown: Panel, looks: dict[str, Any]) -> None:
         ax.barh(places, line[shown.measure], height, color=colour, alpha=0.8, label=name)
         if shown.measure == "accuracy":
             style.interval(ax, places, line["low"], line["high"], style.BLACK, shape="across")
+            for place in places[line["accuracy"] == 0]:  # An empty bar would look like a missing one.
+                ax.annotate("0%", (0, place), (3, 2), textcoords="offset points", fontsize=8)
     ax.set_yticks(range(len(categories)), map(str, categories), parse_math=False)
     ax.set_ylim(len(categories) - 0.5, -0.5)
     ax.grid(axis="y", visible=False)
     ax.locator_params(axis="x", nbins=5)
     if shown.measure == "accuracy":
-        ax.set(xlim=(0, 1.02), xlabel="answers right")
+        ax.set(xlim=(0, 1.1), xticks=[0, 0.25, 0.5, 0.75, 1], xlabel="answers right")
         style.in_percent(ax.xaxis)
     else:
-        ax.set(xlim=(0, None), xlabel="cost of a trial")
+        ax.set(xlim=(0, None), xlabel="cost per case")
         style.in_dollars(ax.xaxis)
 
 
 def headline(panels: Sequence[Panel]) -> str:
     """The largest difference that the figure shows, as a sentence."""
     measure, found = panels[0].measure, []
-    word = "accuracy" if measure == "accuracy" else "the cost of a trial"
+    word = "accuracy" if measure == "accuracy" else "the cost per case"
 
     def amount(point: Any) -> str:
         return f"{point[measure]:.0%}" if measure == "accuracy" else dollars(point[measure])
@@ -157,8 +159,9 @@ def headline(panels: Sequence[Panel]) -> str:
     for each in (each for each in panels if each[1:3] == panels[0][1:3]):
         for name, line in each.lines.items():
             if len(line := line.dropna(subset=measure)) > 1:
-                line = line.sort_values(measure) if each.categories else line
                 a, b = line.iloc[0], line.iloc[-1]
+                if each.categories:  # The baseline, and whatever differs from it most.
+                    b = line.iloc[1 + int((line[measure][1:] - a[measure]).abs().argmax())]
                 about = ", ".join(filter(None, [each.heading, name * each.is_named]))
                 words = f"{word} goes from {amount(a)} {_at(each, a)} to {amount(b)} {_at(each, b)}"
                 found.append((abs(b[measure] - a[measure]), f"{about}: {words}" if about else words))
@@ -177,7 +180,7 @@ def _at(shown: Panel, point: Any) -> str:
 def caption(rows: pd.DataFrame, panels: Sequence[Panel], cluster: str | None, priced_as: str | None) -> str:
     words = f"{style.origin(rows)}; {len(rows):,} trials"
     if unscored := len(rows) - int(rows["outcome"].isin((*SCORED, True, False)).sum()):
-        words += f", of which {unscored:,} failed, were refused or were cut off"
+        words += f", of which {unscored:,} not scored (failed, refused or cut off)"
     if any(each.measure == "accuracy" for each in panels):
         words += "; thin lines are 95% intervals" + (f", clustered by {cluster}" if cluster else "")
     if priced_as and any(each.measure == "usd" for each in panels):

@@ -16,7 +16,6 @@ from ctxlab.views.text import dollars, html_table, without_math
 if TYPE_CHECKING:
     import pandas as pd
 
-_MESSAGE_LENGTH = 400
 _markdown = mistune.create_markdown(escape=True, plugins=["table"])
 
 
@@ -88,27 +87,6 @@ def table(frame: "pd.DataFrame", formats: Mapping[Any, str] | str | None = None)
             words.insert(level, name or "", labels, allow_duplicates=True)
     html = html_table([map(str, words.columns), *words.itertuples(index=False)])
     return Shown(f'<div style="overflow-x:auto">{html}</div>', words.to_string(index=False))
-
-
-def finding[Result](rows: "pd.DataFrame", write: Callable[["pd.DataFrame"], Result]) -> Result | Shown:
-    """`write(rows)`, a sentence or a figure about a sweep, unless its trials cannot support one.
-
-    Failed requests are seldom a random sample (the longest fail first), so even one withholds the finding.
-    """
-    from ctxlab.experiments.scoring import SCORED
-
-    failed = rows[rows["outcome"] == "error"]
-    if len(failed):
-        return say(
-            "**No finding:** {failed:,} of {all:,} trials failed, and the rest may not be a fair sample. "
-            "The most common message: {message}",
-            failed=len(failed),
-            all=len(rows),
-            message=str(failed["error"].mode().iloc[0])[:_MESSAGE_LENGTH],
-        )
-    if not rows["outcome"].isin(SCORED).any():
-        return say("**No finding:** all {all:,} replies were cut off or refused.", all=len(rows))
-    return write(rows)
 
 
 def parts_of(result: Any) -> list[Any]:

@@ -4,8 +4,8 @@ from ctxlab.accounting.policies import Compact, Policy
 from ctxlab.accounting.session import described, run_session, total_usd
 from ctxlab.course.clearing.figures import bills_figure, edits_figure, facts_figure, threshold_figure
 from ctxlab.course.clearing.picker import LOSSES, advice
-from ctxlab.course.evidence import key_in
 from ctxlab.course.exercise import CLAUDE, Exercise, usd
+from ctxlab.course.parameters import key_in
 
 __all__ = ["LOSSES", "advice", "bills_figure", "edits_figure", "facts_figure", "key_in", "threshold_figure"]
 
