@@ -25,11 +25,14 @@ PAGES = [page for page in [PACKAGE.parent / "README.md", *sorted(DOCS.glob("*.md
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
+def test_a_pages_examples_run_in_order_and_print_what_it_shows(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}
-    for number, block in enumerate(blocks(page), 1):
+    pattern = r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?"
+    for number, (block, shown) in enumerate(re.findall(pattern, page.read_text("utf-8"), re.S | re.M), 1):
         exec(compile(block, f"{page.name}, example {number}", "exec"), names)
+        printed = " ".join(capsys.readouterr().out.split())
+        assert [line for line in shown.splitlines() if " ".join(line.split()) not in printed] == [], printed
 
 
 def test_the_hand_built_experiment_compares_two_prompts(server, capsys):
