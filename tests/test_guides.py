@@ -54,10 +54,8 @@ def test_experiments_on_your_own_data(write, server):
     def answer(body, _):
         said = json.dumps(body)
         if product := re.search(r"What is (\d+) times (\d+)", said):
-            return message(
-                f"Answer: {int(product[1]) * int(product[2]) + ('not explain' in said and 'Check that' not in said)}",
-                model=body["model"],
-            )
+            slip = "not explain" in said and "Check that" not in said
+            return message(f"Answer: {int(product[1]) * int(product[2]) + slip}", model=body["model"])
         if "Rename notes" in said and body.get("tools"):
             call = {"type": "tool_use", "id": "toolu_1", "name": "move_file", "input": {}}
             return message(content=[call], stop_reason="tool_use", model=body["model"])
