@@ -1,6 +1,7 @@
 """Other people's programs, each installed once into pytest's cache and kept out of ctxlab's environment."""
 
 import fcntl
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -35,3 +36,14 @@ def python_environment(config, requirements):
         run(*pip, "install", "--no-compile", "--no-deps", "-r", CLIENTS / requirements)
 
     return installed(config, (CLIENTS / requirements).read_text(), install)
+
+
+def node_command(config, script, *packages):
+    """How to run a script of tests/clients beside these packages from npm."""
+
+    def install(folder):
+        run("npm", "install", "--prefix", folder, "--no-audit", "--no-fund", "--ignore-scripts", *packages)
+
+    assert shutil.which("node"), "needs node and npm"
+    folder = installed(config, " ".join(packages), install)
+    return [shutil.which("node"), shutil.copy(CLIENTS / script, folder)]

@@ -114,11 +114,11 @@ def test_stream_json_has_two_threads_no_miss_and_the_output_of_its_result(audite
     assert not report["total"]["usd_is_lower_bound"]
 
 
-def test_stream_json_is_a_lower_bound_without_its_sums_or_with_calls_that_it_does_not_show(audited):
+def test_stream_json_is_a_lower_bound_without_its_sums_or_with_sums_that_do_not_fit(audited):
     total = audited(streamed(None))["total"]
     assert (total["output"], total["output_is_lower_bound"]) == (4, True)
-    [skipped] = audited(streamed({"claude-haiku-4-5": {"inputTokens": 900}}))["skipped"]
-    assert "900 input tokens on claude-haiku-4-5" in skipped["why"]
+    [skipped] = audited(streamed({"claude-haiku-4-5": {"inputTokens": 900_000}}))["skipped"]
+    assert "cannot be matched" in skipped["why"]
 
 
 def attributes(fields):

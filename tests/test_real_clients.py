@@ -1,10 +1,9 @@
 """Other people's clients, unchanged, finish a rehearsed tool loop through the server."""
 
 import os
-import shutil
 
 import pytest
-from installs import CLIENTS, installed, python_environment, run
+from installs import CLIENTS, node_command, python_environment, run
 
 from ctxlab.testing import Meter
 
@@ -24,27 +23,12 @@ def python_command(config, client):
     return [folder / "bin" / "python", CLIENTS / "python_clients.py", client]
 
 
-def node_command(config):
-    def install(folder):
-        run(
-            "npm",
-            "install",
-            "--prefix",
-            folder,
-            "--no-audit",
-            "--no-fund",
-            "--ignore-scripts",
-            TYPESCRIPT_SDK,
-        )
-
-    assert shutil.which("node"), "needs node and npm"
-    folder = installed(config, TYPESCRIPT_SDK, install)
-    return [shutil.which("node"), shutil.copy(CLIENTS / "typescript_sdk.mjs", folder)]
-
-
 @pytest.mark.parametrize("client", ["tool_runner", "langchain", "pydantic_ai", "typescript"])
 def test_a_client_finishes_its_loops_and_a_timestamp_turns_the_check_red(client, pytestconfig, tmp_path):
-    command = node_command(pytestconfig) if client == "typescript" else python_command(pytestconfig, client)
+    if client == "typescript":
+        command = node_command(pytestconfig, "typescript_sdk.mjs", TYPESCRIPT_SDK)
+    else:
+        command = python_command(pytestconfig, client)
     with Meter(replies=REPLIES) as meter:
         environment = meter.server.environment({"HOME": str(tmp_path), "PATH": os.defpath}) | NO_TELEMETRY
         stamped = [f"The time is 09:0{minute}. {SYSTEM}" for minute in (1, 2)]

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from math import sumprod
 from typing import Any, NamedTuple, Self
 
-from ctxlab.accounting import models
+from ctxlab.accounting import bedrock, models
 from ctxlab.accounting.models import Model
 
 BATCH = 0.5
@@ -38,6 +38,9 @@ class Usage(NamedTuple):
 
     def plus(self, other: "Usage") -> "Usage":
         return Usage(*(mine + theirs for mine, theirs in zip(self, other, strict=True)))
+
+    def minus(self, other: "Usage") -> "Usage":
+        return Usage(*(mine - theirs for mine, theirs in zip(self, other, strict=True)))
 
     def reading(self, tokens: int) -> "Usage":
         """The same request, had it read this many tokens from the cache."""
@@ -212,9 +215,11 @@ def cost(response: Any) -> float:
     batch, fast and US-only rates; long prompts; and web searches. A refusal that Anthropic does not bill is
     $0. The model may have its Bedrock, Vertex or gateway id.
 
+    It also takes an entry of Bedrock's invocation log, and a Converse response with its `model` added.
+
     An unknown model raises `UnknownModel`, and is never $0: see `add_model`.
     """
     message = response.to_dict() if hasattr(response, "to_dict") else response
     if not isinstance(message, Mapping):
         raise TypeError(f"cost() takes a Message or a dict, not {type(response).__name__}.")
-    return billed_for(message)[1]
+    return billed_for(bedrock.as_message(message))[1]

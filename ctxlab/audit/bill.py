@@ -1,12 +1,11 @@
 """Count every response once, in the session that paid for it, and add up."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import date, timedelta
 from functools import cache
-from math import fsum, inf
-from operator import attrgetter
+from math import fsum
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -105,42 +104,3 @@ def subtotals(exchanges: Sequence[Exchange]) -> Iterator[Subtotal]:
         prices = [each.usd for each in group if each.usd is not None]
         usage, final = Usage.total([each.usage for each in group]), all(each.final for each in group)
         yield Subtotal(*key, len(group), len(group) - len(prices), usage, fsum(prices), final)
-
-
-def counted_once(sightings: Sequence[Exchange]) -> list[Exchange]:
-    """Each response once. A forked or resumed session's file repeats those of the session it came from."""
-    # Telemetry knows a response by its request's id. If the session's own log is here too, it has more.
-    ids = set(map(attrgetter("id"), sightings))
-    if logged := ids.intersection(e.request_id for e in sightings if e.request_id != e.id):
-        sightings = [each for each in sightings if each.id not in logged]
-    elif len(ids) == len(sightings):
-        return list(sightings)
-    responses: list[list[Exchange]] = []
-    for group in grouped(sightings, attrgetter("id")).values():
-        responses += _told_apart(group) if len(group) > 1 else [group]
-    # An original went on before its copy did, or else did not go on at all.
-    went_on: dict[str, float] = {}
-    for first in (same[0] for same in responses if len(same) == 1):
-        if (first.at or 0) < went_on.get(first.file, inf):
-            went_on[first.file] = first.at or 0
-    sizes = Counter(map(attrgetter("file"), sightings))
-    kept = []
-    for same in responses:
-        if len(same) > 1:
-            same.sort(key=lambda each: (each.copied, went_on.get(each.file, -inf), sizes[each.file]))
-            for other in same[1:]:
-                same[0].take_counts(other)
-        kept.append(same[0])
-    return kept
-
-
-def _told_apart(sightings: list[Exchange]) -> Iterator[list[Exchange]]:
-    """The sightings of each response that has this id. Some gateways give every response the same one."""
-    first = sightings[0]
-    if all(
-        each.usage.prompt == first.usage.prompt or (first.request_id and each.request_id == first.request_id)
-        for each in sightings
-    ):
-        yield sightings
-    else:
-        yield from grouped(sightings, lambda each: (each.mark, each.usage.prompt)).values()

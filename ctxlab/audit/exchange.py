@@ -1,9 +1,10 @@
 """One request and its response: what every reader yields, whatever the format of the log."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from math import inf
 from typing import Annotated, Any, Literal, NamedTuple, cast
 from zlib import crc32
 
@@ -23,6 +24,8 @@ FRAME_TOKENS = 15
 OPAQUE_TOKENS = 1_500  # A guess for an image, a document or a loaded tool definition.
 EXCERPT = 80  # Characters.
 LAST_TIME = 253_402_214_400  # Seconds from 1970 to the last day that has a date.
+SUMMARISER = "agent-acompact"  # How the thread of a logged compaction call begins.
+UNKNOWN_LIFETIME = "Cache writes of unknown lifetime are priced for five minutes."
 
 _as_json = json.JSONEncoder(ensure_ascii=False).encode  # `dumps` would make an encoder for every block.
 
@@ -93,7 +96,7 @@ class Detail:
     line: int = 0
     arrived: list[Piece] = field(default_factory=list)
     compacted: bool = False
-    sent: Json | Callable[[], Json] | None = None  # The request, or what puts it together.
+    sent: Any = None  # The request, or a function that puts it together. msgspec has no type for that.
     before: tuple[float | None, Usage] | None = None  # The time and counts of the request that it follows.
     reply: Json | None = None  # As a message, where `response` does not hold its content.
     loaded: tuple[Loaded, ...] = ()  # All that is in this request. The same tuple until something changes.
@@ -101,7 +104,7 @@ class Detail:
     @property
     def request(self) -> Json | None:
         """The whole request, if it was logged. Its parts are shared with other requests: change none."""
-        return self.sent() if callable(self.sent) else self.sent
+        return cast("Json | None", self.sent() if callable(self.sent) else self.sent)
 
     @request.setter
     def request(self, request: Json | None) -> None:
@@ -127,11 +130,15 @@ class Exchange(msgspec.Struct, gc=False, array_like=True):
     project: str = ""
     request_id: str | None = None
     final: bool = True  # Whether the output count is known to be the last one.
-    ttl_known: bool = True  # If not, writes are priced for five minutes.
     claude_code: bool = False
     subagent: bool = False
     simulated: bool = False
     copied: bool = False  # The log says that it was copied from another session.
+    format: str = "session log"
+    anonymous: bool = False  # The log does not have the response's id, so `id` is another.
+    said: str = ""  # A checksum of the request and the reply, where one line holds them whole.
+    is_sum: bool = False  # It stands for any number of calls, so it is in the bill and in no thread.
+    doubts: tuple[str, ...] = ()  # Why it may have cost more, as sentences for the report.
     detail: Detail | None = None
 
     def take_counts(self, other: "Exchange") -> bool:
@@ -140,6 +147,34 @@ class Exchange(msgspec.Struct, gc=False, array_like=True):
         if later:
             self.model, self.usage, self.usd, self.final = other.model, other.usage, other.usd, other.final
         return later
+
+
+class Sums(NamedTuple):
+    """A ledger's totals for one model."""
+
+    input: int = 0
+    written: int = 0
+    read: int = 0
+    output: int = 0
+    hour: int = 0  # The part of `written` that lasts an hour.
+    searches: int = 0
+    usd: float = 0.0  # By Claude Code's own prices.
+
+
+class Ledger(msgspec.Struct, gc=False, array_like=True):
+    """Claude Code's own totals at one point of a log."""
+
+    kind: Literal["cost-state", "running total", "since the last"]
+    id: str
+    file: str
+    session: str
+    project: str
+    by_model: dict[str, Sums]
+    has_lifetimes: bool
+    started: float  # Of a "cost-state": when it began to count.
+    position: int  # How many responses were read before it.
+    at: float | None = None  # The time of the response before it.
+    until: float = inf  # Of a "cost-state": the time of the response after it.
 
 
 def checked(response: Mapping[str, Any]) -> Json:

@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ctxlab.accounting.content import plain
-from ctxlab.audit.bill import Bill, counted_once, grouped
-from ctxlab.audit.exchange import Depth, Exchange, Piece
+from ctxlab.audit.bill import Bill, grouped
+from ctxlab.audit.exchange import Depth, Exchange, Ledger, Piece
+from ctxlab.audit.ledger import reconcile
 from ctxlab.audit.readers.lines import MAX_LINE, Lines, NotALog, Skipped
+from ctxlab.audit.repeats import counted_once, without_wrappers
 from ctxlab.audit.workers import read_all, reader_of, shares_of, with_progress
 
 if TYPE_CHECKING:
@@ -22,7 +24,14 @@ type Logs = Path | str | Iterable[Path | str] | Iterable[Mapping[str, Any]]
 
 LOGS = {".jsonl", ".ndjson", ".gz"}
 MAYBE_LOGS = {".json", ".log"}
-COUNTS = (b'input_tokens"', b"input_tokens'", b"input_tokens=", b'inputTokens"', b'prompt_tokens"')
+COUNTS = (
+    b'input_tokens"',
+    b"input_tokens'",
+    b"input_tokens=",
+    b'inputTokens"',
+    b'prompt_tokens"',
+    b"TokenCount",
+)
 
 
 @contextmanager
@@ -49,7 +58,10 @@ def opened(logs: Logs) -> Iterator[Bill]:
 
 def read_bill(*paths: Path | str, workers: int = 1) -> Bill:
     """Read files, and the logs under folders. Each path must hold a log or a recording."""
-    bill, sightings = Bill(), []
+    bill = Bill()
+    sightings: list[Exchange] = []
+    ledgers: list[Ledger] = []
+    parents: dict[str, str] = {}
     files = {Path(path).expanduser(): _files(Path(path).expanduser(), bill.skipped) for path in paths}
     sizes = {file: file.stat().st_size for found in files.values() for file in found}
     shares = [
@@ -65,6 +77,10 @@ def read_bill(*paths: Path | str, workers: int = 1) -> Bill:
             bill.skipped += [s._replace(line=s.line + lines_before[share.path]) for s in found.skipped]
             lines_before[share.path] += found.count
             bill.compactions |= found.compactions
+            parents |= found.parents
+            for ledger in found.ledgers:
+                ledger.position += len(sightings)
+            ledgers += found.ledgers
             sightings += found.exchanges
     for path, within in files.items():
         if all(file in refused for file in within):
@@ -74,13 +90,27 @@ def read_bill(*paths: Path | str, workers: int = 1) -> Bill:
     for file, why in refused.items():
         if sizes[file] and _may_hide_cost(file):
             bill.skipped.append(Skipped(str(file), 0, why.removeprefix(f"{file} ")))
+    folders = {folder for file in sizes for folder in file.parents} if files.keys() & sizes.keys() else set()
     for beside in (file.parent / Lines(file).name / "subagents" for file in files if file in sizes):
-        if beside.is_dir() and not any(file.is_relative_to(beside) for file in sizes):
+        if beside.is_dir() and beside not in folders:
             bill.skipped.append(Skipped(str(beside), 0, "this session's subagents; name the folder too"))
+    _date_ledgers(ledgers, sightings)
+    bill.exchanges = counted_once(without_wrappers(sightings, parents) if parents else sightings)
+    if ledgers:
+        reconcile(bill, ledgers, sightings)
     bill.skipped.sort()
-    bill.exchanges = counted_once(sightings)
     _name_projects(bill.exchanges)
     return bill
+
+
+def _date_ledgers(ledgers: Sequence[Ledger], sightings: Sequence[Exchange]) -> None:
+    """A ledger has no time. The responses on either side of it may have been read by different workers."""
+    for ledger in ledgers:
+        for before in sightings[max(ledger.position - 1, 0) : ledger.position]:
+            ledger.at = before.at if before.file == ledger.file else None
+        for after in sightings[ledger.position : ledger.position + 1]:
+            if ledger.kind == "cost-state" and after.file == ledger.file and after.at:
+                ledger.until = after.at
 
 
 def _may_hide_cost(file: Path) -> bool:

@@ -1,5 +1,6 @@
 """The audit as plain data: what `--json` prints, and what the text and the page are made from."""
 
+from collections import Counter
 from collections.abc import Iterable
 from datetime import date
 from operator import attrgetter
@@ -7,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from ctxlab.accounting.content import Json
 from ctxlab.audit.bill import UNDATED, Bill, grouped, subtotals, totals
+from ctxlab.audit.exchange import SUMMARISER
 from ctxlab.audit.read import Logs, opened, read_threads
-from ctxlab.audit.readers.claude_code import SUMMARISER
 
 if TYPE_CHECKING:
     from ctxlab.audit.levers import Change
@@ -40,12 +41,15 @@ def bill_report(bill: Bill) -> Json:
     dated = [day for day in days if day != UNDATED]
     subagents = totals([part for part in parts if part.subagent])
     unpriced = [name for name, row in by_model.items() if row["unpriced_requests"]]
-    summarisers = [name for name in set(map(attrgetter("thread"), exchanges)) if name.startswith(SUMMARISER)]
-    unlogged, ttl_unknown = len(bill.compactions) - len(summarisers), not all(e.ttl_known for e in exchanges)
+    summarisers = {(e.session, e.thread) for e in exchanges if e.thread.startswith(SUMMARISER)}
+    compactions = Counter(session for session, _ in bill.compactions.values())
+    unlogged = (compactions - Counter(session for session, _ in summarisers)).total()
+    doubts = sorted({doubt for each in set(map(attrgetter("doubts"), exchanges)) for doubt in each})
     shortfalls = {
+        "No request was found. The calls may be in another file, or on other days.": not exchanges,
         "The log may hold only part of some output counts.": total["output_is_lower_bound"],
         f"Compactions whose own call is not in the logs: {unlogged:,}.": unlogged > 0,
-        "Cache writes of unknown lifetime are priced for five minutes.": ttl_unknown,
+        **dict.fromkeys(doubts, True),
         f"Unpriced, so counted in tokens only: {', '.join(unpriced)}. Add prices to models.toml.": unpriced,
         f"Lines or files skipped: {len(bill.skipped):,}.": bill.skipped,
     }
@@ -59,6 +63,7 @@ def bill_report(bill: Bill) -> Json:
         "unpriced_models": unpriced,
         "skipped": [each._asdict() for each in bill.skipped],
         "subagents": subagents | {"share": (subagents["usd"] or 0) / (total["usd"] or 1)},
+        "sums": totals(list(subtotals([each for each in exchanges if each.is_sum]))),
         "by_model": by_model,
         "by_project": by("project"),
         "by_day": days,

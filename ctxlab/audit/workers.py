@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from ctxlab.audit.exchange import Depth, Exchange
+from ctxlab.audit.exchange import Depth, Exchange, Ledger
 from ctxlab.audit.readers import claude_code, messages, recordings, telemetry
 from ctxlab.audit.readers.lines import MAX_LINE, Lines, NotALog, Skipped
 
@@ -29,6 +29,8 @@ class _Found(msgspec.Struct, array_like=True):
     count: int
     skipped: list[Skipped]
     compactions: dict[str, tuple[str, float | None]]
+    ledgers: list[Ledger]
+    parents: dict[str, str]
 
 
 def with_progress[T](doing: str, items: Iterable[T], total: int) -> Iterable[T]:
@@ -70,7 +72,7 @@ def _read(share: Lines) -> _Found:
         exchanges = str(error)
     except OSError as error:
         exchanges = f"{share.path} cannot be read: {error.strerror}."
-    return _Found(exchanges, share.count, share.skipped, share.compactions)
+    return _Found(exchanges, share.count, share.skipped, share.compactions, share.ledgers, share.parents)
 
 
 def read_all(shares: Sequence[Lines], sizes: dict[Path, int], workers: int) -> Iterator[_Found]:
@@ -105,5 +107,5 @@ def _sharing_names(found: _Found) -> _Found:
     one = sys.intern
     for each in () if isinstance(found.exchanges, str) else found.exchanges:
         each.file, each.session, each.project = one(each.file), one(each.session), one(each.project)
-        each.model, each.thread = one(each.model), one(each.thread)
+        each.model, each.thread, each.format = one(each.model), one(each.thread), one(each.format)
     return found

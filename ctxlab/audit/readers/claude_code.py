@@ -6,29 +6,34 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from hashlib import sha256
-from pathlib import PureWindowsPath
 from typing import Any
 
 import msgspec
 
 from ctxlab.accounting.content import Json
-from ctxlab.accounting.models import api_id
-from ctxlab.accounting.usage import Usage, price
+from ctxlab.accounting.usage import Usage
 from ctxlab.audit.exchange import (
+    SUMMARISER,
     Depth,
     Detail,
     Exchange,
+    Ledger,
     LoggedUsage,
+    Sums,
     billed,
+    blocks_in,
     seconds,
 )
-from ctxlab.audit.readers.claude_code_lines import Line, Message, decoded
+from ctxlab.audit.ledger import share_output
+from ctxlab.audit.projects import project_of
+from ctxlab.audit.readers.claude_code_lines import AgentResult, Line, Message, decoded
 from ctxlab.audit.readers.claude_code_threads import Threads, calls_before_results
 from ctxlab.audit.readers.lines import Lines
 
 # Before this version, Claude Code logged the output count that it had seen so far, not the last one.
 FINAL_OUTPUT_SINCE = (2, 1, 97)
-SUMMARISER = "agent-acompact"  # How the thread of a logged compaction call begins.
+_COUNTED = frozenset(("assistant", "result", "cost-state"))
+_LAST_OF = "the last response of "
 _FALLBACK = re.compile(rb'fallback"(?<="fallback")')  # A search that began with the quote would stop often.
 _LINE_END = 2_000  # Bytes. A response's counts come after its content, within this of its line's end.
 _decode_usage = msgspec.json.Decoder(LoggedUsage, strict=False).decode
@@ -50,27 +55,46 @@ def exchanges(lines: Lines, depth: Depth) -> Iterator[Exchange]:
     def shorten(line: bytes) -> bytes:
         return _without_user_content(line) if project else line  # The first line may name the project.
 
-    for line in calls_before_results(lines) if threads else lines.records(Line, shorten):
-        kind = line.type
-        if not project and line.cwd:
-            project = PureWindowsPath(line.cwd).name  # It takes either kind of slash.
-        if kind == "user":
-            responses.user_turns += 1
-        if not threads and kind != "assistant" and kind != "result" and not line.subtype:
-            continue
+    def note(line: Line) -> None:
         session, new = line.session_id or line.stream_session or name, None
-        if kind == "assistant":
+        if line.type == "assistant":
             try:
                 new = responses.note(line, session, project)
             except ValueError as error:
                 lines.skip(f"a response with no usable counts: {error}")
         elif line.subtype == "compact_boundary":
             lines.compactions[line.uuid or f"{session} {lines.count}"] = session, seconds(line.timestamp)
-        elif kind == "result":
-            responses.settle(session, line, lines)
+        elif line.type == "result":
+            responses.settle(session, line)
+        if line.model_usage and line.type in _COUNTED:
+            lines.ledgers.append(_ledger(line, lines, session, project, len(responses.found)))
         if threads:
             threads.note(line, session, new)
+
+    for line in calls_before_results(lines) if threads else lines.records(Line, shorten):
+        kind = line.type
+        if not project and line.cwd:
+            project = project_of(line.cwd)
+        if kind == "user":
+            if line.stream_session and (last := responses.last_of_subagent(line)):
+                note(last)
+            responses.user_turns += 1
+        if threads or kind in _COUNTED or line.subtype:
+            note(line)
     yield from responses.found
+
+
+def _ledger(line: Line, lines: Lines, session: str, project: str, position: int) -> Ledger:
+    totals = (line.model_usage if line.since_last is None else line.since_last) or {}
+    by_model = {m: Sums(*(n or 0 for n in msgspec.structs.astuple(sums))) for m, sums in totals.items()}
+    has_lifetimes = all(sums.hour is not None for sums in totals.values())
+    key, started = line.uuid or f"{session} {lines.name} {lines.count}", seconds(line.start_time) or 0
+    ledger = Ledger(
+        "cost-state", key, str(lines.path), session, project, by_model, has_lifetimes, started, position
+    )
+    if line.type == "result":
+        ledger.kind = "running total" if line.since_last is None else "since the last"
+    return ledger
 
 
 def _without_user_content(line: bytes) -> bytes:
@@ -93,7 +117,12 @@ class _Responses:
         self._latest: dict[str, tuple[Exchange, int]] = {}  # By id, with the user turns up to then.
         self._fallbacks: dict[str, Any] = {}
         self._previous: object = None
-        self._before_run = 0  # How many responses came before the latest result.
+        self._run: dict[str, list[Exchange]] = defaultdict(
+            list
+        )  # Of a stream's session, since its last result.
+        self._of_subagent: dict[
+            str, Exchange
+        ] = {}  # A stream's latest, by the call that started the subagent.
 
     def note(self, line: Line, session: str, project: str) -> Exchange | None:
         """Returns the exchange if this line is the first of its response."""
@@ -133,6 +162,13 @@ class _Responses:
             detail.response["diagnostics"] = diagnostics
         if exchange is seen:
             self.found.append(seen)
+            if line.stream_session:
+                seen.format = "end of a subagent" if key.startswith(_LAST_OF) else "stream-json"
+                seen.anonymous = key.startswith(_LAST_OF)
+                if line.stream_agent:
+                    self._of_subagent[line.stream_agent] = seen
+                else:
+                    self._run[session].append(seen)
             return seen
         if exchange.take_counts(seen) and detail:
             detail.response |= response
@@ -146,40 +182,32 @@ class _Responses:
         same_request = seen.request_id and seen.request_id == earlier.request_id
         return earlier if same_request or turns == self.user_turns else None
 
-    def settle(self, session: str, result: Line, lines: Lines) -> None:
-        """A stream shows each response as it begins. The output comes at the end, in two kinds of sum.
+    def last_of_subagent(self, result: Line) -> Line | None:
+        """A stream has no event for a subagent's last response. This makes one from the tool's result."""
+        try:
+            ended = msgspec.json.decode(result.tool_result, type=AgentResult)
+            call = str(blocks_in(decoded((result.message or Message()).content))[0]["tool_use_id"])
+            prompt = _usage(ended.usage).prompt
+        except (ValueError, LookupError, RecursionError):
+            return None
+        shown = self._of_subagent.get(call)
+        key = shown.id if shown and shown.usage.prompt == prompt else _LAST_OF + call
+        message = Message(key, ended.resolved_model, "end_turn", usage=ended.usage, content=ended.content)
+        return msgspec.structs.replace(
+            result, type="assistant", message=message, stream_agent=call, uuid=key, parent_uuid=None
+        )
 
-        `usage` is of the main thread since the last result. `modelUsage` is of every thread, and may go back
-        to earlier runs of the session. So a sum is used only if its input is that of the responses shown.
-        """
-        own = [each for each in self.found if each.session == session]
-        run = [each for each in self.found[self._before_run :] if each.session == session]
-        self._before_run = len(self.found)
+    def settle(self, session: str, result: Line) -> None:
+        """A stream shows each response as it begins. A result has the main thread's output since the last."""
+        run = self._run.pop(session, [])
         with suppress(ValueError):
-            main = Usage.from_api(msgspec.to_builtins(_decode_usage(result.usage)))
-            _share_output([each for each in run if not each.subagent], main)
-        by_model: dict[str, Usage] = defaultdict(Usage)
-        for name, sums in (result.model_usage or {}).items():
-            written, read = sums.cache_creation_input_tokens, sums.cache_read_input_tokens
-            usage = Usage(sums.input_tokens, written, 0, read, sums.output_tokens)
-            by_model[api_id(name)] = by_model[api_id(name)].plus(usage)
-        for model, usage in by_model.items():
-            shown = [each for each in own if each.model == model]
-            _share_output(shown, usage)
-            if (unseen := usage.prompt - sum(each.usage.prompt for each in shown)) > 0:
-                lines.skip(f"the result counts {unseen:,} input tokens on {model} that no event here shows")
+            missing = _usage(result.usage).minus(Usage.total(each.usage for each in run))
+            if missing.output >= 0 and not missing.prompt:
+                share_output([each for each in run if not each.final], missing.output)
 
 
-def _share_output(shown: list[Exchange], reported: Usage) -> None:
-    missing = reported.output - sum(each.usage.output for each in shown)
-    if missing < 0 or reported.prompt != sum(each.usage.prompt for each in shown):
-        return
-    unsettled = [each for each in shown if not each.final]
-    for number, each in enumerate(unsettled):
-        usage = each.usage.plus(Usage(output=(missing + number) // len(unsettled)))
-        if each.usd:
-            each.usd += price(usage, each.model) - price(each.usage, each.model)
-        each.usage, each.final = usage, True
+def _usage(raw: msgspec.Raw) -> Usage:
+    return Usage.from_api(msgspec.to_builtins(_decode_usage(raw)))
 
 
 @cache

@@ -50,9 +50,13 @@ class Requests:
         self._turns: dict[Hashable, Json] = {}
         self._unhashed: dict[int, Json] = {}  # Hashing waits for a request, since older logs have none.
 
-    def said(self, thread: Hashable, reply_id: str | None, role: str, blocks: list[Json]) -> None:
+    def start_turn(self, thread: Hashable) -> None:
+        for role in ("user", "assistant"):
+            self._turns.pop((thread, role), None)
+
+    def said(self, thread: Hashable, role: str, blocks: list[Json]) -> None:
         """A line is a message by itself, or with the others of its reply or of what came back to that."""
-        turn = self._turns.setdefault((thread, reply_id, role), {"role": role, "content": []})
+        turn = self._turns.setdefault((thread, role), {"role": role, "content": []})
         if turn["content"]:
             alone = {"role": role, "content": blocks}
             self._unhashed[id(alone)] = alone

@@ -58,6 +58,7 @@ class Threads:
         if new or (line.type == "assistant" and said and said.id != reading.reply_id and not repeated):
             reading.reply_id = said.id if said else None
             reading.reply, reading.came_back = _message("assistant"), _message("user")
+            self.requests.start_turn(place)
         if new and new.detail:
             new.thread, detail = place[1], new.detail
             detail.arrived, detail.compacted = reading.history[reading.sent :], reading.compacted
@@ -68,6 +69,7 @@ class Threads:
             return
         if line.subtype == "compact_boundary":
             self.readings[place] = _Reading(compacted=True, ready_at=reading.ready_at)
+            self.requests.start_turn(place)
         elif line.type == "attachment":
             attachment = decoded(line.attachment)
             reading.loaded = loaded_after(attachment, reading.loaded)
@@ -79,7 +81,7 @@ class Threads:
                 reading.came_back if line.type == "user" else reading.reply,
             )
             message["content"] += blocks_in(content)
-            self.requests.said(place, reading.reply_id, line.type, blocks_in(content))
+            self.requests.said(place, line.type, blocks_in(content))
             reading.history += self.pieces.of(content, line.number, message)
             reading.ready_at = seconds(line.timestamp) if line.type == "user" else None
 

@@ -14,6 +14,8 @@ from typing import BinaryIO, NamedTuple
 
 import msgspec
 
+from ctxlab.audit.exchange import Ledger
+
 MAX_LINE = 64 * 2**20  # Twice the largest request that the API accepts.
 LONG_LINE = 3_000
 _ARRAY = re.compile(rb"\s*\[\s*\{")
@@ -47,14 +49,16 @@ class Lines:
     skipped: list[Skipped] = field(default_factory=list)
     # The session and time of each compaction by its id, since the call that made it may not be logged.
     compactions: dict[str, tuple[str, float | None]] = field(default_factory=dict)
+    ledgers: list[Ledger] = field(default_factory=list)
+    parents: dict[str, str] = field(default_factory=dict)  # Of each span, by their `Exchange.mark`.
 
     @property
     def name(self) -> str:
         """The session of a log that names none."""
         return Path(self.path.name.removesuffix(".gz")).stem
 
-    def skip(self, why: str) -> None:
-        self.skipped.append(Skipped(str(self.path), self.count, why))
+    def skip(self, why: str, line: int = 0) -> None:
+        self.skipped.append(Skipped(str(self.path), line or self.count, why))
 
     def records[R](self, shape: type[R], shorten: Callable[[bytes], bytes] = bytes) -> Iterator[R]:
         """`shorten` is given each long line, and returns what to decode in its place."""
@@ -127,7 +131,7 @@ class Lines:
             return msgspec.json.decode(line, type=shape)
         except ValueError as error:
             # A type of record that is new to us may use a familiar field in its own way.
-            if kind in (None, "user", "assistant"):
+            if kind in (None, "user", "assistant", "result", "cost-state"):
                 self.skip(str(error))
             return None
 

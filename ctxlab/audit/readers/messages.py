@@ -1,4 +1,4 @@
-"""JSON lines of {"timestamp", "request", "response"}, or of bare responses."""
+"""JSON lines of {"timestamp", "request", "response"}, of bare responses, or of Bedrock's invocations."""
 
 from collections.abc import Iterator
 from hashlib import blake2b
@@ -6,44 +6,96 @@ from typing import Any
 
 import msgspec
 
+from ctxlab.accounting import bedrock
 from ctxlab.accounting.content import Json
-from ctxlab.audit.exchange import Depth, Detail, Exchange, billed, checked, seconds
+from ctxlab.audit.exchange import (
+    UNKNOWN_LIFETIME,
+    Depth,
+    Detail,
+    Exchange,
+    billed,
+    blocks_in,
+    checked,
+    seconds,
+    words_of,
+)
 from ctxlab.audit.readers.conversations import Conversations
 from ctxlab.audit.readers.lines import Lines
 
 
 def recognises(record: Json) -> bool:
     response = record.get("response", record)
-    return isinstance(response, dict) and isinstance(response.get("usage"), dict) and "model" in response
+    if not isinstance(response, dict):
+        return False
+    has_usage = isinstance(response.get("usage"), dict) and "model" in response
+    return has_usage or bedrock.is_converse(response) or bedrock.is_invocation(record)
 
 
 def exchanges(lines: Lines, depth: Depth) -> Iterator[Exchange]:
     conversations = Conversations(depth)
     for record in lines.records(dict[str, Any]):
-        response, request = record.get("response", record), record.get("request")
-        if response is None or (isinstance(response, dict) and "usage" not in response and _free(response)):
+        if _free(record.get("response", record)):
             continue
-        at = seconds(record.get("timestamp"))
-        if at is None and record.get("timestamp"):
-            lines.skip("its timestamp is neither an ISO date nor a number, so it is counted as undated")
         try:
-            response = checked(response if isinstance(response, dict) else {})
-            # The whole response is on this line, so only a line that says all the same is a repeat.
-            same = [request, response] if response.get("id") else [lines.name, lines.count, record]
-            key = blake2b(msgspec.json.encode([at, same])).hexdigest()
-            exchange = Exchange(key, "", str(lines.path), lines.name, at, *billed(response))
+            exchange, response, request = _call(record, lines)
         except ValueError as error:
             lines.skip(f"a response with no usable counts: {error}")
             continue
-        exchange.session = str(record.get("session") or lines.name)
-        exchange.project = str(record.get("project") or "")
-        exchange.simulated = record.get("source") == "simulated" or "simulated" in str(response.get("id"))
+        if exchange.at is None and record.get("timestamp"):
+            lines.skip("its timestamp is neither an ISO date nor a number, so it is counted as undated")
         if depth != "totals":
-            exchange.detail = Detail(response, at, lines.count)
+            exchange.detail = Detail(response, exchange.at, lines.count)
             conversations.place(exchange, exchange.detail, request)
         yield exchange
 
 
-def _free(response: Json) -> bool:
+def _free(response: Any) -> bool:
     """An error, or the answer to a request that only counted tokens."""
-    return "error" in response or "input_tokens" in response
+    if not isinstance(response, dict) or "usage" in response:
+        return response is None
+    failed_on_bedrock = response.get("errorCode") and not _at(response, "output", "outputTokenCount")
+    return "error" in response or "input_tokens" in response or bool(failed_on_bedrock)
+
+
+def _call(record: Json, lines: Lines) -> tuple[Exchange, Json, Any]:
+    """With its response and its request."""
+    logged, request = record.get("response", record), record.get("request")
+    logged = logged if isinstance(logged, dict) else {}
+    if bedrock.is_converse(logged) and not logged.get("model"):
+        logged = logged | {"model": record.get("modelId") or logged.get("modelId") or _at(request, "modelId")}
+    message, project = bedrock.as_message(logged), record.get("project")
+    response, at, format = checked(message), seconds(record.get("timestamp")), "requests"
+    if bedrock.is_invocation(logged):
+        format, request = "Bedrock", _at(logged, "input", "inputBodyJson")
+        project = "".join(str(_at(logged, "identity", "arn")).split("/")[1:2])  # The role or the user.
+    elif not request:
+        format = "responses"
+
+    said = _digest([request, [words_of(block) for block in blocks_in(response.get("content"))]])
+    request_id = logged.get("requestId") or _at(logged, "ResponseMetadata", "RequestId")
+    simulated = record.get("source") == "simulated" or "simulated" in str(response.get("id"))
+    named = response.get("id") or request_id
+    # With no id, equal lines of one file are different calls, and a copy of the file adds none.
+    mark = _digest([at, said, response["usage"], named or [lines.name, lines.count, record.get("session")]])
+    key = mark if simulated or not named else str(named)  # Each simulated client counts its ids from 1.
+    session = str(record.get("session") or lines.name)
+    exchange = Exchange(key, mark, str(lines.path), session, at, *billed(response))
+    exchange.format, exchange.said, exchange.project = format, said, str(project or "")
+    exchange.simulated, exchange.anonymous = simulated, key != response.get("id")
+    exchange.request_id = str(request_id) if request_id else None
+    if message is not logged:
+        if exchange.usage.written and not response["usage"].get("cache_creation"):
+            exchange.doubts = (UNKNOWN_LIFETIME,)
+        # Converse has its own shape of request, so its conversations are followed by their counts.
+        request = request | {"model": exchange.model} if _at(request, "anthropic_version") else None
+    return exchange, response, request
+
+
+def _at(value: Any, *path: str) -> Any:
+    for key in path:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def _digest(value: Any) -> str:
+    return blake2b(msgspec.json.encode(value), digest_size=16).hexdigest()

@@ -30,11 +30,14 @@ def exchanges(lines: Lines, depth: Depth) -> Iterator[Exchange]:
             continue
         at = call.time.timestamp()
         try:
-            key, response = f"{call.key} {call.repeat} {at}", checked(call.response)
-            exchange = Exchange(key, "", str(lines.path), lines.name, at, *billed(response))
+            mark, response = f"{call.key} {call.repeat} {at}", checked(call.response)
+            exchange = Exchange(
+                str(response.get("id") or mark), mark, str(lines.path), lines.name, at, *billed(response)
+            )
         except ValueError as error:
             lines.skip(f"a response with no usable counts: {error}")
             continue
+        exchange.format, exchange.said = "recording", mark  # Each was paid for: a replay is not recorded.
         if depth != "totals":
             exchange.detail = Detail(response, at)
             conversations.place(exchange, exchange.detail, call.has_request and call.request)

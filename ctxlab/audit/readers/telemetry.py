@@ -1,27 +1,46 @@
-"""OpenTelemetry's JSON: `gen_ai` spans, and Claude Code's `api_request` events."""
+"""OpenTelemetry's JSON: the spans of model calls, and Claude Code's `api_request` events."""
 
 from collections.abc import Iterator
-from math import isclose
-from typing import Any
+from typing import Any, NamedTuple
 
 from ctxlab.accounting.content import Json
-from ctxlab.audit.exchange import Depth, Detail, Exchange, billed, checked, seconds
+from ctxlab.audit.bill import grouped
+from ctxlab.audit.exchange import (
+    SUMMARISER,
+    UNKNOWN_LIFETIME,
+    Depth,
+    Detail,
+    Exchange,
+    billed,
+    checked,
+    seconds,
+)
+from ctxlab.audit.ledger import price_of_sum, with_lifetimes
+from ctxlab.audit.readers import span_names as names
 from ctxlab.audit.readers.conversations import Conversations
 from ctxlab.audit.readers.lines import Lines
+from ctxlab.audit.readers.span_counts import Counts, Exporter
+from ctxlab.audit.repeats import without_wrappers
 
-# Instrumentations differ in their names for the counts. Each follows "gen_ai.usage.".
-_INPUT = ("input_tokens", "prompt_tokens")
-_OUTPUT = ("output_tokens", "completion_tokens")
-_READ = ("cache_read.input_tokens", "cache_read_input_tokens", "details.cache_read_input_tokens")
-_WRITTEN = (
-    "cache_write.input_tokens",
-    "cache_creation.input_tokens",
-    "cache_creation_input_tokens",
-    "details.cache_creation_input_tokens",
-)
-_HOUR = "anthropic.usage.cache_creation.ephemeral_1h_input_tokens"
-_CALLS = (None, "chat", "text_completion", "generate_content")  # An agent's span repeats its calls' counts.
+NO_COUNTS = "Some spans of model calls have no token counts."
+ONLY_A_SUM = "Some spans give only the sum of an agent's calls, which is priced as short prompts."
 _NESTING = (("resourceSpans", "scopeSpans", "spans"), ("resourceLogs", "scopeLogs", "logRecords"))
+_FAILED = (2, "STATUS_CODE_ERROR", "ERROR")
+_LONGEST_NAME = 2_048  # Characters. A longer attribute is a prompt or a reply, and is not held.
+
+
+class _Span(NamedTuple):
+    """A span or an event that stands for one or more model calls."""
+
+    scope: str
+    mark: str
+    at: float | None
+    line: int
+    fields: Json
+    counts: Counts
+    is_event: bool
+    is_sum: bool
+    claude_code: bool
 
 
 def recognises(record: Json) -> bool:
@@ -30,40 +49,59 @@ def recognises(record: Json) -> bool:
 
 
 def exchanges(lines: Lines, depth: Depth) -> Iterator[Exchange]:
-    found, wrappers = [], set()
+    found = []
+    for scope, spans in grouped(_spans(lines), lambda span: span.scope).items():
+        exporter = Exporter(scope, [span.counts for span in spans if not span.is_sum])
+        for span in spans:
+            try:
+                found.append(_exchange(span, exporter, lines))
+            except (ValueError, TypeError) as error:
+                lines.skip(f"a response with no usable counts: {error}", span.line)
+    found.sort(key=lambda each: each.at or 0)
+    if depth == "totals":  # The bill drops the wrappers, since a trace may go on in another file.
+        for exchange in found:
+            exchange.detail = None
+        yield from found
+        return
+    conversations = Conversations(depth)
+    for exchange in without_wrappers(found, lines.parents):
+        if not exchange.is_sum:
+            conversations.place_by_counts(exchange)
+            yield exchange
+
+
+def _spans(lines: Lines) -> Iterator[_Span]:
     for record in lines.records(dict[str, Any]):
         try:
-            for item, fields in _items(record):
+            for scope, item, fields, is_event in _items(record):
                 try:
-                    exchange = _event(item, fields, lines) or _span(item, fields, lines)
-                except (ValueError, TypeError) as error:
+                    if span := _span(scope, item, fields, is_event, lines):
+                        yield span
+                except ValueError as error:
                     lines.skip(f"a response with no usable counts: {error}")
-                    continue
-                if exchange:
-                    found.append(exchange)
-                    wrappers.add(f"{_ids(item)[0]} {item.get('parentSpanId') or item.get('parent_id')}")
         except (AttributeError, LookupError, TypeError):
             lines.skip("not in the shape of an OpenTelemetry export")
-    conversations = Conversations(depth)
-    for exchange in sorted(found, key=lambda each: each.at or 0):
-        if exchange.mark in wrappers:  # A framework's span around the SDK's own.
-            continue
-        if depth == "totals":
-            exchange.detail = None
-        else:
-            conversations.place_by_counts(exchange)
-        yield exchange
 
 
-def _items(record: Json) -> Iterator[tuple[Json, Json]]:
-    """Each span or event, with its attributes and those of its resource."""
+def _items(record: Json) -> Iterator[tuple[str, Json, Json, bool]]:
+    """Each one's scope, itself, its attributes with those of its resource, and whether it is an event."""
     if isinstance(record.get("attributes"), dict):  # As Python's console exporter prints a span.
-        yield record, (record.get("resource") or {}).get("attributes", {}) | record["attributes"]
+        scope = (record.get("instrumentation_scope") or {}).get("name") or ""
+        yield (
+            str(scope),
+            record,
+            (record.get("resource") or {}).get("attributes", {}) | record["attributes"],
+            False,
+        )
+    elif not recognises(record):
+        raise TypeError
     for resources, scopes, items in _NESTING:
         for resource in record.get(resources) or ():
             shared = _attributes(resource.get("resource") or {})
             for scope in resource.get(scopes) or ():
-                yield from ((item, shared | _attributes(item)) for item in scope.get(items) or ())
+                name = str((scope.get("scope") or {}).get("name") or "")
+                for item in scope.get(items) or ():
+                    yield name, item, shared | _attributes(item), items == "logRecords"
 
 
 def _attributes(item: Json) -> Json:
@@ -71,76 +109,78 @@ def _attributes(item: Json) -> Json:
     return {pair["key"]: next(iter((pair.get("value") or {}).values()), None) for pair in pairs}
 
 
-def _ids(span: Json) -> tuple[Any, Any]:
-    context = span.get("context") or {}
-    return span.get("traceId") or context.get("trace_id"), span.get("spanId") or context.get("span_id")
+def _first(fields: Json, keys: tuple[str, ...]) -> str:
+    return str(next(filter(None, map(fields.get, keys)), "")).strip('"')  # MLflow writes each value as JSON.
 
 
-def _span(span: Json, fields: Json, lines: Lines) -> Exchange | None:
-    def count(names: tuple[str, ...]) -> int:
-        return int(next(filter(None, (fields.get(f"gen_ai.usage.{name}") for name in names)), 0))
+def _span(scope: str, item: Json, fields: Json, is_event: bool, lines: Lines) -> _Span | None:
+    context, body = item.get("context") or {}, item.get("body")
+    trace, own = item.get("traceId") or context.get("trace_id"), item.get("spanId") or context.get("span_id")
+    mark = f"{trace} {own}" if own and not is_event else ""
+    if mark and (parent := item.get("parentSpanId") or item.get("parent_id")):
+        lines.parents[mark] = f"{trace} {parent}"
 
-    prompt, read, written, output = map(count, (_INPUT, _READ, _WRITTEN, _OUTPUT))
-    if fields.get("gen_ai.operation.name") not in _CALLS or not (prompt or output):
-        return None
-    usage = {
-        # The convention counts cached tokens as input. A count too small to hold them is Anthropic's own.
-        "input_tokens": prompt - read - written if prompt >= read + written else prompt,
-        "cache_read_input_tokens": read,
-        "cache_creation_input_tokens": written,
-        "cache_creation": {"ephemeral_1h_input_tokens": fields.get(_HOUR)},
-        "output_tokens": output,
-        "service_tier": fields.get("anthropic.response.service_tier"),
-    }
-    at, (trace, own) = seconds(span.get("startTimeUnixNano") or span.get("start_time")), _ids(span)
-    model = fields.get("gen_ai.response.model") or fields.get("gen_ai.request.model")
-    exchange = _exchange(model, usage, at, fields, lines)
-    if own:
-        exchange.id = exchange.mark = f"{trace} {own}"
-    exchange.id = str(fields.get("gen_ai.response.id") or exchange.id)
-    exchange.ttl_known, exchange.simulated = not written or _HOUR in fields, "simulated" in exchange.id
-    return exchange
-
-
-def _event(event: Json, fields: Json, lines: Lines) -> Exchange | None:
-    body = event.get("body")
-    names = (
-        event.get("eventName"),
-        fields.get("event.name"),
-        isinstance(body, dict) and body.get("stringValue"),
+    called = (item.get("name"), item.get("eventName"), fields.get("event.name"))
+    called += (isinstance(body, dict) and body.get("stringValue"),)
+    claude_code = any(
+        n in called for n in ("claude_code.llm_request", "claude_code.api_request", "api_request")
     )
-    if "claude_code.api_request" not in names and "api_request" not in names:
-        return None
-    written = int(fields.get("cache_creation_tokens") or 0)
-    usage = {
-        "input_tokens": fields.get("input_tokens"),
-        "cache_read_input_tokens": fields.get("cache_read_tokens"),
-        "cache_creation_input_tokens": written,
-        "output_tokens": fields.get("output_tokens"),
-        "speed": fields.get("speed"),
-    }
-    at = seconds(event.get("timeUnixNano")) or seconds(fields.get("event.timestamp"))
-    # The event does not say which lifetime it wrote with, but Claude Code's own estimate of its cost does.
-    estimate, hour = float(fields.get("cost_usd") or 0), {"ephemeral_1h_input_tokens": written}
-    both = [
-        _exchange(fields.get("model"), usage | {"cache_creation": c}, at, fields, lines) for c in ({}, hour)
-    ]
-    matching = [each for each in both if each.usd and isclose(each.usd, estimate, rel_tol=1e-3)]
-    exchange = (matching or both)[0]
-    exchange.id = str(fields.get("request_id") or exchange.id)
-    exchange.claude_code, exchange.ttl_known = True, bool(matching) or not written
-    exchange.thread = str(fields.get("query_source"))
-    exchange.subagent = "agent" in exchange.thread
-    if at and exchange.detail:  # The event is written when the response ends.
-        exchange.detail.sent_at = at - float(fields.get("duration_ms") or 0) / 1e3
-    return exchange
+    counts = Counts.of({names.CLAUDE_CODE + k: v for k, v in fields.items()} if claude_code else fields)
+    if claude_code and not counts.known:
+        counts = Counts.of(fields)
+    kind = "chat" if claude_code else _first(fields, names.KIND)
+    is_call = bool(names.ONE_CALL.fullmatch(kind))
+    if not any(counts.known.values()) and not (is_call and counts.response):
+        status = item.get("status") or {}
+        failed = (status.get("code") or status.get("status_code")) in _FAILED or fields.get(
+            "success"
+        ) is False
+        is_model = is_call or (counts.unknown and _first(fields, names.MODEL))
+        if is_event or failed or not is_model or (counts.known and not counts.unknown):
+            return None
+    is_sum = bool(kind) and not is_call
+    if is_sum:
+        counts.response = {}  # It would be that of the last call alone.
+    at = seconds(_first(item, ("startTimeUnixNano", "start_time", "timeUnixNano")))
+    at = at or seconds(fields.get("event.timestamp"))
+    short = {k: v for k, v in fields.items() if not isinstance(v, str) or len(v) <= _LONGEST_NAME}
+    return _Span(scope, mark, at, lines.count, short, counts, is_event, is_sum, claude_code)
 
 
-def _exchange(model: Any, usage: Json, at: float | None, fields: Json, lines: Lines) -> Exchange:
-    response = checked({"model": model, "usage": usage})
-    session = str(fields.get("gen_ai.conversation.id") or fields.get("session.id") or lines.name)
-    key = f"{session} {at or lines.count} {usage}"
-    exchange = Exchange(key, key, str(lines.path), session, at, *billed(response))
-    exchange.project = str(fields.get("service.name") or "")
-    exchange.detail = Detail(response, at, lines.count)
+def _exchange(span: _Span, exporter: Exporter, lines: Lines) -> Exchange:
+    fields, (usage, doubts) = span.fields, exporter.usage(span.counts)
+    options = {"service_tier": fields.get("anthropic.response.service_tier"), "speed": fields.get("speed")}
+    response = checked({"model": _first(fields, names.MODEL), "usage": options | usage})
+    model, counts, usd = billed(response)
+    estimate = float(fields.get("cost_usd") or 0) if span.claude_code and UNKNOWN_LIFETIME in doubts else 0
+    if estimate and (split := with_lifetimes(counts, response["usage"], model, estimate)):
+        response["usage"] |= split.to_api()
+        model, counts, usd = billed(response)
+        doubts.remove(UNKNOWN_LIFETIME)
+    if not any(counts):
+        doubts.append(NO_COUNTS)
+    elif usd is None:
+        doubts.clear()
+    elif span.is_sum:
+        usd = price_of_sum(counts, model)
+        doubts.append(ONLY_A_SUM)
+
+    # Claude Code gives a subagent a conversation id of its own.
+    session = _first(fields, ("session.id",) if span.claude_code else names.CONVERSATION) or lines.name
+    mark = span.mark or f"{session} {span.at or span.line} {counts}"
+    named = "" if span.is_sum else _first(fields, names.RESPONSE_ID) or span.counts.response.get("id")
+    request_id = _first(fields, ("request_id", "anthropic.request.id")) or None
+    key = str(named or request_id or mark)
+    exchange = Exchange(key, mark, str(lines.path), session, span.at, model, counts, usd)
+    exchange.format = "events" if span.is_event else f"spans of {span.scope}"
+    exchange.request_id, exchange.anonymous, exchange.simulated = request_id, not named, "simulated" in key
+    exchange.project, exchange.doubts = _first(fields, ("service.name",)), tuple(doubts)
+    exchange.is_sum, exchange.detail = span.is_sum, Detail(response, span.at, span.line)
+    if span.claude_code:
+        source = _first(fields, ("query_source", "query_source_safe"))
+        exchange.claude_code, exchange.subagent = True, "agent" in source
+        caller = f"{source} {fields.get('agent_id')}"
+        exchange.thread = f"{SUMMARISER}-{key}" if source == "compact" else caller
+        if span.at and span.is_event:  # An event is written when the response ends.
+            exchange.detail.sent_at = span.at - float(fields.get("duration_ms") or 0) / 1e3
     return exchange
