@@ -119,7 +119,8 @@ class ClaudeCode:
         } | (env or {})
         address = urlsplit(environment["ANTHROPIC_BASE_URL"])
         assert address.hostname == "127.0.0.1"
-        command = [self.program, "-p", prompt, "--permission-mode", "default", "--model", model, *options]
+        command = [self.program, "-p", prompt, "--permission-mode", "default"]
+        command += [*(["--model", model] if model else []), *options]
         result = run_offline(
             command,
             {address.port, *ports},

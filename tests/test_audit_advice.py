@@ -11,7 +11,7 @@ from claude_code_logs import MODEL, Log, agent, main
 
 import ctxlab
 from benchmarks.compactions import back_test
-from ctxlab.accounting.policies import Compact, Policy
+from ctxlab.accounting.policies import Policy
 from ctxlab.accounting.usage import Usage
 from ctxlab.audit import advice, compactions
 from ctxlab.audit.levers import Change, change_of
@@ -63,8 +63,8 @@ def usd(log):
     return sum(ctxlab.cost(entry["response"]) for entry in log)
 
 
-def test_a_timestamp_in_the_system_prompt_is_named_and_mending_it_is_the_advice():
-    broken, mended = sent(chat(15, "It is 10:{:02}. ")), sent(chat(15, "It is 10:00. "))
+def test_a_timestamp_in_the_system_prompt_is_named_and_fixing_it_is_the_advice():
+    broken, fixed = sent(chat(15, "It is 10:{:02}. ")), sent(chat(15, "It is 10:00. "))
     report = audit(broken, text=True)
     assert {cause: row["count"] for cause, row in report["misses"]["by_cause"].items()} == {
         "system.0 changed": 14
@@ -77,10 +77,10 @@ def test_a_timestamp_in_the_system_prompt_is_named_and_mending_it_is_the_advice(
         "It is 10:01",
     )
     assert pick["levers"] == ["keep system.0 the same"]
-    assert pick["saved_usd"] == pytest.approx(usd(broken) - usd(mended)) == report["misses"]["usd"]
+    assert pick["saved_usd"] == pytest.approx(usd(broken) - usd(fixed)) == report["misses"]["usd"]
     assert all(option["levers"][0] == pick["levers"][0] for option in report["replay"]["options"])
     assert "It is 10" not in json.dumps(audit(broken))
-    assert audit(mended)["replay"]["recommended"] is None
+    assert audit(fixed)["replay"]["recommended"] is None
 
 
 def test_simulated_traffic_is_never_called_logged():
@@ -89,15 +89,15 @@ def test_simulated_traffic_is_never_called_logged():
 
 
 def test_a_tenant_id_that_opens_the_system_prompt_is_a_miss_across_conversations():
-    broken, mended = sent(one_shots("Tenant {}. " + RULES)), sent(one_shots("Tenant 0. " + RULES))
+    broken, fixed = sent(one_shots("Tenant {}. " + RULES)), sent(one_shots("Tenant 0. " + RULES))
     report = audit(broken)
     assert (len(report["threads"]), report["misses"]["by_cause"]["system.0 changed"]["count"]) == (8, 7)
     pick = report["replay"]["recommended"]
     assert (pick["levers"], pick["saved_usd"]) == (
         ["keep system.0 the same"],
-        pytest.approx(usd(broken) - usd(mended)),
+        pytest.approx(usd(broken) - usd(fixed)),
     )
-    assert audit(mended)["misses"]["count"] == 0
+    assert audit(fixed)["misses"]["count"] == 0
 
 
 def test_unrelated_agents_and_a_quiet_spell_are_no_misses():
@@ -107,24 +107,24 @@ def test_unrelated_agents_and_a_quiet_spell_are_no_misses():
 
 
 @pytest.mark.parametrize(
-    ("broken", "mended", "cause"),
+    ("broken", "fixed", "cause"),
     [
-        (list(chat(6, marker={})), list(chat(6)), "no cache marker"),
-        (list(chat(6, "It is 10:{:02}. ", {})), list(chat(6, "It is 10:00. ")), "no cache marker"),
-        (list(one_shots(RULES, {})), list(one_shots(RULES)), "no cache marker"),
-        (list(one_shots(RULES, {}, **MARKER)), list(one_shots(RULES)), "misplaced cache marker"),
+        (list(chat(6, marker={})), list(chat(6)), "no cache breakpoint"),
+        (list(chat(6, "It is 10:{:02}. ", {})), list(chat(6, "It is 10:00. ")), "no cache breakpoint"),
+        (list(one_shots(RULES, {})), list(one_shots(RULES)), "no cache breakpoint"),
+        (list(one_shots(RULES, {}, **MARKER)), list(one_shots(RULES)), "misplaced cache breakpoint"),
         (list(chat(6, opening="Step {}. ")), list(chat(6, opening="Step 0. ")), "an earlier message changed"),
     ],
     ids=["chat", "chat with a timestamp", "one-shots", "marker on the question", "first message"],
 )
-def test_a_mend_saves_what_the_mended_agent_saves_in_the_simulator(broken, mended, cause):
-    broken, mended = sent(broken), sent(mended)
+def test_a_fix_saves_what_the_fixed_agent_saves_in_the_simulator(broken, fixed, cause):
+    broken, fixed = sent(broken), sent(fixed)
     report = audit(broken)
     assert list(report["misses"]["by_cause"]) == [cause]
-    assert report["replay"]["recommended"]["saved_usd"] == pytest.approx(usd(broken) - usd(mended), rel=0.03)
+    assert report["replay"]["recommended"]["saved_usd"] == pytest.approx(usd(broken) - usd(fixed), rel=0.03)
 
 
-def test_identical_requests_that_miss_are_unexplained_and_have_no_mend():
+def test_identical_requests_that_miss_are_unexplained_and_have_no_fix():
     first, second = sent([next(one_shots(RULES))] * 2)
     report = audit([first, second | {"response": first["response"]}])
     assert list(report["misses"]["by_cause"]) == ["unexplained"]
@@ -159,7 +159,7 @@ def with_documents(system, question="Where is my order?", document=document):
 @pytest.mark.parametrize(
     ("system", "lever"),
     [
-        ([(RULES, {}), ("{}", MARKER)], "change the cache markers"),
+        ([(RULES, {}), ("{}", MARKER)], "change the cache breakpoints"),
         ([(RULES + " {}", MARKER)], "keep system.0 the same"),
         ([("{}", {}), (RULES, MARKER)], "keep system.0 the same"),
     ],
@@ -168,9 +168,9 @@ def with_documents(system, question="Where is my order?", document=document):
 @pytest.mark.parametrize("kind", [document, orders, japanese])
 def test_a_document_that_each_request_brings_is_never_counted_as_cached(system, lever, kind):
     broken = sent(with_documents(system, document=kind))
-    mended = sent(with_documents([(RULES, MARKER)], "{} Where is it?", kind))
+    fixed = sent(with_documents([(RULES, MARKER)], "{} Where is it?", kind))
     pick = audit(broken)["replay"]["recommended"]
-    saved = usd(broken) - usd(mended)
+    saved = usd(broken) - usd(fixed)
     assert pick["levers"][0] == lever and 0.95 * saved < pick["saved_usd"] < 1.02 * saved
 
 
@@ -223,23 +223,23 @@ def each_cold(requests, gap):
 
 
 @pytest.mark.parametrize(
-    ("broken", "mended", "lever"),
+    ("broken", "fixed", "lever"),
     [
-        (one_shots(RULES, marker={}), one_shots(RULES), "change the cache markers"),
+        (one_shots(RULES, marker={}), one_shots(RULES), "change the cache breakpoints"),
         (one_shots("Job {}. " + RULES), one_shots("Job 0. " + RULES), "keep system.0 the same"),
         (
             with_documents([(RULES, {}), ("{}", MARKER)]),
             with_documents([(RULES, MARKER), ("{}", {})]),
-            "change the cache markers",
+            "change the cache breakpoints",
         ),
     ],
     ids=["no marker", "a job id", "a marker on its own document"],
 )
-def test_a_mend_for_requests_sent_together_includes_warming_the_cache(broken, mended, lever):
+def test_a_fix_for_requests_sent_together_includes_warming_the_cache(broken, fixed, lever):
     log = each_cold(broken, gap=0.1)
     replay = audit(log)["replay"]
     assert replay["recommended"]["levers"] == [lever, "warm the cache first"]
-    assert replay["recommended"]["saved_usd"] == pytest.approx(usd(log) - usd(sent(mended)), rel=0.02)
+    assert replay["recommended"]["saved_usd"] == pytest.approx(usd(log) - usd(sent(fixed)), rel=0.02)
     assert [lever] not in [option["levers"] for option in replay["options"]]
 
 
@@ -331,7 +331,7 @@ def test_test_runs_are_found_whatever_folder_the_audit_is_run_in(tmp_path, monke
     assert audit("logs")["test_output_usd"] > 0.15
     assert main(["logs", "--try", "hook", "--try", "bash_cap=9000", "--html", "page.html"]) == 0
     page = (tmp_path / "page.html").read_text(encoding="utf-8")
-    assert "BASH_MAX_OUTPUT_LENGTH" in page and "hook --settings" in page
+    assert "bashOutputMaxChars" in page and "hook --settings" in page
     assert sys.prefix not in page and "output_filter" not in page
 
 
@@ -386,7 +386,7 @@ def test_a_claude_code_user_gets_settings_that_pay_in_every_case(tmp_path):
     safe = {
         size: option["saved_usd"] for size, option in by_trigger.items() if option["saved_usd_range"][0] > 0
     }
-    assert pick["settings"] == {"autoCompactWindow": int(max(safe, key=safe.get))}
+    assert pick["settings"] == {"env": {"CLAUDE_CODE_AUTO_COMPACT_WINDOW": max(safe, key=safe.get)}}
     assert min(map(int, by_trigger)) == 100_000 and by_trigger["100000"]["peak_context"] <= 67_000
     assert not any("clear" in lever for option in report["replay"]["options"] for lever in option["levers"])
 
@@ -402,10 +402,10 @@ def test_the_hook_is_offered_where_test_output_is_what_costs(tmp_path, command, 
 
 def test_reading_again_eats_the_saving_of_a_cap(tmp_path):
     replay = Replay(read_threads(read_bill(agent(20).save(tmp_path))))
-    kind, middle, harsh = (replay.saved(Change(read_cap=1_000), case) for case in ("kind", "middle", "harsh"))
+    best, middle, worst = (replay.saved(Change(read_cap=1_000), case) for case in ("best", "middle", "worst"))
     # Each of 19 results loses 4,000 tokens, which were written once and read by all later requests.
-    assert kind == pytest.approx(4_000 * (19 * 6.25 + sum(range(19)) * 0.5) / 1e6, rel=0.02)
-    assert (middle, harsh) == (pytest.approx(kind / 2, rel=0.01), pytest.approx(0, abs=1e-9))
+    assert best == pytest.approx(4_000 * (19 * 6.25 + sum(range(19)) * 0.5) / 1e6, rel=0.02)
+    assert (middle, worst) == (pytest.approx(best / 2, rel=0.01), pytest.approx(0, abs=1e-9))
     assert replay.saved(Change(bash_cap=1_000)) == 0
 
 
@@ -436,15 +436,21 @@ def test_the_user_s_own_compactions_set_the_restart_and_are_predicted_from_each_
     assert dearer["by_trigger"]["100000"]["saved_usd"] < 0 < replay["by_trigger"]["100000"]["saved_usd"]
 
 
-def test_few_compactions_keep_the_published_range_and_none_take_its_middle_too(tmp_path):
-    published = compactions.published()
-    kind, middle, harsh = compactions.calibration(
-        read_threads(read_bill(compacting(9_000, 1).save(tmp_path)))
-    ).cases
-    assert (kind.tokens, harsh.tokens) == (published.cases[0].tokens, published.cases[2].tokens)
-    assert middle.tokens == pytest.approx(9_000, abs=20)
-    assert compactions.calibration(read_threads(read_bill(agent(3).save(tmp_path)))) == published
-    assert middle.policy(50_000) != Compact(50_000)
+@pytest.mark.parametrize("times", [0, 1, 2, 4])
+def test_a_few_compactions_do_not_displace_the_published_ones(tmp_path, times):
+    threads = read_threads(read_bill(compacting(9_000, times).save(tmp_path)))
+    assert compactions.calibration(threads) == compactions.published()
+
+
+@pytest.mark.parametrize(("failed", "left"), [(False, 2_250), (True, 8_000)])
+def test_a_bash_cap_leaves_a_preview_of_a_success_and_the_start_of_a_failure(tmp_path, failed, left):
+    log = agent(2, tool="Bash")
+    log.lines[2]["message"]["content"][0]["is_error"] = failed
+    replay = Replay(read_threads(read_bill(log.save(tmp_path))))
+    assert replay.saved(Change(bash_cap=8_000), "best") == pytest.approx(
+        (5_000 - left / 2.8) * 6.25e-6, rel=0.02
+    )
+    assert replay.saved(Change(bash_cap=15_000), "best") == 0
 
 
 def test_a_folder_gets_the_one_setting_that_is_best_for_all_of_it(tmp_path, monkeypatch):
@@ -463,9 +469,15 @@ def test_a_setting_of_the_user_s_own_is_priced_or_refused_with_the_reason(tmp_pa
     path = str(agent(10).save(tmp_path))
     main([path, "--json", "--try", "promptCacheTtl=1h", "--try", "compact=175k"])
     tried = json.loads(capsys.readouterr().out)["replay"]["tried"]
-    assert tried["settings"] == {"promptCacheTtl": "1h", "autoCompactWindow": 175_000}
+    assert tried["settings"] == {"promptCacheTtl": "1h"}  # The context never nears that window.
     assert tried["saved_usd"] == pytest.approx(-65_000 * (10 - 6.25) / 1e6)
+    assert main([path, "--try", "promptCacheTtl=1h"]) == 0
+    printed = capsys.readouterr().out
+    assert (
+        "this loses $0.24" in printed and "settings.json" not in printed and "promptCacheTtl" not in printed
+    )
     wrong = {
+        "bash_cap=3000": "4,000 to 128,000",
         "compact=50k": "100,000 to",
         "clear=50k": "no such control",
         "ttl=2h": "not like",
@@ -476,7 +488,7 @@ def test_a_setting_of_the_user_s_own_is_priced_or_refused_with_the_reason(tmp_pa
     }
     for setting, reason in wrong.items():
         assert main([path, "--try", setting]) == 1 and reason in capsys.readouterr().err
-    assert change_of(["compact=0.25m"]) == Change(compact=250_000)
+    assert change_of(["autoCompactWindow=0.25m"]) == Change(compact=250_000)
     assert change_of(["compact=1,000,000", "hook"]) == Change(compact=10**6, hook=True)
 
 
@@ -508,20 +520,20 @@ def test_a_block_that_varies_after_the_marker_is_no_fault():
     assert (report["misses"]["count"], report["replay"]["recommended"]) == (0, None)
 
 
-def test_slow_traffic_with_a_tenant_id_needs_both_the_mend_and_the_longer_ttl():
+def test_slow_traffic_with_a_tenant_id_needs_both_the_fix_and_the_longer_ttl():
     log = sent(one_shots("Tenant {}. " + RULES), gap=600)
     hourly = sent(
         one_shots("Tenant 0. " + RULES, {"cache_control": {"type": "ephemeral", "ttl": "1h"}}), gap=600
     )
     pick = audit(log)["replay"]["recommended"]
     assert (
-        pick["levers"] == ["keep system.0 the same", "change the cache markers"]
+        pick["levers"] == ["keep system.0 the same", "change the cache breakpoints"]
         and "(1h)" in pick["by_hand"][1]
     )
     assert pick["saved_usd"] == pytest.approx(usd(log) - usd(hourly), rel=0.01)
 
 
-def test_two_changes_in_one_request_need_both_mends():
+def test_two_changes_in_one_request_need_both_fixes():
     def tools(number):
         return {"tools": [{"name": f"find{number}", "input_schema": {"type": "object"}}]}
 

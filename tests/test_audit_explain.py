@@ -48,7 +48,7 @@ def test_each_miss_has_its_cause_and_its_dollars(tmp_path):
     log.reply(Usage(cache_write_5m=100_000), model="claude-opus-4-8")
     [thread] = threads(log, tmp_path)
     misses = sorted(explain.cache_misses(thread), key=lambda miss: miss["request"])
-    causes = ["expiry", "tools_changed", "unexplained", "model switch", "compaction"]
+    causes = ["expiry", "tools changed", "unexplained", "model switch", "compaction"]
     assert [(miss["request"], miss["cause"]) for miss in misses] == list(enumerate(causes, start=2))
     assert [miss["usd"] for miss in misses] == pytest.approx([0.1 * (6.25 - 0.5)] * 5)
 
@@ -225,7 +225,7 @@ def test_misses_are_listed_by_cost_without_those_that_lost_nothing_and_long_paus
     assert [miss["request"] for miss in report["threads"][0]["cache_misses"]] == [9, 3]
     assert report["misses"]["first"]["request"] == 3
     assert report["misses"]["long_pauses"] == {"count": 1, "tokens": 55_000, "usd": pytest.approx(0.31625)}
-    assert "$0.32 went on 1 pause of over an hour" in as_text(report)
+    assert "$0.32 came from 1 pause of over an hour" in as_text(report)
 
 
 def test_an_advisor_is_named_and_its_passes_are_in_every_sum(tmp_path):

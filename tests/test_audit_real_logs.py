@@ -14,9 +14,11 @@ from benchmarks.compactions import back_test
 from ctxlab.audit import compactions, explain, periods
 from ctxlab.audit.compactions import Calibration, Restart
 from ctxlab.audit.exchange import CHARS_PER_TOKEN
+from ctxlab.audit.findings import WINDOW_VARIABLE
 from ctxlab.audit.read import read_bill, read_threads
 from ctxlab.audit.replay import Replay
 from ctxlab.audit.report import audit, bill_report
+from ctxlab.audit.text import as_text
 from ctxlab.audit.threads import PROFILES, Profile, load_profile
 
 # The error of the cache rules alone on each input bill, as docs/audit.md gives it.
@@ -32,8 +34,6 @@ DOCS = (Path(__file__).parents[1] / "docs" / "audit.md").read_text(encoding="utf
 CREDITS = {
     "long-session-1h-cache": "Computed from a log published by Entire Inc. (github.com/entireio/git-sync, "
     "commit 8e24a4e9214e, MIT licence).",
-    "model-switch-broken-line": "Computed from a log published by Entire Inc. (github.com/entireio/cli, "
-    "commit 394f81fab87f, MIT licence).",
 }
 COMPACTIONS_CREDIT = (
     "Source: the published Claude Code logs of entireio/cli, FSM1/cipher-box, marot/spotter and "
@@ -93,11 +93,12 @@ def test_the_unchanged_replay_returns_the_bill_and_the_rules_alone_do_not(case):
 
 def test_claude_code_is_advised_only_what_it_can_set(shared):
     replay = audit(shared / "transcripts" / "compaction-with-subagents")["replay"]
-    windows = [option["settings"].get("autoCompactWindow") for option in replay["options"]]
+    windows = [int(option["settings"].get("env", {}).get(WINDOW_VARIABLE, 0)) for option in replay["options"]]
     assert min(filter(None, windows)) >= 100_000
     assert all(option["settings"] and not option["parameters"] for option in replay["options"])
     assert replay["recommended"]["saved_usd_range"][0] > 0
-    assert replay["compactions"] == replay["calibration"]["compactions"] == 1
+    assert replay["compactions"] == 1
+    assert replay["calibration"]["compactions"] == compactions.published().compactions
 
 
 def test_a_team_s_gzipped_logs(shared):
@@ -115,10 +116,36 @@ def test_a_team_s_gzipped_logs(shared):
     assert sum(change["usd_by_cause"].values()) == pytest.approx(change["usd"])
 
 
+def test_a_conversation_that_was_resumed_three_times_is_advised_as_from_its_one_file(shared):
+    folder = shared / "second-set" / "fleet" / "oh-my-posh"
+    files = [next(folder.glob(f"{name}*")) for name in ("94fab1a1", "493c22a8", "e0a6db83", "dcce4143")]
+    replay = audit(files)["replay"]
+    assert replay == audit(files[0])["replay"]
+    assert replay["by_trigger"]["150000"]["saved_usd"] > 50
+    assert "no tool calls with their text" in replay["losses"]["not_traced_because"]
+
+
+def test_a_fleet_with_resumed_sessions_and_a_new_project(shared):
+    report = audit(shared / "second-set" / "fleet")
+    assert all(
+        int(size) - 40_000 < o["peak_context"] < int(size)
+        for size, o in report["replay"]["by_trigger"].items()
+    )
+    words = " ".join(as_text(report).split())
+    assert "oh-my-posh is new, and added $615.52; git-sync fell by $549.10." in words
+    assert "The largest part of the change" not in words and "_changed" not in words
+
+
+def test_a_switch_to_a_more_expensive_model_is_named_as_the_cause(shared):
+    words = as_text(audit(shared / "second-set" / "transcripts" / "opus-to-haiku-compaction"))
+    assert "mostly from the switch to claude-opus-4-6, at 5.0 times the price" in words
+
+
 def test_the_back_test_is_as_the_docs_give_it(shared):
     found = back_test(audited(shared / "fleet")[2])
     for name in ("calibrated", "summary_alone"):
         assert f"| {found[name]['median_error']:.1%} | {found[name]['bias']:+.1%} |".replace("-", "−") in DOCS
+    assert abs(found["calibrated"]["bias"]) < 0.05
     assert f"{found['within_range']} of the {found['compactions']}" in DOCS
 
 
@@ -136,7 +163,9 @@ def profile_of(folder):
             added=tuple(piece._replace(file=0) for piece in request.added),
         )
 
-    threads = (replace(each, requests=tuple(map(bare, each.requests))) for each in audited(folder)[2])
+    threads = (
+        replace(each, requests=tuple(map(bare, each.requests)), called=None) for each in audited(folder)[2]
+    )
     return Profile(CREDITS[folder.name], tuple(threads))
 
 

@@ -1,12 +1,15 @@
 """Which change to try first: fix the misses, then add each lever that pays and loses few calls."""
 
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 
 from ctxlab.accounting import models
 from ctxlab.accounting.content import Json
-from ctxlab.audit.causes import MOST_MARKED
-from ctxlab.audit.levers import ACTIONS, API, CLAUDE_CODE, MARKERS, WARM_FIRST, Change
+from ctxlab.audit.causes import MOST_SEARCHED
+from ctxlab.audit.findings import WORTHWHILE
+from ctxlab.audit.levers import ACTIONS, API, BREAKPOINTS, CLAUDE_CODE, WARM_FIRST, Change
+from ctxlab.audit.prefix import SEARCH_TOOL
 from ctxlab.audit.replay import AS_LOGGED, REREAD, Replay, Scenario
 from ctxlab.audit.threads import Thread
 from ctxlab.audit.workers import with_progress
@@ -15,39 +18,40 @@ NEARLY_BEST = 0.9  # A further lever is worth its trouble only if it adds a tent
 AS_GOOD = 0.99
 # What is read again in the best, middle and worst case.
 GUESSED, MEASURED = [f"{share:.0%}" for share in REREAD.values()], ["0%", "measured", "measured, worst case"]
+CASE_KEYS = ("kind", "middle", "harsh")  # The best case, the middle and the worst, in the JSON.
 # How advice weighs losses. Both are judgements, so a report also names the option that they rule out.
 LOSS_WEIGHT = 5  # Losing 1% of the calls must save this many percent of the bill.
 MOST_LOST = 0.05  # Of the calls, whatever it saves.
 LARGER_KEEPS = (10, 30)
-WORTHWHILE = 0.005  # Dollars.
+FEWEST_TO_DROP = 200  # Requests. A tool that is not called in fewer may just not have been needed yet.
 MOST_REPLAYED = 30_000  # Requests. Beyond this, a sample of the threads stands for them all.
 
 
 def advise(threads: Sequence[Thread], tried: Change | None = None) -> Json:
-    """The `replay` of a report: every option with its saving, and the one to try first."""
+    """The `prefix` of a report, and its `replay`: every option with its saving, and the one to try first."""
     every = -(-sum(len(thread.requests) for thread in threads) // MOST_REPLAYED) or 1
-    replay = Replay(threads[::every])
+    replay = Replay(threads, every=every)
     if tried:
         tried.check(replay.claude_code)
-    mends = list(_mends(replay))
-    mended = max([AS_LOGGED, *mends], key=lambda change: round(replay.saved(change), 6))
+    fixes = list(_fixes(replay))
+    fixed = max([AS_LOGGED, *fixes], key=lambda change: round(replay.saved(change), 6))
     levers = CLAUDE_CODE if replay.claude_code else API
     best = [
         each
         for name in with_progress("Replaying", levers, len(levers))
-        for each in _best(replay, mended, name)
+        for each in _best(replay, fixed, name)
     ]
-    singles = sorted(best, key=lambda change: -_worth(replay, mended.plus(change)))
-    steps = [mended]
+    singles = sorted(best, key=lambda change: -_worth(replay, fixed.plus(change)))
+    steps = [fixed]
     for change in singles:
-        if _is_sound(replay, mended, change) and _is_sound(replay, steps[-1], change):
+        if _is_sound(replay, fixed, change) and _is_sound(replay, steps[-1], change):
             steps.append(steps[-1].plus(change))
     enough = NEARLY_BEST * _worth(replay, steps[-1])
     pick = next(step for step in steps if _worth(replay, step) >= enough)
-    changes = [*mends, *steps, *(mended.plus(change) for change in (*singles, *_other_models(replay)))]
-    options = {change: option(replay, change) for change in changes if change != AS_LOGGED}
-    triggers = (mended.plus(Change(compact=size)) for size in levers["compact"])
-    return {
+    changes = [*fixes, *steps, *(fixed.plus(change) for change in (*singles, *_other_models(replay)))]
+    options = {change: option(replay, change) for change in changes if _differs(replay, change, AS_LOGGED)}
+    triggers = (fixed.plus(Change(compact=size)) for size in levers["compact"])
+    found = {
         **replay.check(),
         "agent": "Claude Code" if replay.claude_code else "API",
         "models": sorted({request.model for thread in replay.threads for request in thread.requests}),
@@ -60,7 +64,7 @@ def advise(threads: Sequence[Thread], tried: Change | None = None) -> Json:
             "source": replay.calibration.source,
             "compactions": replay.calibration.compactions,
             "headroom": replay.calibration.headroom * replay.claude_code,
-            **{case: each._asdict() for case, each in zip(REREAD, replay.calibration.cases, strict=True)},
+            **{case: each._asdict() for case, each in zip(CASE_KEYS, replay.calibration.cases, strict=True)},
         },
         "losses": {
             "calls": replay.calls,
@@ -75,37 +79,42 @@ def advise(threads: Sequence[Thread], tried: Change | None = None) -> Json:
         "by_trigger": {
             str(change.compact): option(replay, change)
             for change in triggers
-            if replay.outcome(change) != replay.outcome(mended)
+            if _differs(replay, change, fixed)
         },
-        "tried": tried and option(replay, mended.plus(tried)),
+        "tried": tried and option(replay, fixed.plus(tried), check_each=True),
     }
+    return {"prefix": replay.prefix.rows(), "replay": found}
 
 
-def _mends(replay: Replay) -> Iterator[Change]:
-    """Each thing to keep the same, all of them, and all of them with the markers moved as well."""
+def _fixes(replay: Replay) -> Iterator[Change]:
+    """Each thing to keep the same, all of them, and all of them with the breakpoints moved as well."""
     requests = [request for thread in replay.threads for request in thread.requests]
-    needed = dict.fromkeys(request.cause.mend for request in requests if request.cause)
-    names = tuple(dict.fromkeys(name for mend in needed for name in mend))
-    changes = [_warmed(replay, Change(mends=mends)) for mends in (*needed, names) if mends]
-    if any(request.remarked for request in requests):
-        # Where the markers need only last longer, that is the simpler thing to say, and can be pasted.
-        moved = _warmed(replay, Change(mends=(*names, MARKERS)))
-        longer = _warmed(replay, Change(mends=names, ttl="1h"))
+    needed = dict.fromkeys(request.cause.fix for request in requests if request.cause)
+    names = tuple(dict.fromkeys(name for fix in needed for name in fix))
+    changes = [_warmed(replay, Change(fixes=fixes)) for fixes in (*needed, names) if fixes]
+    if any(request.moved_usage for request in requests):
+        # Where the breakpoints need only last longer, that is the simpler thing to say, and can be pasted.
+        moved = _warmed(replay, Change(fixes=(*names, BREAKPOINTS)))
+        longer = _warmed(replay, Change(fixes=names, ttl="1h"))
         changes.append(longer if replay.saved(longer) >= AS_GOOD * replay.saved(moved) else moved)
     yield from (change for change in changes if replay.saved(change) >= WORTHWHILE)
 
 
 def _warmed(replay: Replay, change: Change) -> Change:
-    """A mend does little for requests that are sent together, unless one of them goes first."""
-    if WARM_FIRST in change.mends or not any(r.early for each in replay.threads for r in each.requests):
+    """A fix does little for requests that are sent together, unless one of them goes first."""
+    if WARM_FIRST in change.fixes or not any(r.early for each in replay.threads for r in each.requests):
         return change
-    warmed = replace(change, mends=(*change.mends, WARM_FIRST))
+    warmed = replace(change, fixes=(*change.fixes, WARM_FIRST))
     return warmed if replay.saved(change) < NEARLY_BEST * replay.saved(warmed) else change
 
 
+def _differs(replay: Replay, one: Change, other: Change) -> bool:
+    return replay.outcome(one) != replay.outcome(other)
+
+
 def _pays(replay: Replay, before: Change, added: Change) -> bool:
-    """In every case. The hook need only never lose: at worst, the agent reads the whole log that it saved."""
-    cases: list[Scenario] = ["middle"] if added.hook else ["middle", "harsh", "kind"]
+    """In every case. The hook never raises the bill: at worst, the agent reads the whole saved log."""
+    cases: list[Scenario] = ["middle"] if added.hook else ["middle", "worst", "best"]
     return all(replay.saved(before.plus(added), c) - replay.saved(before, c) >= WORTHWHILE for c in cases)
 
 
@@ -119,12 +128,15 @@ def _worth(replay: Replay, change: Change) -> float:
 
 
 def _is_sound(replay: Replay, before: Change, added: Change) -> bool:
+    # Deferring loses no tool, so it is what an API user is advised to do.
+    if added.drop_unused and (not replay.claude_code or replay.prefix.requests < FEWEST_TO_DROP):
+        return False
     after = before.plus(added)
     is_worth_it = _worth(replay, after) - _worth(replay, before) >= WORTHWHILE
     return is_worth_it and _lost_share(replay, after) <= MOST_LOST and _pays(replay, before, added)
 
 
-def _best(replay: Replay, mended: Change, lever: str) -> list[Change]:
+def _best(replay: Replay, fixed: Change, lever: str) -> list[Change]:
     """The setting that saves most of those that pay, and the one that is worth most once its losses count.
 
     If none pays, the best of those that change anything.
@@ -133,13 +145,13 @@ def _best(replay: Replay, mended: Change, lever: str) -> list[Change]:
     changes = [Change(**{lever: value}) for value in values]
     if lever == "clear":
         changes = [Change(clear=size, clear_at_least=size // part) for size in values for part in (10, 4, 2)]
-        lossy = [each for each in changes if _lost_share(replay, mended.plus(each))]
+        lossy = [each for each in changes if _lost_share(replay, fixed.plus(each))]
         changes += [replace(each, keep=keep) for each in lossy for keep in LARGER_KEEPS]
-    effective = [each for each in changes if replay.outcome(mended.plus(each)) != replay.outcome(mended)]
-    effective.sort(key=lambda each: -replay.saved(mended.plus(each)))
-    paying = next(([each] for each in effective if _pays(replay, mended, each)), effective[:1])
-    effective.sort(key=lambda each: -_worth(replay, mended.plus(each)))
-    sound = next(([each] for each in effective if _is_sound(replay, mended, each)), [])
+    effective = [each for each in changes if _differs(replay, fixed.plus(each), fixed)]
+    effective.sort(key=lambda each: -replay.saved(fixed.plus(each)))
+    paying = next(([each] for each in effective if _pays(replay, fixed, each)), effective[:1])
+    effective.sort(key=lambda each: -_worth(replay, fixed.plus(each)))
+    sound = next(([each] for each in effective if _is_sound(replay, fixed, each)), [])
     return list(dict.fromkeys(paying + sound))
 
 
@@ -152,11 +164,12 @@ def _other_models(replay: Replay) -> Iterator[Change]:
                 yield Change(subagent_model=other.id)
 
 
-def option(replay: Replay, change: Change) -> Json:
-    """What a change saves and loses, and how to make it."""
+def option(replay: Replay, change: Change, check_each: bool = False) -> Json:
+    """What a change saves and loses, and how to make it. `check_each` leaves out settings with no effect."""
     saved, middle = [replay.saved(change, case) for case in REREAD], replay.outcome(change)
     lost = replay.lost(change)
-    pasted = change if _server_compacts(replay, change) else replace(change, compact=None)
+    needed = _without_idle_settings(replay, change) if check_each else change
+    pasted = needed if _server_compacts(replay, needed) else replace(needed, compact=None)
     return {
         "levers": change.levers(),
         "model": change.model or change.subagent_model,
@@ -171,9 +184,16 @@ def option(replay: Replay, change: Change) -> Json:
         "fits_window": middle.fits or not (change.model or replay.unchanged.fits),
         "compactions": middle.compactions,
         "parameters": {} if replay.claude_code else pasted.parameters(),
-        "settings": change.settings() if replay.claude_code else {},
-        "by_hand": list(_by_hand(replay, change)),
+        "settings": needed.settings(replay.prefix.settings()) if replay.claude_code else {},
+        "by_hand": list(_by_hand(replay, needed)),
     }
+
+
+def _without_idle_settings(replay: Replay, change: Change) -> Change:
+    for name in change.stated():
+        without = replace(change, **{name: getattr(AS_LOGGED, name)})
+        change = change if _differs(replay, change, without) else without
+    return change
 
 
 def _server_compacts(replay: Replay, change: Change) -> bool:
@@ -185,30 +205,42 @@ def _server_compacts(replay: Replay, change: Change) -> bool:
 
 def _by_hand(replay: Replay, change: Change) -> Iterator[str]:
     """The parts of a change that have nothing to paste."""
-    if kept := [name for name in change.mends if name not in ACTIONS]:
+    if kept := [name for name in change.fixes if name not in ACTIONS]:
         words = f"send {' and '.join(kept)} unchanged"
         if any(r.cause and r.cause.own for each in replay.threads for r in each.requests):
             words += (
-                ", put the text that varies in one more block at the very end, with the last cache marker on "
-                "the block before it, and leave that text out of the history"
+                ", put the text that varies in one more block at the very end, with the last cache "
+                "breakpoint on the block before it, and leave that text out of the history"
             )
         elif any(name.startswith(("system", "earlier")) for name in kept):
             words += ", and put whatever varies in the newest user message"
         yield words
-    if WARM_FIRST in change.mends:
+    if WARM_FIRST in change.fixes:
         yield "send one request, and hold the rest until its response has begun"
-    if MARKERS in change.mends:
-        markers = max(thread.better_markers for thread in replay.threads)  # Those with requests share one.
-        places = " and ".join(f"{place} ({ttl})" for place, ttl in markers)
-        is_sample = sum(len(thread.requests) for thread in replay.threads) > MOST_MARKED
+    if BREAKPOINTS in change.fixes:
+        breakpoints = max(
+            thread.better_breakpoints for thread in replay.threads
+        )  # Those with requests share one.
+        places = " and ".join(f"{place} ({ttl})" for place, ttl in breakpoints)
+        is_sample = sum(len(thread.requests) for thread in replay.threads) > MOST_SEARCHED
         words = f"put cache_control on {places}, and nowhere else" if places else "remove cache_control"
-        yield words + f" (which is priced on the first {MOST_MARKED} requests only)" * is_sample
+        yield words + f" (which is priced on the first {MOST_SEARCHED} requests only)" * is_sample
     if change.ttl and not replay.claude_code:
-        # The API refuses a one-hour marker after a five-minute one.
-        if MARKERS in change.mends or any(r.usage.cached for each in replay.threads for r in each.requests):
+        # The API refuses a one-hour breakpoint after a five-minute one.
+        if BREAKPOINTS in change.fixes or any(
+            r.usage.cached for each in replay.threads for r in each.requests
+        ):
             yield f'put "ttl": "{change.ttl}" in every cache_control that you already send'
         if any(thread.is_guess for thread in replay.threads):
             yield "check that each prompt begins with an earlier one, which token counts alone cannot show"
+    if (change.drop_unused or change.defer_unused) and not replay.claude_code:
+        names = ", ".join(name for _, name in replay.prefix.unused)
+        yield (
+            f"remove these from your tools: {names}"
+            if change.drop_unused
+            else f"add the tool {json.dumps(SEARCH_TOOL)} if you have no search tool, and put "
+            f'"defer_loading": true, and no cache_control, on these: {names}'
+        )
     if change.cap:
         yield "apply the cap in your tools"
     if rule := change.truncation():

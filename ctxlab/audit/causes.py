@@ -1,4 +1,4 @@
-"""Where the requests are in the log: what changed before each miss, and where the markers belong."""
+"""Where the requests are in the log: what changed before each miss, and where the breakpoints belong."""
 
 import json
 import re
@@ -27,7 +27,7 @@ from ctxlab.accounting.prompt import TTL
 from ctxlab.accounting.tokens import text_tokens
 from ctxlab.accounting.usage import Usage
 from ctxlab.audit.exchange import EXCERPT, Exchange, words_of
-from ctxlab.audit.explain import SMALLEST_MISS
+from ctxlab.audit.explain import EARLIER_MESSAGE, SMALLEST_MISS
 from ctxlab.audit.levers import WARM_FIRST
 from ctxlab.audit.threads import Cause, Step, Thread, thread_of
 from ctxlab.audit.workers import with_progress
@@ -40,29 +40,29 @@ TOGETHER_SECONDS = 5  # An entry can be read only once the response that writes 
 TOO_SOON = "It was sent just after the same prefix, which cannot be read until that response has begun."
 MOST_AGENTS = 50  # How many different such openings are remembered.
 FRAMING = 50  # Tokens. Two conversations also share the few that begin their first messages.
-MOST_MARKED = 500  # The search for markers prices every request under hundreds of rules.
+MOST_SEARCHED = 500  # The search for breakpoints prices every request under hundreds of rules.
 WORTH_MOVING = 0.02  # Of the input bill.
 
 
 @dataclass(eq=False)
-class _Sent:
+class _Request:
     """A logged request. `kept` is the same with any change to its tools or system prompt undone."""
 
     logged: Step
     at: float
     request: Json
     kept: Json
-    before: "_Sent | None"  # In its own conversation.
-    opener: "_Sent | None" = None  # The first request of that conversation, if this is a later one.
+    before: "_Request | None"  # In its own conversation.
+    first: "_Request | None" = None  # The first request of that conversation, if this is a later one.
     is_timed: bool = True
-    varying: int = 0  # Tokens of its system prompt that are its own, and that no mend would get cached.
-    last_used: float = 0.0  # Of an opener: when its conversation last sent a request.
-    warm_since: float | None = None  # Of an opener: when its agent first sent one after a quiet spell.
+    varying: int = 0  # Tokens of its system prompt that are its own, and that no fix would get cached.
+    last_used: float = 0.0  # Of a first request: when its conversation last sent a request.
+    warm_since: float | None = None  # Of a first request: when its agent first sent one after a quiet spell.
     missed_since: float | None = None  # And when its prefix was first written, if nothing has read it since.
 
     @cached_property
     def head(self) -> dict[str, Any]:
-        """The tools, and each block of the system prompt, by place and without cache markers."""
+        """The tools, and each block of the system prompt, by place and without cache breakpoints."""
         system = self.request.get("system") or []
         blocks = system if isinstance(system, list) else [system]
         tools = self.request.get("tools") or []
@@ -82,17 +82,16 @@ class Missed(NamedTuple):
     pause: float
 
 
-def diagnose(conversations: Sequence[Sequence[Exchange]], text: bool) -> list[Thread]:
+def diagnose(threads: list[Thread], conversations: Sequence[Sequence[Exchange]], text: bool) -> list[Thread]:
     """The threads of these conversations, with a `cause` on each request whose miss can be named."""
-    threads = [thread_of(exchanges, text) for exchanges in conversations]
     sent = _with_requests(threads, conversations)
     in_order = sorted(sent.values(), key=lambda each: each.at)
     for earlier, now in _pairs(in_order):
         _compare(earlier, now, text, SMALLEST_MISS)
-    markers = _move_markers(in_order)
+    breakpoints = _move_breakpoints(in_order)
     for number, thread in enumerate(threads):
         named = (sent[number, i].logged if (number, i) in sent else r for i, r in enumerate(thread.requests))
-        threads[number] = replace(thread, requests=tuple(named), better_markers=markers)
+        threads[number] = replace(thread, requests=tuple(named), better_breakpoints=breakpoints)
     return threads
 
 
@@ -109,45 +108,45 @@ def every_miss(conversations: Sequence[Sequence[Exchange]]) -> Iterator[Missed]:
 
 def _with_requests(
     threads: Sequence[Thread], conversations: Sequence[Sequence[Exchange]]
-) -> dict[tuple[int, int], _Sent]:
+) -> dict[tuple[int, int], _Request]:
     """By the number of the thread, and the index in it."""
-    sent: dict[tuple[int, int], _Sent] = {}
+    sent: dict[tuple[int, int], _Request] = {}
     for number, (thread, exchanges) in enumerate(zip(threads, conversations, strict=True)):
         for index, (logged, exchange) in enumerate(zip(thread.requests, exchanges, strict=True)):
             if request := exchange.detail and exchange.detail.request:
                 at, before = (thread.started or 0) + logged.at, sent.get((number, index - 1))
-                opener = before and (before.opener or before)
-                sent[number, index] = _Sent(
-                    logged, at, request, request, before, opener, thread.started is not None
+                first = before and (before.first or before)
+                sent[number, index] = _Request(
+                    logged, at, request, request, before, first, thread.started is not None
                 )
     return sent
 
 
-def _pairs(in_order: Sequence[_Sent]) -> Iterator[tuple[_Sent, _Sent]]:
+def _pairs(in_order: Sequence[_Request]) -> Iterator[tuple[_Request, _Request]]:
     """Each request after the one before it in its conversation, or else after its agent's last opening."""
-    openers: list[_Sent] = []
+    openings: list[_Request] = []
     for now in with_progress("Comparing requests", in_order, len(in_order)):
-        if earlier := now.before or _same_agent(now, openers):
+        if earlier := now.before or _same_agent(now, openings):
             yield earlier, now
-        (now.opener or now).last_used = now.at
+        (now.first or now).last_used = now.at
 
 
-def _pause(earlier: _Sent, now: _Sent) -> float:
+def _pause(earlier: _Request, now: _Request) -> float:
     return now.at - (earlier.at if earlier is now.before else earlier.last_used)
 
 
-def _same_agent(now: _Sent, openers: list[_Sent]) -> _Sent | None:
-    """The latest conversation that opened much like this one, whose place it takes among the `openers`."""
-    latest_first = reversed(list(enumerate(openers)))
+def _same_agent(now: _Request, openings: list[_Request]) -> _Request | None:
+    """The latest conversation that opened much like this one, whose place it takes among the `openings`."""
+    latest_first = reversed(list(enumerate(openings)))
     for is_same, (index, other) in product((_alike, _shares_a_long_text), latest_first):
         if other.logged.model == now.logged.model and is_same(other, now):
-            openers.append(now)
-            return openers.pop(index)
-    openers[:] = [*openers[-MOST_AGENTS:], now]
+            openings.append(now)
+            return openings.pop(index)
+    openings[:] = [*openings[-MOST_AGENTS:], now]
     return None
 
 
-def _alike(one: _Sent, other: _Sent) -> bool:
+def _alike(one: _Request, other: _Request) -> bool:
     if one.head == other.head:
         return True
     mine, theirs = _words(*one.head.values()), _words(*other.head.values())
@@ -159,7 +158,7 @@ def _words(*texts: str) -> Counter[str]:
     return Counter(re.findall(r"\w+", " ".join(texts)))
 
 
-def _shares_a_long_text(one: _Sent, other: _Sent) -> bool:
+def _shares_a_long_text(one: _Request, other: _Request) -> bool:
     """The same tools, and a system block that begins or ends the same, whatever documents come with it."""
     blocks = [(text, other.head.get(key, "")) for key, text in one.head.items() if key != "tools"]
     return one.head["tools"] == other.head["tools"] and any(
@@ -179,8 +178,8 @@ def _new_text(old: str, new: str) -> str:
     return "".join(fresh) if len(fresh) > STAMP_PASSAGES else ""
 
 
-def _compare(earlier: _Sent, now: _Sent, text: bool, smallest: int) -> None:
-    """Note the cause of a miss on `now`, and what it would have sent had that been mended."""
+def _compare(earlier: _Request, now: _Request, text: bool, smallest: int) -> None:
+    """Note the cause of a miss on `now`, and what it would have sent had that been fixed."""
     if earlier.logged.model != now.logged.model:
         return
     changed = [key for key in earlier.head | now.head if earlier.head.get(key) != now.head.get(key)]
@@ -188,7 +187,7 @@ def _compare(earlier: _Sent, now: _Sent, text: bool, smallest: int) -> None:
     new = {key: _new_text(earlier.head.get(key, ""), block) for key, block in texts.items()}
     last = next(reversed(now.head))
     if earlier is not now.before and changed == [last] and len(new.get(last, "")) > 0.9 * len(now.head[last]):
-        # Its own document already comes after all that is shared, so only the marker is wrong.
+        # Its own document already comes after all that is shared, so only the breakpoint is wrong.
         kept = now.request
     else:
         kept = now.request | {key: earlier.kept.get(key, []) for key in ("tools", "system")}
@@ -204,20 +203,20 @@ def _compare(earlier: _Sent, now: _Sent, text: bool, smallest: int) -> None:
     if cause or not changed:
         now.kept = kept
     if cause:
-        now.logged = replace(now.logged, cause=cause._replace(texts=_around(*cause.texts) if text else ()))
+        now.logged = replace(now.logged, cause=cause._replace(texts=excerpts(*cause.texts) if text else ()))
 
 
 def _tokens(text: str, model: str) -> int:
     return text_tokens(text, facts) if (facts := models.find(model)) else 0
 
 
-def _cause(earlier: _Sent, now: _Sent, kept: Json, changed: list[str]) -> Cause | None:
+def _cause(earlier: _Request, now: _Request, kept: Json, changed: list[str]) -> Cause | None:
     was, continues = earlier.logged.usage, earlier is now.before
     pause = _pause(earlier, now)
     # A size of zero lets what cannot be counted, such as a PDF, still be compared.
     first, second = Served.of(earlier.kept, 0), Served.of(kept, 0)
     again = earlier.logged.cause
-    if changed and again and again.mend == tuple(changed):
+    if changed and again and again.fix == tuple(changed):
         # Counting each new version of a long system prompt would take most of the audit's time.
         why, misplaced = f"The first change is to {changed[0]}, as in the request before.", False
     else:
@@ -234,65 +233,65 @@ def _cause(earlier: _Sent, now: _Sent, kept: Json, changed: list[str]) -> Cause 
         return None
     uncounted = any(block.uncounted for block in second.prompt.blocks)
     scale = 1 if uncounted else now.logged.usage.prompt / second.prompt.tokens
-    mended_read = cached if cached and readable == max(marked, default=0) else round(readable * scale)
+    fixed_read = cached if cached and readable == max(marked, default=0) else round(readable * scale)
     could_read = (cached or round(shared * scale)) - now.varying
     cause = Cause(
-        "unexplained", why, could_read, mended_read=max(mended_read - now.varying, 0), own=now.varying
+        "unexplained", why, could_read, fixed_read=max(fixed_read - now.varying, 0), own=now.varying
     )
     if changed:
-        where, mend = changed[0], tuple(changed) * can_keep
+        where, fix = changed[0], tuple(changed) * can_keep
         texts = earlier.head.get(where, ""), now.head.get(where, "")
-        cause = cause._replace(name=f"{where} changed", where=where, mend=mend, texts=texts)
+        cause = cause._replace(name=f"{where} changed", where=where, fix=fix, texts=texts)
     elif continues and difference and shared < max(marked, default=0):
         cause = _after_the_head(cause, earlier, now, difference)
     elif misplaced:
-        cause = cause._replace(name="misplaced cache marker")
+        cause = cause._replace(name="misplaced cache breakpoint")
     elif not continues and now.is_timed and pause < TOGETHER_SECONDS and was.written:
         now.missed_since = earlier.at if earlier.missed_since is None else earlier.missed_since
         if now.at - now.missed_since < TOGETHER_SECONDS:
-            cause = cause._replace(name="sent together", why=TOO_SOON, mend=(WARM_FIRST,))
+            cause = cause._replace(name="sent together", why=TOO_SOON, fix=(WARM_FIRST,))
     if not marked or not second.prompt.markers:
-        cause = cause._replace(name="no cache marker")
+        cause = cause._replace(name="no cache breakpoint")
     if not continues and pause >= SECONDS["1h" if was.cache_write_1h else "5m"]:
-        # After a quiet spell a new conversation starts cold. The mend still matters with a longer TTL.
-        return cause._replace(could_read=0, mended_read=0)
+        # After a quiet spell a new conversation starts cold. The fix still matters with a longer TTL.
+        return cause._replace(could_read=0, fixed_read=0)
     return cause
 
 
-def _after_the_head(cause: Cause, earlier: _Sent, now: _Sent, difference: Difference) -> Cause:
+def _after_the_head(cause: Cause, earlier: _Request, now: _Request, difference: Difference) -> Cause:
     """A conversation changed one of its settings, or a message that it had already sent."""
-    cause = cause._replace(where=difference.where, mended_read=cause.could_read)
+    cause = cause._replace(where=difference.where, fixed_read=cause.could_read)
     if "." not in difference.where:
-        return cause._replace(name=f"{difference.what} changed", mend=(difference.what,))
+        return cause._replace(name=f"{difference.what} changed", fix=(difference.what,))
     old, new = (_block_text(each.request, difference.where) for each in (earlier, now))
     if abs(len(old) - len(new)) > EXCERPT or now.logged.usage.prompt <= earlier.logged.usage.prompt:
-        # A history that was cut or cleared was changed on purpose, so keeping it is no mend.
+        # A history that was cut or cleared was changed on purpose, so keeping it is no fix.
         return cause._replace(name="the history was edited", texts=(old, new))
-    return cause._replace(name="an earlier message changed", mend=("earlier messages",), texts=(old, new))
+    return cause._replace(name=EARLIER_MESSAGE, fix=("earlier messages",), texts=(old, new))
 
 
 def _block_text(request: Json, where: str) -> str:
     return next((words_of(part.data) for part in parse(request).messages if part.where == where), "")
 
 
-def _around(old: str = "", new: str = "") -> tuple[str, ...]:
+def excerpts(old: str = "", new: str = "") -> tuple[str, ...]:
     return (
         () if old == new else tuple(" ".join(each.split()) for each in around_difference(old, new, EXCERPT))
     )
 
 
-def _move_markers(in_order: Sequence[_Sent]) -> tuple[tuple[str, TTL], ...]:
-    """The best rule for markers, if it beats the logged ones. Each request notes what it would then use."""
-    served: list[tuple[_Sent, Served]] = []
-    # `kept` mends only the tools and the system prompt, so conversations with another mend are left out.
-    unmended = {
-        each.opener
+def _move_breakpoints(in_order: Sequence[_Request]) -> tuple[tuple[str, TTL], ...]:
+    """The best rule for breakpoints, if it beats the logged ones. Each request notes its new usage."""
+    served: list[tuple[_Request, Served]] = []
+    # `kept` fixes only the tools and the system prompt, so conversations with another fix are left out.
+    unfixed = {
+        each.first
         for each in in_order
-        if each.before and each.logged.cause and each.logged.cause.mend and each.head == each.before.head
+        if each.before and each.logged.cause and each.logged.cause.fix and each.head == each.before.head
     }
-    for each in in_order[:MOST_MARKED]:
+    for each in in_order[:MOST_SEARCHED]:
         with suppress(ValueError):
-            if each.logged.usd and not each.logged.other_passes and (each.opener or each) not in unmended:
+            if each.logged.usd and not each.logged.other_passes and (each.first or each) not in unfixed:
                 served.append((each, Served.of(each.kept)))
     if len(served) < 2:
         return ()
@@ -312,7 +311,7 @@ def _move_markers(in_order: Sequence[_Sent]) -> tuple[tuple[str, TTL], ...]:
         if usage != as_sent.serve(*logged, each.at):
             own = min(each.varying, usage.cache_read)
             usage = usage.plus(Usage(input=own, cache_read=-own))
-            each.logged = replace(each.logged, remarked=_in_proportion(usage, each.logged.usage))
+            each.logged = replace(each.logged, moved_usage=_in_proportion(usage, each.logged.usage))
     return best.markers
 
 

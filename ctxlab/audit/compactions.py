@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from statistics import quantiles
+from statistics import fmean, quantiles
 from typing import NamedTuple
 
 import msgspec
@@ -13,7 +13,7 @@ from ctxlab.audit.exchange import Piece
 from ctxlab.audit.threads import PROFILES, Step, Thread
 
 FOLLOWED = 20  # Requests after a compaction in which re-reading is counted.
-ENOUGH = 5  # With fewer compactions of the user's own, their spread says little.
+ENOUGH = 5  # Fewer compactions of the user's own say less than the published ones do.
 
 
 class Restart(NamedTuple):
@@ -35,7 +35,7 @@ class Restart(NamedTuple):
 class Calibration:
     source: str
     compactions: int
-    cases: tuple[Restart, Restart, Restart]  # Each measure's kind quartile, median and harsh quartile.
+    cases: tuple[Restart, Restart, Restart]  # The best case, the middle and the worst.
     headroom: int  # How far below its window Claude Code compacts.
 
 
@@ -57,41 +57,31 @@ def calibration(threads: Sequence[Thread]) -> Calibration:
 
 
 def cases(restarts: Sequence[Restart], rereads: Sequence[float]) -> tuple[Restart, Restart, Restart]:
-    def quartiles(values: Sequence[float]) -> list[float]:
-        return quantiles(values, method="inclusive") if len(values) > 1 else list(values) * 3
+    """The middle is the mean, since costs add up: the median leaves out the few that read much again."""
 
-    sizes, _, cached, summaries = map(quartiles, zip(*restarts, strict=True))
-    kind, middle, harsh = (
+    def spread(values: Sequence[float]) -> list[float]:
+        low, _, high = quantiles(values, method="inclusive")
+        return [min(low, mean := fmean(values)), mean, max(high, mean)]
+
+    sizes, _, cached, summaries = map(spread, zip(*restarts, strict=True))
+    best, middle, worst = (
         Restart(round(size), max(round(reread), 0), round(share, 3), round(summary))
-        for size, reread, share, summary in zip(
-            sizes, quartiles(rereads), cached[::-1], summaries, strict=True
-        )
+        for size, reread, share, summary in zip(sizes, spread(rereads), cached[::-1], summaries, strict=True)
     )
-    return kind, middle, harsh
+    return best, middle, worst
 
 
 def calibration_from(own: Sequence[Measured]) -> Calibration:
     others = published()
-    if not own:
+    if len(own) < ENOUGH:
         return others
-    rereads = [each.restart.reread for each in own if each.followed]
-    kind, middle, harsh = cases([each.restart for each in own], rereads or [others.cases[1].reread])
-    source = "Source: these logs."
-    if len(rereads) < ENOUGH:
-        kind = _furthest(kind, others.cases[0], harsh=False)
-        harsh = _furthest(harsh, others.cases[2], harsh=True)
-        source = f"Source: these logs. The range also covers published ones. {others.source}"
-    return Calibration(source, len(own), (kind, middle, harsh), others.headroom)
-
-
-def _furthest(one: Restart, other: Restart, harsh: bool) -> Restart:
-    size, share = (max, min) if harsh else (min, max)
-    return Restart(
-        size(one.tokens, other.tokens),
-        size(one.reread, other.reread),
-        share(one.prefix_cached, other.prefix_cached),
-        size(one.summary, other.summary),
-    )
+    restarts, rereads = [each.restart for each in own], [each.restart.reread for each in own if each.followed]
+    if len(rereads) >= ENOUGH:
+        return Calibration("Source: these logs.", len(own), cases(restarts, rereads), others.headroom)
+    pairs = zip(cases(restarts, [0, 0]), others.cases, strict=True)
+    best, middle, worst = (mine._replace(reread=theirs.reread) for mine, theirs in pairs)
+    source = f"Source: these logs, but published ones for what is read again. {others.source}"
+    return Calibration(source, len(own), (best, middle, worst), others.headroom)
 
 
 def measured(thread: Thread) -> Iterator[Measured]:

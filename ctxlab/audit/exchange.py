@@ -76,6 +76,7 @@ class Piece(NamedTuple):
     text: str = ""  # The start of the block, or of the call that a result answers. Empty unless asked for.
     file: int = 0  # A checksum of the path that a Read opened, to tell when it is read again.
     tests: bool = False  # Whether it is a test run whose output `ctxlab hook` would shorten.
+    failed: bool = False  # Whether it is a result that reports an error.
     source: Source | None = None  # Only while its log is being read.
 
 
@@ -223,9 +224,11 @@ class Pieces:
             if kind == "tool_result":
                 call = self._walk.call_of(data)
                 about = cast(_About, call.identity) if call else ("", 0, False)
-                yield Piece(kind, tokens, tool or "unknown tool", line, *about, source)
+                yield Piece(
+                    kind, tokens, tool or "unknown tool", line, *about, bool(data.get("is_error")), source
+                )
             elif kind == "tool_use":
-                yield Piece(kind, tokens, tool, line, *about, source)
+                yield Piece(kind, tokens, tool, line, *about, source=source)
             else:
                 yield Piece(kind if kind == "thinking" else "text", tokens, "", line, excerpt, source=source)
 

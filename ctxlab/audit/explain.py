@@ -5,19 +5,33 @@ from collections.abc import Iterable, Mapping, Sequence
 from heapq import nlargest
 from itertools import accumulate, count
 from operator import itemgetter
-from statistics import fmean
+from statistics import fmean, mode
 
 from ctxlab.accounting.cache import SECONDS
 from ctxlab.accounting.content import Json
-from ctxlab.accounting.usage import Rates, Usage, rates, split_by_class
+from ctxlab.accounting.usage import Rates, Usage, price, rates, split_by_class
 from ctxlab.audit.bill import grouped
 from ctxlab.audit.exchange import Piece
 from ctxlab.audit.threads import FREE, Step, Thread
 
 PREFIX, CONVERSATION, OTHER_PASSES = "fixed prefix", "conversation", "other passes"
 ADVISOR, FEES = "advisor", "fees"
-SMALLEST_MISS = 1_000  # Tokens. Below this, the client has only moved its marker or dropped a reminder.
+SMALLEST_MISS = 1_000  # Tokens. Below this, the client has only moved its breakpoint or dropped a reminder.
 LISTED = 20
+NO_CHANGE_NEEDED = ("compaction", "model switch", "expiry")
+EARLIER_MESSAGE = "an earlier message changed"
+_IN_PROMPT_ORDER = [
+    Usage._fields.index(f) for f in ("cache_read", "cache_write_1h", "cache_write_5m", "input")
+]
+API_REASONS = {
+    "model_changed": "the model or its speed changed",
+    "system_changed": "the system prompt changed",
+    "tools_changed": "tools changed",
+    "messages_changed": EARLIER_MESSAGE,
+    "previous_message_not_found": "unexplained",
+    "unavailable": "unexplained",
+    "": "unexplained",
+}
 
 
 def summary(thread: Thread, turn: int | None = None) -> Json:
@@ -35,7 +49,7 @@ def summary(thread: Thread, turn: int | None = None) -> Json:
         "peak_context": max(sizes),
         "input_usd_by_part": _usd_by_part(thread, pieces),
         "early_and_late": _early_and_late(thread, paid),
-        "dearest_results": _dearest(results),
+        "dearest_results": _most_expensive(results),
         "cache_misses": cache_misses(thread),
         "at_request": {
             "request": number,
@@ -57,7 +71,7 @@ def pooled(threads: Sequence[Thread]) -> Json:
         own_results = [row for row in pieces if row["kind"] == "tool_result"]
         parts.append(_usd_by_part(thread, pieces))
         test_usd += sum(row["usd"] for row in own_results if row["tests"])
-        results += [place | row for row in _dearest(own_results)]
+        results += [place | row for row in _most_expensive(own_results)]
         misses += [place | row for row in cache_misses(thread)]
     requests = [request for thread in threads for request in thread.requests]
     advised = [[p for p in request.other_passes if p.kind.startswith(ADVISOR)] for request in requests]
@@ -66,7 +80,7 @@ def pooled(threads: Sequence[Thread]) -> Json:
     return {
         "usd_by_class": _added_up(map(usd_by_class, requests)),
         "input_usd_by_part": _added_up(parts),
-        "dearest_results": _dearest(results),
+        "dearest_results": _most_expensive(results),
         "test_output_usd": test_usd,
         "advisors": {
             "calls": sum(map(len, advised)),
@@ -95,7 +109,7 @@ def _added_up(rows: Iterable[Mapping[str, float]]) -> dict[str, float]:
     return dict(sorted(sums.items(), key=lambda item: -item[1]))
 
 
-def _dearest(results: Sequence[Json]) -> list[Json]:
+def _most_expensive(results: Sequence[Json]) -> list[Json]:
     """With no price, by size times the requests that carried them."""
     return nlargest(LISTED, results, key=lambda row: (row["usd"], row["tokens"] * row["requests"]))
 
@@ -133,9 +147,12 @@ def _early_and_late(thread: Thread, paid: Sequence[dict[str, float]]) -> list[Js
     n = min(50, len(priced) // 2)
     ends = {f"first {n}": priced[:n], f"last {n}": priced[-n:]} if n else {}
     kinds = dict.fromkeys(kind for row in paid for kind in row)
+    usual = {name: mode(request.model for request, _ in end) for name, end in ends.items()}
     return [
         {
             "requests": name,
+            "model": usual[name],
+            "usd_on_first_model": fmean(price(r.usage, usual[f"first {n}"]) * r.multiplier for r, _ in end),
             "context": round(fmean(request.usage.prompt for request, _ in end)),
             "usd": fmean(request.usd or 0 for request, _ in end),
             "usd_by_class": {kind: fmean(usd.get(kind, 0) for _, usd in end) for kind in kinds},
@@ -154,7 +171,7 @@ def lifetimes(thread: Thread) -> list[Json]:
         for piece in request.added:
             end = left_at.get(next(numbers), len(thread.requests))
             row = {"part": part_of(piece), **piece._asdict()}
-            del row["file"]
+            del row["file"], row["failed"]
             if not piece.text:
                 del row["text"]
             usd = piece.tokens * (prices[first][0] + carried[end] - carried[first + 1])
@@ -170,7 +187,7 @@ def in_context(thread: Thread, request: int) -> list[Json]:
 
 
 def cache_misses(thread: Thread) -> list[Json]:
-    """Requests that did not read what an earlier one had sent, with what that cost, the dearest first."""
+    """Requests that did not read what an earlier one had sent, the most expensive first."""
     rows, ttls = [], list(thread.ttls())
     for index, request in enumerate(thread.requests):
         before, usage, found = thread.requests[max(index - 1, 0)], request.opening, request.cause
@@ -188,16 +205,16 @@ def cache_misses(thread: Thread) -> list[Json]:
         elif found and (found.name != "unexplained" or not request.reason):
             cause = found.name
         else:
-            cause = request.reason or "unexplained"
-        per_token = _per_token(request)
+            cause = API_REASONS.get(request.reason, request.reason.replace("_", " "))
+        listed = request.rates
         row = {
             "request": index + 1,
             "line": request.line,
             "time": None if thread.started is None else thread.started + request.at,
             "cause": cause,
             "tokens": lost,
-            "usd": _usd_between(usage, per_token, usage.cache_read, usage.cache_read + lost)
-            - lost * per_token.cache_read,
+            "usd": usd_between(usage, listed, usage.cache_read, usage.cache_read + lost)
+            - lost * listed.cache_read / 1e6,
             "pause_seconds": round(pause),
             "shrank_by": max(0, before.usage.prompt - usage.prompt),
             "logged_reason": request.reason or None,
@@ -210,8 +227,8 @@ def cache_misses(thread: Thread) -> list[Json]:
 
 def usd_by_class(request: Step) -> dict[str, float]:
     """What a request paid for each class of token, for an advisor and in fees. They add up to its price."""
-    per_token = _per_token(request)
-    paid = {kind: n * rate for kind, n, rate in zip(Usage._fields, request.usage, per_token, strict=True)}
+    each_class = zip(Usage._fields, request.usage, request.rates, strict=True)
+    paid = {kind: tokens * rate / 1e6 for kind, tokens, rate in each_class}
     for each in request.other_passes:
         shares = {ADVISOR: each.usd} if each.kind.startswith(ADVISOR) else _split(*each[1:])
         for kind, usd in shares.items():
@@ -225,23 +242,19 @@ def _split(model: str, usage: Usage, usd: float) -> dict[str, float]:
     return split_by_class(usd, usage, rates(model, usage.prompt) if usd else FREE)
 
 
-def _per_token(request: Step) -> Rates:
-    return Rates(*(rate / 1e6 for rate in request.rates))
-
-
-def _usd_between(usage: Usage, per_token: Rates, start: int, end: int) -> float:
+def usd_between(usage: Usage, listed: Rates, start: int, end: int) -> float:
     """The price of a stretch of the prompt, which is read, then written, then uncached, in that order."""
     usd, position = 0.0, 0
-    for kind in ("cache_read", "cache_write_1h", "cache_write_5m", "input"):
-        tokens = getattr(usage, kind)
-        usd += getattr(per_token, kind) * max(0, min(end, position + tokens) - max(start, position))
-        position += tokens
-    return usd
+    for kind in _IN_PROMPT_ORDER:
+        if tokens := usage[kind]:
+            usd += listed[kind] * max(0, min(end, position + tokens) - max(start, position))
+            position += tokens
+    return usd / 1e6
 
 
 def _new_and_old_rates(request: Step) -> tuple[float, float]:
     """The mean price of a token that has just arrived, and of one carried over."""
-    usage, per_token, size = request.usage, _per_token(request), request.usage.prompt
+    usage, listed, size = request.usage, request.rates, request.usage.prompt
     old = size - sum(piece.tokens for piece in request.added)
-    new_usd, old_usd = _usd_between(usage, per_token, old, size), _usd_between(usage, per_token, 0, old)
+    new_usd, old_usd = usd_between(usage, listed, old, size), usd_between(usage, listed, 0, old)
     return new_usd / (size - old or 1), old_usd / (old or 1)

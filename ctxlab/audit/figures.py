@@ -106,7 +106,7 @@ def triggers(replay: Json, credit: str = "") -> Figure:
                 f"{option['lost_share']:.1%}", place, xytext=(4, 7), textcoords="offset points", fontsize=9
             )
     ax.set(
-        xlabel="autoCompactWindow" if replay["agent"] == "Claude Code" else "Compaction trigger",
+        xlabel="Auto-compact window" if replay["agent"] == "Claude Code" else "Compaction trigger",
         ylabel="Saved",
     )
     style.in_tokens(ax.xaxis)
@@ -114,7 +114,7 @@ def triggers(replay: Json, credit: str = "") -> Figure:
     title = (
         f"Compacting pays even in the worst case at {sum(usd > 0 for usd in low)} of these {len(low)} sizes"
     )
-    method = "Line: the median real compaction. Band: their quartiles."
+    method = "Line: the average real compaction. Band: their quartiles."
     method += " Labels: the tool calls that lose a value." * (options[0]["lost_share"] is not None)
     return style.finish(made, title, _caption("simulated replay", replay, method, credit))
 

@@ -25,12 +25,14 @@ CHANGES = {
     "dearer_models": ("more expensive models", "cheaper models"),
 }
 NOTABLE = 0.02  # Of the bill.
-NOTHING_TO_TRY = "On the same model, none of the settings that were replayed is sure to save a cent."
+NOTHING_TO_TRY = "On the same model, none of the settings that were replayed is sure to save money."
 CANNOT_TELL_APART = (
     "No cache or context policy is priced for requests whose conversations cannot be told apart: the log "
     "holds only their token counts. Add the `request` to each line, or a `session` for each conversation "
     "(`gen_ai.conversation.id` in OpenTelemetry)."
 )
+WORTHWHILE = 0.005  # Dollars. Less is printed as nothing.
+WINDOW_VARIABLE = "CLAUDE_CODE_AUTO_COMPACT_WINDOW"
 SURE_WINDOW = 200_000  # Some versions of Claude Code are reported never to compact with a smaller window.
 
 
@@ -46,16 +48,20 @@ def by_class(usd_by_class: dict[str, float]) -> dict[str, float]:
     return dict(sorted(named.items(), key=lambda item: -item[1]))
 
 
+def largest_part(report: Json) -> str:
+    paid = by_class(report["usd_by_class"])
+    (kind, usd), (part, part_usd) = next(iter(paid.items())), next(iter(report["input_usd_by_part"].items()))
+    return (
+        f"The largest part of the bill is {kind}: {dollars(usd)}, or {usd / sum(paid.values()):.0%}. The "
+        f"most expensive part of the input is the {part}: {dollars(part_usd)}."
+    )
+
+
 def causes(report: Json) -> Iterator[str]:
     """Why the bill is what it is. Misses come first when they are a large part of it."""
-    paid = by_class(report["usd_by_class"])
-    if not (total := sum(paid.values())):
+    if not (total := sum(report["usd_by_class"].values())):
         return
-    (kind, usd), (part, part_usd) = next(iter(paid.items())), next(iter(report["input_usd_by_part"].items()))
-    largest = (
-        f"The largest part of the bill is {kind}: {dollars(usd)}, or {usd / total:.0%}. The most "
-        f"expensive part of the input is the {part}: {dollars(part_usd)}."
-    )
+    largest = largest_part(report)
     missed = list(misses(report["misses"], total))
     if not report["misses"]["count"] and not report["total"]["cache_read"]:
         is_written = report["total"]["cache_write_5m"] or report["total"]["cache_write_1h"]
@@ -68,6 +74,12 @@ def causes(report: Json) -> Iterator[str]:
         yield f"Subagents cost {dollars(subagents['usd'])}, or {subagents['share']:.0%} of the bill."
     if report["test_output_usd"] > NOTABLE * total:
         yield f"The output of test runs cost {dollars(report['test_output_usd'])}."
+    unused = [row for row in report["prefix"] if row["calls"] == 0]
+    if (usd := sum(row["usd"] for row in unused)) > NOTABLE * total:
+        yield (
+            f"Tools, servers, Skills and agents that were never called cost {dollars(usd)}, or "
+            f"{usd / total:.0%} of the bill. The most expensive is {unused[0]['name']}."
+        )
     if report["change"]:
         yield " ".join(_between_periods(report["change"], report["by_day"]))
 
@@ -79,15 +91,26 @@ def _between_periods(change: Json, days: Json) -> Iterator[str]:
         f"{before['from']} to {dollars(after['usd'])} in the {counted(after['days'], 'day')} from "
         f"{change['split']}."
     )
-    if abs(change["usd"]) >= 0.005:
+    moves = [row["usd"] for row in change["by_project"].values()]
+    if len(moves) > 1 and abs(moves[0]) >= 0.005:
+        large = [each for each in change["by_project"].items() if abs(each[1]["usd"]) > abs(moves[0]) / 4]
+        yield f"By project: {'; '.join(_project_change(*each) for each in large[:3])}."
+    # Where projects rose and fell by far more than the total did, its parts say nothing about either.
+    if abs(change["usd"]) >= max(0.005, sum(map(abs, moves)) / 2):
         cause, usd = max(change["usd_by_cause"].items(), key=lambda each: each[1] * change["usd"])
-        yield f"The largest part of that is {CHANGES[cause][usd < 0]}: {dollars(usd)}."
+        yield f"The largest part of the change is {CHANGES[cause][usd < 0]}: {dollars(usd)}."
     if before["days"] != after["days"]:
         was, now = (dollars(each["usd"] / each["days"]) for each in (before, after))
         yield f"The periods differ in length: a day cost {was}, and then {now}."
     for day, row in days.items():
         if before["to"] < day < change["split"] and row["usd"]:
             yield f"The day in the middle, {day}, cost {dollars(row['usd'])} and is in neither."
+
+
+def _project_change(name: str, row: Json) -> str:
+    if not row["before"]:
+        return f"{name} is new, and added {dollars(row['usd'])}"
+    return f"{name} {'fell' if row['usd'] < 0 else 'rose'} by {dollars(abs(row['usd']))}"
 
 
 def misses(found: Json, total: float) -> Iterator[str]:
@@ -108,8 +131,9 @@ def misses(found: Json, total: float) -> Iterator[str]:
     yield words
     if (pauses := found["long_pauses"])["count"]:
         yield (
-            f"Of that, {dollars(pauses['usd'])} went on {counted(pauses['count'], 'pause')} of over an hour, "
-            "which no cache outlasts. Compact before a long break, or start a new conversation after it."
+            f"Of that, {dollars(pauses['usd'])} came from {counted(pauses['count'], 'pause')} of over an "
+            "hour, longer than any cache lasts. Compact before a long break, or start a new conversation "
+            "after it."
         )
 
 
@@ -126,19 +150,21 @@ def saving(option: Json, replay: Json) -> str:
     if not option["fits_window"]:
         words.append("That is more than the model's window.")
     if (compactions := option["compactions"]) > replay["compactions"]:
-        words.append(f"It takes {counted(compactions, 'compaction')} in place of {replay['compactions']:,}.")
+        words.append(f"It takes {counted(compactions, 'compaction')} instead of {replay['compactions']:,}.")
         if option["lost_calls"] is None:
             words.append("Each can lose detail that the agent needs.")
     if (option["lost_calls"] is not None and option["peak_context"] != replay["peak_context"]) or option[
         "lost_calls"
     ]:
         words.append(_lost(option, replay["losses"]["calls"]))
-    if window := option["settings"].get("autoCompactWindow"):
+    if not saves(option):
+        return " ".join(words)
+    if window := int(option["settings"].get("env", {}).get(WINDOW_VARIABLE, 0)):
         words.append(f"Claude Code compacts about {replay['calibration']['headroom']:,} tokens early.")
         if window < SURE_WINDOW:
             words.append(f"Check that it does: one version is reported not to, under {SURE_WINDOW:,}.")
     if option["by_hand"]:
-        words.append(f"You would {'; and '.join(option['by_hand'])}.")
+        words.append(f"To make the change: {'; and '.join(option['by_hand'])}.")
     if option["settings"]:
         words.append("Merge this into Claude Code's settings.json:")
     elif option["parameters"]:
@@ -166,8 +192,9 @@ def weighed(replay: Json) -> Iterator[str]:
     if (best["lost_calls"] or 0) > (pick["lost_calls"] or 0) and best["saved_usd"] > pick["saved_usd"]:
         yield (
             f"“{' + '.join(best['levers']).capitalize()}” would save {dollars(best['saved_usd'])}, but "
-            f"{best['lost_share']:.1%} of calls would lose a value. The advice asks {rule['loss_weight']}% "
-            f"of the bill for each 1% of calls lost, and never loses more than {rule['most_lost_share']:.0%}."
+            f"{best['lost_share']:.1%} of calls would lose a value. A change is recommended only if it "
+            f"saves {rule['loss_weight']}% of the bill for each 1% of calls lost, and loses at most "
+            f"{rule['most_lost_share']:.0%} of them."
         )
 
 
@@ -186,12 +213,18 @@ def method(replay: Json) -> str:
         )
     return (
         "A lost call used a value, such as an id or a file name, that would no longer be in its context. "
-        "That is logged dependence, not accuracy. The saving is net of fetching again each result that such "
-        "a call needed; at best, nothing is fetched. ctxlab.losses(logs, policy) says what is lost."
+        "It shows what the agent depended on, and is no measure of accuracy. The saving allows for fetching "
+        "each such result again, except in the best case. ctxlab.losses(logs, policy) says what is lost."
     )
 
 
+def saves(option: Json) -> bool:
+    return bool(option["saved_usd"] >= WORTHWHILE)
+
+
 def to_paste(option: Json) -> str:
+    if not saves(option):
+        return ""
     if option["settings"]:
         return json.dumps(option["settings"], indent=2)
     lines = []
@@ -203,17 +236,18 @@ def to_paste(option: Json) -> str:
 
 def calibration(fit: Json) -> str:
     """What the saving of a compaction rests on."""
-    kind, middle, harsh = (fit[case]["tokens"] + fit[case]["reread"] for case in ("kind", "middle", "harsh"))
+    best, middle, worst = (fit[case]["tokens"] + fit[case]["reread"] for case in ("kind", "middle", "harsh"))
     return (
-        f"A compaction is taken to leave {middle:,} tokens above the fixed prefix, re-reading included "
-        f"({kind:,} at best, {harsh:,} at worst), and {fit['middle']['prefix_cached']:.0%} of the prefix in "
-        f"the cache. That is measured on {counted(fit['compactions'], 'compaction')}. {fit['source']}"
+        f"The replay assumes that a compaction leaves {middle:,} tokens above the fixed prefix, with what is "
+        f"read again ({best:,} at best, {worst:,} at worst), and {fit['middle']['prefix_cached']:.0%} of the "
+        f"prefix in the cache. That is measured on {counted(fit['compactions'], 'compaction')}. "
+        f"{fit['source']}"
     )
 
 
 def summaries(kept: Json) -> str:
     """What the lost calls of a compaction rest on."""
     return (
-        f"A summary is taken to hold the values of {kept['middle']:.0%} of the calls that need it "
+        f"A summary is assumed to hold the values of {kept['middle']:.0%} of the calls that need it "
         f"({kept['worst']:.0%} to {kept['best']:.0%}), as measured on {kept['summaries']:,} {kept['source']}."
     )

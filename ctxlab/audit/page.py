@@ -67,4 +67,6 @@ def _html(item: text.Element) -> str:
 
 def _without_the_hook(settings: Json) -> str:
     rest = {key: value for key, value in settings.items() if key not in ("hooks", "permissions")}
+    if denied := settings["permissions"].get("deny"):
+        rest["permissions"] = {"deny": denied}
     return f"<pre>{escape(json.dumps(rest, indent=2))}</pre>" * bool(rest) + f"<p>{_OWN_LINES}</p>"

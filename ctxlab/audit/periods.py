@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from datetime import date, timedelta
 from math import sumprod
+from operator import attrgetter
 from typing import NamedTuple
 
 from ctxlab.accounting.content import Json
@@ -25,6 +26,7 @@ class _Period(NamedTuple):
     price: float  # Of a weighed token.
     parts: dict[str, float]  # The weighed tokens of a mean request.
     facts: Json
+    projects: dict[str, float]  # Dollars.
 
 
 def change(
@@ -50,6 +52,14 @@ def change(
     a, b = map(period, starts, lengths)
     requests, prices = (a.requests, b.requests), (a.price, b.price)
     tokens = sum(a.parts.values()), sum(b.parts.values())
+    projects = {
+        name: {
+            "before": (was := a.projects.get(name, 0)),
+            "after": (now := b.projects.get(name, 0)),
+            "usd": now - was,
+        }
+        for name in a.projects | b.projects
+    }
     return {
         "split": str(starts[1]),
         "before": a.facts | {"days": lengths[0]},
@@ -60,6 +70,7 @@ def change(
             **{name: (b.parts[name] - a.parts[name]) * _mean_product(requests, prices) for name in a.parts},
             "dearer_models": (b.price - a.price) * _mean_product(requests, tokens),
         },
+        "by_project": dict(sorted(projects.items(), key=lambda each: -abs(each[1]["usd"]))),
     }
 
 
@@ -83,7 +94,10 @@ def _period(exchanges: Sequence[Exchange], missed: float) -> _Period:
     days = [day_of(each.at) for each in exchanges]
     facts = {"from": min(days), "to": max(days), "requests": count, "usd": usd}
     facts["mean_context"] = round(usage.prompt / count)
-    return _Period(count, usd / (weighed or 1), {name: part / count for name, part in parts.items()}, facts)
+    projects = grouped(exchanges, attrgetter("project"))
+    paid = {name: sum(each.usd or 0 for each in own) for name, own in projects.items()}
+    means = {name: part / count for name, part in parts.items()}
+    return _Period(count, usd / (weighed or 1), means, facts, paid)
 
 
 def _mean_product(one: tuple[float, float], other: tuple[float, float]) -> float:

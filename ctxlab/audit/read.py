@@ -3,7 +3,7 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from operator import attrgetter
 from pathlib import Path
@@ -142,56 +142,101 @@ def _name_projects(exchanges: Sequence[Exchange]) -> None:
 def read_threads(bill: Bill, text: bool = False) -> list["Thread"]:
     """The threads of every session in the bill, the main ones first and then the most expensive."""
     from ctxlab.audit.causes import diagnose
+    from ctxlab.audit.first_change import with_changed_blocks
+    from ctxlab.audit.prefix import Itemiser
     from ctxlab.audit.threads import thread_of
 
-    threads, with_requests = [], []
+    itemiser, threads, to_compare, their_exchanges = Itemiser(), [], [], []
     for exchanges in exchanges_by_thread(bill, "text" if text else "blocks"):
-        if any(each.detail and each.detail.request for each in exchanges):
-            with_requests.append(exchanges)
+        details = [each.detail for each in exchanges if each.detail]
+        thread = itemiser.itemised(thread_of(exchanges, text), details)
+        if not any(detail.sent for detail in details):
+            threads.append(thread)
+        elif thread.claude_code:
+            threads.append(with_changed_blocks(thread, details, text))
         else:
-            threads.append(thread_of(exchanges, text))
-    threads += diagnose(with_requests, text)
+            to_compare.append(thread)
+            their_exchanges.append(exchanges)
+    threads += diagnose(to_compare, their_exchanges, text)
     return sorted(threads, key=lambda each: (each.name != "main", -each.usd, -len(each.requests)))
 
 
 def exchanges_by_thread(bill: Bill, depth: Depth) -> Iterator[list[Exchange]]:
-    """Read the bill's files again, one at a time. No two threads of a session get the same name."""
+    """Read the bill's files again, one at a time. No two threads of a session get the same name.
+
+    A resumed conversation's file repeats the earlier ones. The file that ends last is read first and takes
+    every response that it holds, so the conversation is one thread however many files it is in.
+    """
     names = Counter[tuple[str, str]]()
     files, reported = grouped(bill.exchanges, attrgetter("file")), {each[:2] for each in bill.skipped}
-    for file, billed in with_progress("Explaining", files.items(), len(files)):
+    readers = {file: reader_of(Path(file)) for file in files}
+    unexplained = grouped(bill.exchanges, lambda each: (readers[each.file], each.id, each.mark))
+
+    def take(sighting: Exchange) -> Exchange | None:
+        """The bill's entry for this response, the first time that it is seen."""
+        same = unexplained.get((readers[sighting.file], sighting.id, sighting.mark), [])
+        for index, each in enumerate(same):
+            if each.file == sighting.file or each.usage.prompt == sighting.usage.prompt:
+                return same.pop(index)
+        return None
+
+    latest_first = sorted(files, key=lambda file: -max(each.at or 0 for each in files[file]))
+    for file in with_progress("Explaining", latest_first, len(files)):
         lines = Lines(Path(file))
-        for exchanges in _conversations(lines, billed, depth):
-            first = exchanges[0]
-            names[first.session, first.thread] += 1
-            if (repeat := names[first.session, first.thread]) > 1:
-                first.thread += f"-{repeat}"
-            yield exchanges
+        for whole in _conversations(readers[file](lines, depth)):
+            if exchanges := _paid_part(whole, take):
+                first = exchanges[0]
+                names[first.session, first.thread] += 1
+                if (repeat := names[first.session, first.thread]) > 1:
+                    first.thread += f"-{repeat}"
+                yield exchanges
         # Adding up passes over the inside of a long tool result, so damage there shows only now.
         bill.skipped += [each for each in lines.skipped if each[:2] not in reported]
     bill.skipped.sort()
 
 
-def _conversations(lines: Lines, billed: Sequence[Exchange], depth: Depth) -> Iterator[list[Exchange]]:
-    """The exchanges of each thread. Those that another session or period paid for are only history."""
-    paid = {(each.id, each.mark): each for each in billed}
-    for thread in grouped(reader_of(lines.path)(lines, depth), attrgetter("session", "thread")).values():
-        history: list[Piece] = []
-        kept, compacted, before = [], False, None
-        for exchange in thread:
-            assert exchange.detail
-            history = ([] if exchange.detail.compacted else history) + exchange.detail.arrived
-            compacted = compacted or exchange.detail.compacted
-            # A failed call is logged with counts of zero, which say nothing about the context.
-            if (charge := paid.pop((exchange.id, exchange.mark), None)) and any(charge.usage):
-                exchange.take_counts(charge)
-                exchange.detail.arrived, exchange.detail.compacted = history, compacted
-                exchange.detail.before = before
-                kept.append(exchange)
-                history, compacted = [], False
-            elif any(exchange.usage):
-                before = exchange.detail.sent_at, exchange.usage
-        if kept:
-            yield kept
+def _conversations(exchanges: Iterable[Exchange]) -> list[list[Exchange]]:
+    """A session that is resumed within a file opens with the very blocks that the one before it had sent."""
+    found: list[list[Exchange]] = []
+    by_last_block: dict[int, list[Exchange]] = {}
+    for thread in grouped(exchanges, attrgetter("session", "thread")).values():
+        opening, last = thread[0].detail, thread[-1].detail
+        assert opening and last
+        sent = next((n for n, block in enumerate(opening.arrived, 1) if id(block) in by_last_block), 0)
+        if sent:
+            whole = by_last_block.pop(id(opening.arrived[sent - 1]))
+            opening.arrived = opening.arrived[sent:]
+        else:
+            found.append(whole := [])
+        whole += thread
+        by_last_block |= {id(block): whole for block in last.arrived[-1:]}
+    return found
+
+
+def _paid_part(thread: Sequence[Exchange], take: Callable[[Exchange], Exchange | None]) -> list[Exchange]:
+    """Responses that belong to another thread or period are only history, and show the size of the prefix."""
+    kept: list[Exchange] = []
+    history: list[Piece] = []
+    prefix: list[Piece] = []
+    compacted, before = False, None
+    for exchange in thread:
+        detail = exchange.detail
+        assert detail
+        if detail.compacted:
+            history, compacted = [], True
+        history += detail.arrived
+        # A failed call is logged with counts of zero, which say nothing about the context.
+        if (charge := take(exchange)) and any(charge.usage):
+            exchange.take_counts(charge)
+            detail.arrived = history if kept else prefix + history
+            detail.compacted, detail.before = compacted, before
+            kept.append(exchange)
+            history, compacted = [], False
+        elif any(exchange.usage):
+            if not before:
+                prefix = [Piece("system", max(exchange.usage.prompt - sum(b.tokens for b in history), 0))]
+            before = detail.sent_at, exchange.usage
+    return kept
 
 
 def _files(path: Path, skipped: list[Skipped]) -> list[Path]:

@@ -16,17 +16,19 @@ from ctxlab.audit.exchange import CHARS_PER_TOKEN
 from ctxlab.audit.findings import NOTABLE
 from ctxlab.audit.levers import Change
 from ctxlab.audit.lost import Tally, count_calls, why_not_traced
-from ctxlab.audit.replayed import MCP, TESTS, CapEach, Outcome, Replayed, Rules
+from ctxlab.audit.prefix import Prefix
+from ctxlab.audit.replayed import FAILED, MCP, TESTS, CapEach, Outcome, Replayed, Rules
 from ctxlab.audit.summaries import retention
 from ctxlab.audit.threads import Thread
 
-type Scenario = Literal["kind", "middle", "harsh"]  # The best case, the middle and the worst.
+type Scenario = Literal["best", "middle", "worst"]
 
 # A log without text cannot show what the agent would have fetched again. For each case, a guess: the share of
 # the tool output that was taken away. Each case also has its own restart after a compaction.
-REREAD: dict[Scenario, float] = {"kind": 0.0, "middle": 0.5, "harsh": 1.0}
+REREAD: dict[Scenario, float] = {"best": 0.0, "middle": 0.5, "worst": 1.0}
 AS_LOGGED = Change()
 LARGEST_PREFIX = 60_000  # In published Claude Code logs, a larger first prompt holds history too.
+BASH_PREVIEW, MCP_NOTICE = 2_250, 1_400  # Characters, as Claude Code 2.1.358 writes them.
 
 
 class Repriced(NamedTuple):
@@ -48,30 +50,32 @@ class Replay:
     """Threads, ready to be priced many times.
 
     A `Change` is for one kind of agent, so unless `whole`, it keeps only the priced threads of the kind that
-    cost more.
+    cost more. Of those it replays one in `every`.
     """
 
-    def __init__(self, threads: Sequence[Thread], whole: bool = False) -> None:
+    def __init__(self, threads: Sequence[Thread], whole: bool = False, every: int = 1) -> None:
         self.claude_code = sum(each.usd * (1 if each.claude_code else -1) for each in threads) > 0
         self.threads = [t for t in threads if whole or (t.priced and t.claude_code == self.claude_code)]
+        self.threads = self.threads[::every]
+        self.prefix = Prefix(threads, self.claude_code)
         self.logged_usd = sum(thread.usd for thread in self.threads)
         self.calibration, self.retention = calibration(self.threads), retention(self.threads)
         self.calls, self.traced_calls = count_calls(self.threads)
         self.not_traced = why_not_traced(self.calls, self.traced_calls)
-        untold = _untold(self.threads)
-        self._untold = {(thread.session, thread.name) for thread in untold}
-        self.may_be_unrelated = sum(thread.usd for thread in untold) > NOTABLE * self.logged_usd
+        uncertain = _uncertain(self.threads)
+        self._uncertain = {(thread.session, thread.name) for thread in uncertain}
+        self.may_be_unrelated = sum(thread.usd for thread in uncertain) > NOTABLE * self.logged_usd
         self.as_logged = [Replayed(thread) for thread in self.threads]
-        self._versions = {AS_LOGGED.mends: self.as_logged}
+        self._versions = {AS_LOGGED.fixes: self.as_logged}
         self._usual_prefix = median([each.prefix for each in self.as_logged] or [0])
         self._outcomes: dict[tuple[Change, Scenario], Repriced] = {}
         self.unchanged = self.outcome(AS_LOGGED)
 
     def outcome(self, change: Change, case: Scenario = "middle") -> Repriced:
         if (change, case) not in self._outcomes:
-            if change.mends not in self._versions:
-                self._versions[change.mends] = [each.mended(change.mends) for each in self.as_logged]
-            parts = [each.outcome(self._rules(each, change, case)) for each in self._versions[change.mends]]
+            if change.fixes not in self._versions:
+                self._versions[change.fixes] = [each.fixed(change.fixes) for each in self.as_logged]
+            parts = [each.outcome(self._rules(each, change, case)) for each in self._versions[change.fixes]]
             self._outcomes[change, case] = self.total(parts)
         return self._outcomes[change, case]
 
@@ -125,22 +129,27 @@ class Replay:
     def _fitted(self, replayed: Replayed, policy: Policy) -> Policy:
         """As much of a policy as this thread's log can price."""
         thread = replayed.thread
-        if (thread.session, thread.name) in self._untold:
+        if (thread.session, thread.name) in self._uncertain:
             return Policy()
         # A lone request has no later ones to make room for. Of a log that begins in mid-conversation, what a
         # compaction would leave is unknown.
-        joined_late = thread.claude_code and replayed.prefix > max(LARGEST_PREFIX, 2 * self._usual_prefix)
+        starts_midway = thread.claude_code and replayed.prefix > max(LARGEST_PREFIX, 2 * self._usual_prefix)
         if len(thread.requests) == 1:
             return Policy(cap=policy.cap)
-        return replace(policy, compact=None) if joined_late else policy
+        return replace(policy, compact=None) if starts_midway else policy
 
     def _rules(self, replayed: Replayed, change: Change, case: Scenario) -> Rules:
         """What would do nothing in this thread is left out, to save a replay."""
         thread = replayed.thread
         model = (thread.subagent and change.subagent_model) or change.model
+        model = None if replayed.models == {model} else model
         ttl = change.subagent_ttl if thread.subagent else change.ttl
         # With no times, no expiry can be foreseen.
-        if replayed.ttls == {ttl} or thread.started is None or (thread.session, thread.name) in self._untold:
+        if (
+            replayed.ttls == {ttl}
+            or thread.started is None
+            or (thread.session, thread.name) in self._uncertain
+        ):
             ttl = None
         measured = replayed.has_calls and not self.not_traced
         reach = replayed.peak * (2 if model else 1)  # Another model may count more tokens.
@@ -154,21 +163,37 @@ class Replay:
         )
         policy = self._fitted(replayed, wanted)
         share = REREAD[case] if policy.cap or policy.clear or policy.truncate else 0.0
-        return Rules(policy, model, ttl, 0.0 if measured else share, refetch=measured and share > 0)
+        trims = change.drop_unused or change.defer_unused
+        dropped = self.prefix.unused_tokens(thread, deferred=not change.drop_unused) if trims else 0
+        return Rules(policy, model, ttl, 0.0 if measured else share, measured and share > 0, dropped)
 
 
 def _cap(replayed: Replayed, change: Change) -> CapEach | None:
-    bash = change.bash_cap and round(change.bash_cap / CHARS_PER_TOKEN)
-    hook = change.hook and round(MAX_CHARACTERS / CHARS_PER_TOKEN)
-    own = {"Bash": [bash], TESTS: [bash, hook], "Read": [change.read_cap], MCP: [change.mcp_cap]}
-    limits = []
-    for kind, largest in replayed.largest_results.items():
-        if (limit := min(filter(None, [change.cap, *own.get(kind, ())]), default=largest)) < largest:
-            limits.append((kind, limit))
-    return CapEach(0, limits=tuple(limits)) if limits else None
+    """Over its cap, Claude Code gives a preview of a command that succeeded, and none of an MCP result."""
+
+    def tokens(characters: int | None) -> int | None:
+        return characters and round(characters / CHARS_PER_TOKEN)
+
+    bash, hook = tokens(change.bash_cap), tokens(MAX_CHARACTERS * change.hook)
+    preview, cut, hooked = (bash, tokens(BASH_PREVIEW)), (bash, bash), (hook, hook)
+    own = {
+        "Bash": [preview],
+        FAILED + "Bash": [cut],
+        TESTS: [hooked] if hook and hook <= (bash or hook) else [hooked, preview],
+        FAILED + TESTS: [hooked, cut],
+        "Read": [(change.read_cap, change.read_cap)],
+        MCP: [(change.mcp_cap, tokens(MCP_NOTICE))],
+    }
+    limits = tuple(
+        (kind, limit, min(left, limit))
+        for kind, largest in replayed.largest_results.items()
+        for limit, left in [(change.cap, change.cap), *own.get(kind, ())]
+        if limit and left and limit < largest
+    )
+    return CapEach(0, limits=limits) if limits else None
 
 
-def _untold(threads: Sequence[Thread]) -> list[Thread]:
+def _uncertain(threads: Sequence[Thread]) -> list[Thread]:
     """The threads that may be no conversations. Counts show one only where a whole session keeps growing."""
     sessions = grouped((thread for thread in threads if thread.is_guess), attrgetter("session")).values()
     return [each for found in sessions for each in found if len(found) > 1 or len(each.requests) == 1]

@@ -13,21 +13,23 @@ from ctxlab.accounting.prompt import TTL, Block
 from ctxlab.accounting.session import KEEP_EVERYTHING, Observed, Row, Session, Turn, on_model, run_session
 from ctxlab.accounting.usage import Usage, price
 from ctxlab.audit.exchange import Piece
-from ctxlab.audit.levers import MARKERS, WARM_FIRST
+from ctxlab.audit.levers import BREAKPOINTS, WARM_FIRST
 from ctxlab.audit.lost import Follower, LostCall, LostValue
 from ctxlab.audit.threads import Step, Thread
 
 TESTS, MCP = "a test run", "an MCP tool"
+FAILED = "failed "  # Goes before the kind of a command that failed.
 
 
 @dataclass(frozen=True)
 class CapEach(CapOutput):
     """A limit for each kind of result, as Claude Code has. A replayed block's `where` is its kind."""
 
-    limits: tuple[tuple[str, int], ...] = ()
+    limits: tuple[tuple[str, int, int], ...] = ()  # A kind, its limit, and what a longer result becomes.
 
     def leaves(self, result: Block) -> int:
-        return min(result.tokens, dict(self.limits).get(result.where, result.tokens))
+        over = (left for kind, limit, left in self.limits if kind == result.where and result.tokens > limit)
+        return min(over, default=result.tokens)
 
 
 class Rules(NamedTuple):
@@ -38,6 +40,7 @@ class Rules(NamedTuple):
     ttl: TTL | None = None
     reread: float = 0.0  # A guess: the share of the tool output taken away that is fetched again.
     refetch: bool = False  # Or else measured: each result is fetched again when a call needs it.
+    dropped: int = 0  # Tokens that are taken out of the fixed prefix.
 
 
 class Outcome(NamedTuple):
@@ -56,6 +59,7 @@ class Replayed:
         self.turns = _with_observed_reads(thread, _turns(thread))
         self.prefix = requests[0].added[0].tokens
         self.peak = max(request.usage.prompt for request in requests)
+        self.models = {turn.model for turn in self.turns}
         self.ttls = {turn.observed.ttl for turn in self.turns if turn.observed}
         self.largest_results: dict[str, int] = {}
         for block in (block for turn in self.turns for block in turn.blocks if block.kind == "tool_result"):
@@ -68,20 +72,20 @@ class Replayed:
             self.ttls |= SECONDS.keys()
         self._outcomes: dict[Rules, Outcome] = {}
 
-    def mended(self, mends: tuple[str, ...]) -> "Replayed":
-        """The thread as it would have been logged with these things kept the same, or its markers moved."""
+    def fixed(self, fixes: tuple[str, ...]) -> "Replayed":
+        """The thread as it would have been logged with these cache fixes."""
         requests = list(self.thread.requests)
         for index, (request, ttl) in enumerate(zip(requests, ["5m", *self.thread.ttls()], strict=False)):
             usage, cause = request.usage, request.cause
-            if cause and cause.mend and set(cause.mend) <= set(mends):
+            if cause and cause.fix and set(cause.fix) <= set(fixes):
                 expired = index and request.at - requests[index - 1].at >= SECONDS[ttl]
-                if not expired:  # Its own text would follow the last marker, and so be plain input.
-                    usage = usage.reading(cause.mended_read + cause.own)
+                if not expired:  # Its own text would follow the last breakpoint, and so be plain input.
+                    usage = usage.reading(cause.fixed_read + cause.own)
                     own = min(cause.own, usage.cache_read - request.usage.cache_read)
                     usage = usage.plus(Usage(input=own, cache_read=-own))
                 request = replace(request, cause=None, reason="")
-            usage = (MARKERS in mends and request.remarked) or usage
-            if request.early and WARM_FIRST not in mends:
+            usage = (BREAKPOINTS in fixes and request.moved_usage) or usage
+            if request.early and WARM_FIRST not in fixes:
                 unready = max(usage.cache_read - request.usage.cache_read, 0)
                 usage = usage.plus(Usage(cache_write_5m=unready, cache_read=-unready))
             usd = request.usd and request.usd + _usd(request, usage) - _usd(request, request.usage)
@@ -105,7 +109,7 @@ class Replayed:
             sum(paid),
             max(row.context for row in rows),
             all(row.fits for row in rows),
-            sum("compact" in row.edit for row in rows) + logged - len(self._spared(rules.policy.compact)),
+            sum("compact" in row.edit for row in rows) + logged - len(self._replaced(rules.policy.compact)),
             logged_work.lost if logged_work else lost,
         )
 
@@ -121,7 +125,8 @@ class Replayed:
         self, rules: Rules, refetch: Sequence[LostCall] = ()
     ) -> tuple[list[Row], list[float], tuple[LostCall, ...]]:
         """One pass of the policy gives both the bill and the losses."""
-        turns = _without_compactions(self.turns, self._spared(rules.policy.compact))
+        turns = _without_compactions(self.turns, self._replaced(rules.policy.compact))
+        turns = _with_shorter_prefix(turns, rules.dropped) if rules.dropped else turns
         turns = on_model(turns, rules.model) if rules.model else turns
         turns = _without_outlived_hits(turns, rules.ttl) if rules.ttl else turns
         turns = _refetching(turns, refetch, rules.policy.cap) if refetch else turns
@@ -134,7 +139,7 @@ class Replayed:
                 follower.follow(index, request)
         return rows, self._paid(rows, rules), tuple(follower.lost)
 
-    def _spared(self, rule: Compact | None) -> dict[int, float]:
+    def _replaced(self, rule: Compact | None) -> dict[int, float]:
         """The logged compactions that a lower trigger takes the place of, and what each one's call cost."""
         return {
             index: _usd(before, Usage(cache_read=before.usage.prompt, output=rule.summary_tokens))
@@ -149,7 +154,7 @@ class Replayed:
             row.usd * logged.multiplier + other + (0 if rules.ttl else mixed)
             for row, logged, other, mixed in each
         ]
-        for index, usd in self._spared(rules.policy.compact).items():
+        for index, usd in self._replaced(rules.policy.compact).items():
             paid[index] -= usd
         return paid
 
@@ -169,7 +174,8 @@ def _mixed_ttl_usd(request: Step) -> float:
 
 
 def _kind_of_result(piece: Piece) -> str:
-    return TESTS if piece.tests else MCP if piece.tool.startswith("mcp__") else piece.tool
+    kind = TESTS if piece.tests else MCP if piece.tool.startswith("mcp__") else piece.tool
+    return FAILED + kind if piece.failed and piece.tool == "Bash" else kind
 
 
 def _turns(thread: Thread, events: bool = True) -> list[Turn]:
@@ -216,15 +222,33 @@ def _with_observed_reads(thread: Thread, turns: Sequence[Turn]) -> list[Turn]:
     return corrected
 
 
-def _without_compactions(turns: Sequence[Turn], spared: Collection[int]) -> list[Turn]:
+def _without_compactions(turns: Sequence[Turn], replaced: Collection[int]) -> list[Turn]:
     """Their summaries take no room, but still show what a summary of that work would hold."""
     kept = list(turns)
-    for index in spared:
+    for index in replaced:
         turn, seen = turns[index], turns[index].observed
         assert seen
         blocks = [Block("hidden", block.identity, 0) for block in turn.blocks]
         kept[index] = turn._replace(blocks=blocks, observed=Observed(seen.context, ttl=seen.ttl))
     return kept
+
+
+def _with_shorter_prefix(turns: Sequence[Turn], tokens: int) -> list[Turn]:
+    def less(size: int) -> int:
+        return max(size - tokens, 0)
+
+    tokens, shorter = min(tokens, turns[0].blocks[0].tokens), []
+    for turn in turns:
+        seen = turn.observed
+        assert seen
+        seen = seen._replace(
+            context=less(seen.context),
+            read_at_most=seen.read_at_most and less(seen.read_at_most),
+            read_at_least=less(seen.read_at_least),
+        )
+        blocks = [b._replace(tokens=less(b.tokens)) if b.kind == "system" else b for b in turn.blocks]
+        shorter.append(turn._replace(blocks=blocks, observed=seen))
+    return shorter
 
 
 def _can_be_fetched(call: LostCall) -> list[LostValue]:

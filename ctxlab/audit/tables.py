@@ -27,6 +27,21 @@ def periods(change: Json) -> Iterator[Table]:
     yield Table("Two periods", rows)
     rows = [[findings.CHANGES[cause][usd < 0], dollars(usd)] for cause, usd in change["usd_by_cause"].items()]
     yield Table("What changed between them", [["", "dollars"], *rows, ["in all", dollars(change["usd"])]])
+    if len(projects := list(change["by_project"].items())) > 1:
+        rows = [[name, *(dollars(row[key]) for key in ("usd", "before", "after"))] for name, row in projects]
+        yield Table("The change by project", [["", "change", "before", "after"], *rows[: 2 * TOP]])
+
+
+def prefix(listed: Sequence[Json]) -> Table:
+    shown, rest = listed[: 3 * TOP], listed[3 * TOP :]
+    rows = [["", "cost", "kind", "tokens", "calls"]]
+    for row in shown:
+        calls = "" if row["calls"] is None else f"{row['calls']:,}"
+        rows.append([row["name"], dollars(row["usd"]), row["kind"], f"{row['tokens']:,}", calls])
+    if rest:
+        usd, tokens = (sum(row[key] for row in rest) for key in ("usd", "tokens"))
+        rows.append([f"{len(rest):,} more", dollars(usd), "", f"{tokens:,}", ""])
+    return Table("What is sent with every request (tokens are counted offline)", rows)
 
 
 def threads(listed: Sequence[Json]) -> Table:
@@ -68,6 +83,13 @@ def early_and_late(early: Json, late: Json) -> Table:
         rise = max(after, key=lambda kind: after[kind] - before[kind])
         ratio = late["usd"] / early["usd"]
         title = f"A late request cost {ratio:.1f} times an early one; the largest rise is in {rise}"
+        # The ratio is the price's times that of the tokens, and the larger of the two is named.
+        by_price = late["usd"] / (late["usd_on_first_model"] or late["usd"])
+        if late["model"] != early["model"] and by_price > ratio / by_price:
+            title = (
+                f"A late request cost {ratio:.1f} times an early one, mostly from the switch to "
+                f"{late['model']}, at {by_price:.1f} times the price"
+            )
     rows = [["mean request", early["requests"], late["requests"]]]
     rows += [
         [kind, dollars(before[kind], 4), dollars(after[kind], 4)]
@@ -75,6 +97,7 @@ def early_and_late(early: Json, late: Json) -> Table:
         if before[kind] + after[kind]
     ]
     rows += [["in all", dollars(early["usd"], 4), dollars(late["usd"], 4)]]
+    rows += [["model", early["model"], late["model"]]] * (early["model"] != late["model"])
     return Table(title, [*rows, ["context", f"{early['context']:,}", f"{late['context']:,}"]])
 
 
@@ -112,8 +135,8 @@ def misses(found: Json, name_sessions: bool) -> Iterator[Table]:
 
 def _miss(miss: Json, name_session: bool) -> list[str]:
     cause, seconds = miss["cause"], miss["pause_seconds"]
-    if cause == miss["logged_reason"]:
-        cause = f"logged: {cause}"
+    if not miss["where"] and miss["logged_reason"] and cause.endswith("changed"):
+        cause += ", says the API"
     elif cause == "unexplained" and miss["shrank_by"]:
         cause += f" (context shrank by {miss['shrank_by']:,})"
     pause = f"{seconds / 3600:.1f} h" if seconds > 7200 else f"{seconds // 60} min {seconds % 60:02} s"

@@ -66,6 +66,9 @@ def items(report: Json, in_full: int = 1) -> Iterator[Element]:
     if priced and (misses := report["misses"])["count"]:
         yield Heading(f"Cache misses: {misses['count']:,}, which added {dollars(misses['usd'])}")
         yield from tables.misses(misses, name_sessions="threads" not in report)
+    if priced and report["prefix"]:
+        yield Heading(f"Fixed prefix: {dollars(sum(row['usd'] for row in report['prefix']))}")
+        yield tables.prefix(report["prefix"])
     yield from _threads(report, in_full)
     if priced:
         yield from _replay(report["replay"])
@@ -181,14 +184,14 @@ def _thread(thread: Json, evidence: str) -> Iterator[Element]:
 def _replay(replay: Json) -> Iterator[Element]:
     yield Heading("Replay: the same work under other settings (simulated)")
     if left_out := replay["threads_left_out"]:
-        yield f"Threads left out, as unpriced, of another kind of agent or beyond the sample: {left_out:,}."
+        yield f"Threads not replayed (unpriced, another kind of agent, or not sampled): {left_out:,}."
     yield (
         f"With nothing changed, the replay gives {dollars(replay['unchanged_usd'])} for the bill of "
-        f"{dollars(replay['logged_usd'])} ({replay['unchanged_error']:+z.1%} on input), because it carries "
-        "over the misses and shrinkages that the log shows. The cache rules alone give "
+        f"{dollars(replay['logged_usd'])} ({replay['unchanged_error']:+z.1%} on input), because it repeats "
+        "the log's unexplained misses and drops in context size. The cache rules alone give "
         f"{dollars(replay['rules_only_usd'])} ({replay['rules_only_error']:+z.1%})."
     )
-    yield f"A minus is an added cost. {findings.method(replay)}"
+    yield f"A negative saving is an added cost. {findings.method(replay)}"
     if replay["by_trigger"]:
         yield findings.calibration(replay["calibration"])
         if not replay["losses"]["not_traced_because"]:

@@ -34,9 +34,9 @@ class Cause(NamedTuple):
     why: str
     could_read: int  # Tokens that an earlier request had already sent.
     where: str | None = None  # The first block that differs.
-    mend: tuple[str, ...] = ()  # What to keep the same, if that would help.
-    mended_read: int = 0  # What it would read then, with its markers where they are.
-    own: int = 0  # Tokens of a document that came with this request, and that stay uncached after the mend.
+    fix: tuple[str, ...] = ()  # What to keep the same, if that would help.
+    fixed_read: int = 0  # What it would read then, with its breakpoints where they are.
+    own: int = 0  # Tokens of a document that came with this request, and that stay uncached after the fix.
     pause: float = 0.0  # Seconds since a request that is not in the thread, being before the period.
     texts: tuple[str, ...] = ()  # The block before and after, around the difference. Only if asked for.
 
@@ -52,13 +52,13 @@ class Step:
     added: tuple[Piece, ...]
     removed: tuple[int, ...] = ()  # Pieces are numbered from 0 in the order of their arrival.
     compacted: bool = False
-    reason: str = ""  # The API's own word on a cache miss.
+    reason: str = ""  # The API's code for a cache miss, such as "tools_changed".
     multiplier: float = 1.0  # On the answer's list price. Zero if it was free, or has no known price.
     line: int = 0
     other_passes: tuple[Pass, ...] = ()
     cause: Cause | None = None
-    remarked: Usage | None = None  # Its usage with the thread's `better_markers`.
-    early: bool = False  # Sent before the entry that a mend would have it read could be read.
+    moved_usage: Usage | None = None  # Its usage with the thread's `better_breakpoints`.
+    early: bool = False  # Sent before the cache entry that a fix would give it was ready.
     held: tuple[Held, ...] = ()  # The values in `added` that calls go on to use.
     calls: tuple[Call, ...] = ()  # Those in its reply, if the log has their text.
 
@@ -75,6 +75,35 @@ class Step:
         return next((each.usage for each in earlier), self.usage)
 
 
+class Item(NamedTuple):
+    """One thing in the fixed prefix, such as a tool's definition or a Skill's description."""
+
+    kind: str
+    name: str
+    tokens: int
+
+
+@dataclass(frozen=True, eq=False)
+class Section:
+    """The tools, the system prompt, or what Claude Code loads into the messages. Many requests share one."""
+
+    items: tuple[Item, ...]
+    tokens: int
+
+    @classmethod
+    def of(cls, items: Iterable[Item]) -> "Section":
+        listed = tuple(items)
+        return cls(listed, sum(item.tokens for item in listed))
+
+
+class Carried(NamedTuple):
+    """How many of a thread's requests sent a section, and what they paid for it."""
+
+    section: Section
+    requests: int
+    usd: float
+
+
 @dataclass(frozen=True)
 class Thread:
     name: str
@@ -84,8 +113,10 @@ class Thread:
     claude_code: bool = False
     subagent: bool = False
     simulated: bool = False
-    better_markers: tuple[tuple[str, TTL], ...] = ()
+    better_breakpoints: tuple[tuple[str, TTL], ...] = ()
     is_guess: bool = False  # Only their sizes link its requests: no text, and no read from the cache.
+    prefix: tuple[Carried, ...] = ()  # Where the log has the requests.
+    called: tuple[tuple[str, str], ...] | None = None  # The kind and name of each item that a reply called.
 
     @property
     def full_name(self) -> str:
@@ -141,8 +172,7 @@ def thread_of(exchanges: Sequence[Exchange], text: bool = False) -> Thread:
         facts = models.find(answer.model)
         counted_with, tokenizer = tokenizer, facts.tokenizer if facts else tokenizer
         if not requests:
-            opening = _scaled(arrived, min(_tokens(arrived), usage.prompt))
-            added = [Piece("system", usage.prompt - _tokens(opening)), *opening]
+            added = _opening(arrived, usage.prompt)
         elif counted_with and counted_with != tokenizer:
             # Another tokenizer gives every piece a new size.
             added, removed = _scaled([*held.values(), *arrived], usage.prompt), removed + list(held)
@@ -152,7 +182,9 @@ def thread_of(exchanges: Sequence[Exchange], text: bool = False) -> Thread:
         else:
             added = _scaled(arrived, min(_tokens(arrived), usage.prompt - usage.cache_read))
             first_to_go = "tool_result" if answer.model == requests[-1].model else "thinking"
-            gone, remnant = _shed(held, size + _tokens(added) - usage.prompt, usage.cache_read, first_to_go)
+            gone, remnant = _guess_removed(
+                held, size + _tokens(added) - usage.prompt, usage.cache_read, first_to_go
+            )
             removed, added = removed + gone, remnant + added
         numbered = {next(numbers): piece for piece in added}
         held |= numbered
@@ -191,6 +223,15 @@ def thread_of(exchanges: Sequence[Exchange], text: bool = False) -> Thread:
     )
 
 
+def _opening(arrived: Sequence[Piece], prompt: int) -> list[Piece]:
+    """The prefix is what the messages leave of the first prompt, unless an earlier request has shown it."""
+    if arrived and arrived[0].kind == "system":
+        messages = _scaled(arrived[1:], max(prompt - arrived[0].tokens, 0))
+    else:
+        messages = _scaled(arrived, min(_tokens(arrived), prompt))
+    return [Piece("system", prompt - _tokens(messages)), *messages]
+
+
 def _summary(detail: Detail, tokens: int) -> Piece:
     """What the server wrote in place of the conversation."""
     written = [each for each in blocks_in(detail.response.get("content")) if each.get("type") == "compaction"]
@@ -198,7 +239,7 @@ def _summary(detail: Detail, tokens: int) -> Piece:
 
 
 def _shows_its_prompt(exchange: Exchange) -> bool:
-    return bool(exchange.usage.cache_read or (exchange.detail and exchange.detail.request))
+    return bool(exchange.usage.cache_read or (exchange.detail and exchange.detail.sent))
 
 
 def _expiry_before(opening: Detail) -> Cause | None:
@@ -252,7 +293,9 @@ def _scaled(pieces: Sequence[Piece], total: int) -> list[Piece]:
     return [piece for piece in [*sized, Piece("text", total - visible)] if piece.tokens or piece.source]
 
 
-def _shed(held: dict[int, Piece], excess: int, intact: int, first: str) -> tuple[list[int], list[Piece]]:
+def _guess_removed(
+    held: dict[int, Piece], excess: int, intact: int, first: str
+) -> tuple[list[int], list[Piece]]:
     """Guess what left a context that shrank: the oldest pieces of one kind, among those not read from cache.
 
     Returns their numbers, and what remains of the last of them.

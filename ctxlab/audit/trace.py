@@ -50,7 +50,7 @@ class Tracer:
 
     def __init__(self, details: Sequence[Detail], quote: bool) -> None:
         self._details, self._quote = details, quote
-        calls = _calls(details) if has_text(details) else [[] for _ in details]
+        calls = map(_calls_in, replies(details) if has_text(details) else [None] * len(details))
         self._calls = [[(str(call.get("name")), _values(call)) for call in each] for each in calls]
         self._last_use = {
             value: index for index, each in enumerate(self._calls) for _, values in each for value in values
@@ -124,14 +124,15 @@ def has_text(details: Sequence[Detail]) -> bool:
     return bool(pieces) and not any(_FILLER.search(text_of(block)) for block in results)
 
 
-def _calls(details: Sequence[Detail]) -> list[list[Json]]:
+def replies(details: Sequence[Detail]) -> Iterator[Json | None]:
     """A log that leaves out a response's content still shows it, in the next request."""
-    found = []
     for detail, following in zip(details, [*details[1:], None], strict=True):
-        sent = (piece.source.message for piece in following.arrived if piece.source) if following else ()
-        echoed = next((message for message in sent if message.get("role") == "assistant"), None)
-        found.append(_calls_in(detail.answer) or _calls_in(echoed))
-    return found
+        answer = detail.answer
+        if _calls_in(answer) or not following:
+            yield answer
+        else:
+            sent = (piece.source.message for piece in following.arrived if piece.source)
+            yield next((message for message in sent if message.get("role") == "assistant"), answer)
 
 
 def _calls_in(message: Json | None) -> list[Json]:

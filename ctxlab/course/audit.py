@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 import pandas as pd
@@ -12,6 +13,7 @@ from ctxlab.accounting.content import Json
 from ctxlab.accounting.models import models
 from ctxlab.accounting.usage import Usage, price
 from ctxlab.audit import advice, explain, figures, findings, tables
+from ctxlab.audit.bill import Bill, grouped
 from ctxlab.audit.levers import Change
 from ctxlab.audit.read import read_bill, read_threads
 from ctxlab.audit.replay import Replay
@@ -19,7 +21,6 @@ from ctxlab.audit.report import bill_report, evidence
 from ctxlab.audit.threads import Step, Thread, load_profile
 from ctxlab.course.exercise import Exercise
 
-LONG, SECOND = "long-session-1h-cache", "model-switch-broken-line"
 RULES = " ".join(f"Rule {number}: check the order before you answer." for number in range(1, 401))
 CURRENT_MODELS = [facts.id for facts in models() if facts.status == "current"]
 _MODEL = "claude-opus-4-7"
@@ -39,10 +40,10 @@ class Session:
 
     @cached_property
     def report(self) -> Json:
-        return explain.pooled(self.threads) | {"replay": advice.advise(self.threads)}
+        return explain.pooled(self.threads) | advice.advise(self.threads)
 
     @cached_property
-    def dearest(self) -> Json:
+    def main_thread(self) -> Json:
         return explain.summary(self.threads[0])
 
     @property
@@ -55,12 +56,12 @@ class Session:
 
     def figure(self, name: str) -> Figure:
         origin = evidence(thread.simulated for thread in self.threads)
-        made: Figure = getattr(figures, name)(self.dearest, origin, self.credit)
+        made: Figure = getattr(figures, name)(self.main_thread, origin, self.credit)
         return made
 
 
-def published(name: str = LONG) -> Session:
-    profile = load_profile(name)
+def published() -> Session:
+    profile = load_profile("long-session-1h-cache")
     return Session(list(profile.threads), profile.credit, profile.credit)
 
 
@@ -72,16 +73,29 @@ def session_in(path: Any, session: Any = None) -> Session:
     whole = bill_report(bill)
     if not whole["total"]["usd"]:
         raise ValueError(f"{path} holds no request with a price. {' '.join(whole['lower_bound_because'])}")
-    bill = bill.of_session(next(iter(whole["by_session"])) if session is None else str(session))
-    threads = sorted(read_threads(bill), key=lambda thread: -thread.usd)
+    threads = _conversation(bill, session)
     if not threads or not threads[0].usd:
         raise ValueError(f"Session {session} holds no request with a price.")
-    scope = [f"This is session {threads[0].session}.", *bill_report(bill)["lower_bound_because"]]
+    name = threads[0].session
+    scope = [f"This is session {name}."]
     if (sessions := len(whole["by_session"])) > 1:
-        scope.append(
-            f"The path holds {sessions:,} sessions, which cost {views.dollars(whole['total']['usd'])}."
-        )
-    return Session(threads, scope=" ".join(scope))
+        rank = "the most expensive conversation" if session is None else "one conversation"
+        scope = [
+            f"This is session {name}, {rank} in {sessions:,} sessions that cost "
+            f"{views.dollars(whole['total']['usd'])} in all. Set `session` to see another."
+        ]
+    return Session(threads, scope=" ".join([*scope, *whole["lower_bound_because"]]))
+
+
+def _conversation(bill: Bill, session: Any) -> list[Thread]:
+    """The threads of a session. One that was resumed goes by the name of its last file."""
+    sessions = grouped(read_threads(bill), attrgetter("session"))
+    if session is None:
+        threads = max(sessions.values(), key=lambda own: sum(thread.usd for thread in own))
+    else:
+        own = bill.of_session(str(session))
+        threads = sessions.get(own.exchanges[0].session) or read_threads(own)
+    return sorted(threads, key=lambda thread: -thread.usd)
 
 
 def sentences(*lines: str) -> tuple[Any, ...]:
@@ -104,40 +118,41 @@ def overview(session: Session) -> tuple[Any, ...]:
     return *sentences(f"{words} {session.scope}"), listed
 
 
-def paid_for(session: Session) -> pd.Series:
-    paid = findings.by_class(session.report["usd_by_class"])
-    return pd.Series({kind: usd for kind, usd in paid.items() if usd}, name="usd")
+def cause_and_change(session: Session) -> tuple[Any, ...]:
+    report = session.report
+    why = [findings.largest_part(report), *findings.misses(report["misses"], session.usd)]
+    return views.say("**Why.** {why}", why=" ".join(why)), *how_to(
+        report["replay"]["recommended"], report["replay"], "Try first: "
+    )
+
+
+def late_against_early(session: Session) -> float | None:
+    ends = session.main_thread["early_and_late"]
+    return ends[1]["usd"] / ends[0]["usd"] if ends and all(end["usd"] for end in ends) else None
 
 
 def growth(session: Session) -> tuple[Any, ...]:
-    if not (ends := session.dearest["early_and_late"]):
+    if not (ends := session.main_thread["early_and_late"]):
         return sentences("No thread is long enough to compare its early requests with its late ones.")
     table = tables.early_and_late(*ends)
-    return session.figure("cost_by_request"), *sentences(f"{table.title}."), _table(table)
+    return *sentences(f"{table.title}."), _table(table)
 
 
 def contents(session: Session) -> tuple[Any, ...]:
     parts = session.report["input_usd_by_part"]
     largest, results = next(iter(parts)), sum(usd for part, usd in parts.items() if part.endswith("results"))
     words = views.say(
-        "The most expensive part of the input is **{largest}**, at {usd:$}. Tool results, which are all "
-        "that a cap or clearing can remove, make {share:.0%} of it.",
+        "The most expensive part of the input is the **{largest}**, at {usd:$}. Tool results make "
+        "{share:.0%} of the input bill.",
         largest=largest,
         usd=parts[largest],
         share=results / (sum(parts.values()) or 1),
     )
-    return session.figure("context"), words
+    items = session.report["prefix"]
+    return session.figure("context"), words, _table(tables.prefix(items)) if items else None
 
 
-def held_at(session: Session, request: int) -> pd.DataFrame:
-    pieces = pd.DataFrame(explain.in_context(session.threads[0], request))
-    parts = pieces.groupby("part").agg(
-        blocks=("tokens", "size"), tokens=("tokens", "sum"), oldest_from_request=("first_request", "min")
-    )
-    return parts.sort_values("tokens", ascending=False)
-
-
-def dearest(rows: list[Json], columns: list[str]) -> Any:
+def top(rows: list[Json], columns: list[str]) -> Any:
     if not rows:
         return views.say("There are none in this log.")
     return views.table(pd.DataFrame(rows[:5], index=range(1, len(rows[:5]) + 1))[columns], {"usd": "$"})
@@ -147,10 +162,10 @@ def misses(report: Json) -> tuple[Any, ...]:
     return sentences(*findings.misses(report["misses"], sum(report["usd_by_class"].values())))
 
 
-def how_to(option: Json | None, replay: Json) -> tuple[Any, ...]:
+def how_to(option: Json | None, replay: Json, opening: str = "") -> tuple[Any, ...]:
     if not option:
         return sentences(findings.nothing_to_try(replay))
-    name = " + ".join(option["levers"])
+    name = opening + " + ".join(option["levers"])
     words = views.say(
         "**{name}.** {saving}", name=name[0].upper() + name[1:], saving=findings.saving(option, replay)
     )
@@ -159,16 +174,9 @@ def how_to(option: Json | None, replay: Json) -> tuple[Any, ...]:
 
 def levers(session: Session) -> tuple[Any, ...]:
     replay = session.report["replay"]
-    drawn = any(not option["model"] for option in replay["options"])
-    figure, pick = figures.savings(replay, session.credit) if drawn else None, replay["recommended"]
-    return figure, *how_to(pick, replay), *sentences(*findings.weighed(replay) if pick else ())
-
-
-def triggers(session: Session) -> tuple[Any, ...]:
-    replay = session.report["replay"]
-    if not replay["by_trigger"]:
-        return sentences("This context never grows large enough to be compacted by any setting.")
-    return figures.triggers(replay, session.credit), *sentences(findings.calibration(replay["calibration"]))
+    if all(option["model"] for option in replay["options"]):
+        return sentences("No setting would have changed this session's bill.")
+    return figures.savings(replay, session.credit), *sentences(*findings.weighed(replay))
 
 
 def compared(session: Session, change: Change) -> tuple[Any, ...]:
@@ -177,11 +185,13 @@ def compared(session: Session, change: Change) -> tuple[Any, ...]:
     change.check(replay.claude_code)
     both = pd.DataFrame([replay.unchanged, replay.outcome(change)], index=["as logged", "changed"])
     table = views.table(both[["usd", "peak_context", "compactions"]], {"usd": "$"})
-    return table, how_to(advice.option(replay, change), session.report["replay"]) if change.stated() else None
+    return table, how_to(
+        advice.option(replay, change, check_each=True), session.report["replay"]
+    ) if change.stated() else None
 
 
 def _saved_by_compacting(case: Any) -> float:
-    return published().replay.saved(Change(compact=300_000), case)
+    return published().replay.saved(Change(compact=400_000), case)
 
 
 one_result = Exercise(
@@ -207,11 +217,11 @@ one_miss = Exercise(
 )
 
 later_compaction = Exercise(
-    expected=lambda: _saved_by_compacting("harsh"),
-    hint="Call long.replay.saved with a Change and the name of a case.",
-    working='long.replay.saved(Change(compact=300_000), "harsh").',
+    expected=lambda: _saved_by_compacting("worst"),
+    hint="Call published.replay.saved with a Change and the name of a case.",
+    working='published.replay.saved(Change(compact=400_000), "worst").',
     misses=lambda: {
-        _saved_by_compacting("kind"): 'That is the best case. Pass "harsh".',
-        _saved_by_compacting("middle"): 'That is the middle case, which is the default. Pass "harsh".',
+        _saved_by_compacting("best"): 'That is the best case. Pass "worst".',
+        _saved_by_compacting("middle"): 'That is the middle case, which is the default. Pass "worst".',
     },
 )

@@ -71,10 +71,7 @@ class Threads:
             self.readings[place] = _Reading(compacted=True, ready_at=reading.ready_at)
             self.requests.start_turn(place)
         elif line.type == "attachment":
-            attachment = decoded(line.attachment)
-            reading.loaded = loaded_after(attachment, reading.loaded)
-            reading.came_back["content"] += blocks_in(words_of(attachment))
-            reading.history += self.pieces.of([attachment], line.number, reading.came_back)
+            self._attach(decoded(line.attachment), line.number, reading)
         elif line.type in ("user", "assistant") and said:
             content, message = (
                 decoded(said.content),
@@ -84,6 +81,16 @@ class Threads:
             self.requests.said(place, line.type, blocks_in(content))
             reading.history += self.pieces.of(content, line.number, message)
             reading.ready_at = seconds(line.timestamp) if line.type == "user" else None
+
+    def _attach(self, attachment: Any, number: int, reading: _Reading) -> None:
+        if isinstance(attachment, dict) and attachment.get("type") == "prompt_snapshot":
+            return  # A record of the system prompt and the tools, which is no part of the messages.
+        before, reading.loaded = reading.loaded, loaded_after(attachment, reading.loaded)
+        # What is loaded before the first request, such as CLAUDE.md, is counted in the fixed prefix.
+        is_prefix = reading.loaded is not before and not (reading.sent or reading.compacted)
+        reading.came_back["content"] += blocks_in(words_of(attachment))
+        pieces = self.pieces.of([attachment], number, reading.came_back)
+        reading.history += (piece._replace(tokens=0) if is_prefix else piece for piece in pieces)
 
     def _thread(self, line: Line) -> str:
         if agent := line.agent_id or line.stream_agent:
