@@ -28,6 +28,7 @@ SMALLER = {
     "02_context_rot": {"lengths": "[1000, 2000]", "documents": "2"},
     "04_tool_search": {"sizes": "[5, 10]", "groups": "1"},
     "07_clearing_and_compaction": {"histories": "1"},
+    "12_fails_at_turn_50": {"conversations": "1"},
     "08_subagents_and_verifiers": {"case_count": "6", "order_count": "8"},
 }
 FAULTS = (None, 429, "refusal", None, 529, "max_tokens", None, "drop", None, None, None)
@@ -103,7 +104,7 @@ def test_a_lesson_runs_live_and_keeps_what_it_paid_for(lesson, server, tmp_path)
 @pytest.mark.parametrize(
     ("number", "sizes", "typed", "low", "high"),
     [
-        ("07", {"histories": "1"}, "17 before any thinking", 0.9 * 17 / 8, 1.1 * 17 / 8),
+        ("07", {"histories": "1"}, "7 before any thinking", 0.9 * 7 / 8, 1.1 * 7 / 8),
         ("08", {"case_count": "40", "order_count": "60"}, "1 before any thinking", 0.1, 1),
     ],
 )
