@@ -104,7 +104,7 @@ def test_a_lesson_runs_live_and_keeps_what_it_paid_for(lesson, server, tmp_path)
 @pytest.mark.parametrize(
     ("number", "sizes", "typed", "low", "high"),
     [
-        ("07", {"histories": "1"}, "7 before any thinking", 0.9 * 7 / 8, 1.1 * 7 / 8),
+        ("07", {"histories": "1"}, "8 before any thinking", 0.9 * 8 / 8, 1.1 * 8 / 8),
         ("08", {"case_count": "40", "order_count": "60"}, "1 before any thinking", 0.1, 1),
     ],
 )
