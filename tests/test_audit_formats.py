@@ -173,6 +173,7 @@ def test_claude_code_s_events_take_the_ttl_that_their_cost_implies(audited, esti
     [
         {"response": "text"},
         {"response": {"model": MODEL, "usage": {"prompt_tokens": 5}}},
+        {"model": MODEL, "usage": {"input_tokens": 900, "input_token_details": {"cache_read": 800}}},
         [1],
         {"request": 3},
     ],

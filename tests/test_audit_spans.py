@@ -164,6 +164,13 @@ def test_an_agent_s_sum_counts_only_while_its_calls_are_missing(audited):
     assert (*bill(report), reasons(report)) == (2, 0.01575, "")
 
 
+@pytest.mark.parametrize("output", [10, 30])
+def test_an_agent_s_sum_does_not_count_beside_calls_that_are_not_linked_to_it(audited, output):
+    total = span(gen_ai(1_000, output) | {"gen_ai.operation.name": "invoke_agent"}, "agent")
+    report = audited(total, span(gen_ai(1_000, 10)))
+    assert (*bill(report), "are left out" in reasons(report)) == (1, 0.00525, output > 10)
+
+
 def test_a_call_that_a_tool_makes_does_not_hide_the_call_above_it(audited):
     nested = span(gen_ai(1_000, 10), "a"), span({}, "tool", "a"), span(gen_ai(2_000, 20), "b", "tool")
     loop = span(gen_ai(1_000, 0), "c", "x"), span({}, "x", "y"), span({}, "y", "x")

@@ -14,7 +14,8 @@ VERCEL = [
     "ai@6.0.347",
     "@ai-sdk/anthropic@3.0.146",
     "@opentelemetry/sdk-trace-base@2.12.2",
-    "@opentelemetry/otlp-transformer@0.302.0",
+    "@opentelemetry/otlp-transformer@0.223.2",
+    "@opentelemetry/api@1.9.1",
     "zod@4.6.7",
 ]
 

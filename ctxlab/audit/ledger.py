@@ -19,6 +19,7 @@ from ctxlab.audit.readers.lines import Skipped
 type _ByModel = dict[str, Sums]
 
 COSTS_MORE = "Claude Code's own total is higher than the list price of the calls that only it shows."
+MOST_TRIED = 10  # Ledgers that a fork may come from. Only its unseen calls make room for a wrong one.
 ROUNDING = 1e-6  # Dollars.
 
 
@@ -105,7 +106,7 @@ def _forked_from(ledger: Ledger, shown: list[Exchange], earlier: list[Ledger]) -
     """The largest of the earlier ledgers that leaves room for this run, so that nothing counts twice."""
     room = _minus(ledger.by_model, _sums(shown)) if earlier else {}
     fitting = bisect_right(earlier, _size(room), key=lambda each: _size(each.by_model))
-    for index in reversed(range(fitting)):
+    for index in reversed(range(fitting)[-MOST_TRIED:]):
         if _covers(_minus(room, earlier[index].by_model)):
             return earlier[index]
     return earlier[-1] if earlier else None

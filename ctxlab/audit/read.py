@@ -95,7 +95,9 @@ def read_bill(*paths: Path | str, workers: int = 1) -> Bill:
         if beside.is_dir() and beside not in folders:
             bill.skipped.append(Skipped(str(beside), 0, "this session's subagents; name the folder too"))
     _date_ledgers(ledgers, sightings)
-    bill.exchanges = counted_once(without_wrappers(sightings, parents) if parents else sightings)
+    if parents or any(map(attrgetter("is_sum"), sightings)):
+        sightings = without_wrappers(sightings, parents)
+    bill.exchanges = counted_once(sightings)
     if ledgers:
         reconcile(bill, ledgers, sightings)
     bill.skipped.sort()

@@ -1,7 +1,7 @@
 """Count each call once, however many files, formats, spans and replays show it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import product
 from math import inf
 from operator import attrgetter
@@ -16,6 +16,7 @@ type _Call = list[Exchange]  # Its sightings.
 _BEST_FIRST = ("session log", "requests", "recording", "Bedrock", "responses", "stream-json", "events")
 _RANKS = {format: rank for rank, format in enumerate(_BEST_FIRST)}
 CLOSE = 300  # Seconds. One log may time a call by its start, and another by its end.
+MAY_REPEAT = "Some agents' spans are left out, since their sums may repeat calls that are not linked to them."
 SAME_COUNTS = (
     "Some calls with no id have the counts and the time of calls in another log, and are counted once."
 )
@@ -153,4 +154,19 @@ def without_wrappers(exchanges: Sequence[Exchange], parents: Mapping[str, str]) 
     empty = [each.mark for each in exchanges if each.mark not in counted]
     dropped |= nearest.keys() & empty
     dropped |= {mark for mark in empty if (outer := above(mark)) and outer.mark not in dropped}
-    return [each for each in exchanges if each.mark not in dropped]
+    return _without_loose_sums([each for each in exchanges if each.mark not in dropped], above)
+
+
+def _without_loose_sums(exchanges: list[Exchange], above: Callable[[str], Exchange | None]) -> list[Exchange]:
+    """Where a program passes no context on, an agent's span is not linked to those of its calls."""
+    sums = [each for each in exchanges if each.is_sum and each.usage.output]
+    loose = [each for each in exchanges if not each.is_sum and not above(each.mark)] if sums else []
+    if not loose:
+        return exchanges
+    spare: Counter[str] = Counter()
+    for each in (*loose, *sums):
+        spare[each.format] += -each.usage.output if each.is_sum else each.usage.output
+    if min(spare.values()) < 0:
+        for each in loose:
+            each.doubts += (MAY_REPEAT,)
+    return [each for each in exchanges if not (each.is_sum and each.usage.output)]

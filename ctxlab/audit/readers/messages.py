@@ -63,6 +63,13 @@ def _call(record: Json, lines: Lines) -> tuple[Exchange, Json, Any]:
     logged = logged if isinstance(logged, dict) else {}
     if bedrock.is_converse(logged) and not logged.get("model"):
         logged = logged | {"model": record.get("modelId") or logged.get("modelId") or _at(request, "modelId")}
+    for details in ("input_token_details", "input_tokens_details"):  # LangChain's and OpenAI's shapes.
+        if any(
+            _at(logged, "usage", details, name) for name in ("cache_read", "cache_creation", "cached_tokens")
+        ):
+            raise ValueError(
+                f"`{details}` shows that this is not the Messages API's own `usage`; log that instead"
+            )
     message, project = bedrock.as_message(logged), record.get("project")
     response, at, format = checked(message), seconds(record.get("timestamp")), "requests"
     if bedrock.is_invocation(logged):

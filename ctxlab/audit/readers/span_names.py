@@ -52,6 +52,7 @@ _COUNTS: dict[str, dict[str, str | None]] = {
         "input_tokens": None,
         "output_tokens": None,
     },
+    "pydantic_ai.cache.": {"established_tokens": None, "missed_tokens": None},
     "llm.token_count.": {  # OpenInference, as used by Phoenix.
         "prompt": "input",
         "completion": "output",
@@ -109,7 +110,7 @@ PACKED = tuple(prefix.removesuffix(".") for prefix in (_LANGFUSE, _MLFLOW, _LANG
 # Any other number under a name like the first of these is a count that we do not understand.
 LIKE_A_COUNT = re.compile(r"(?i)token|usage_details")
 NOT_BILLED = re.compile(
-    r"(?i)total|reasoning|thinking|max|limit|budget|cost|time|per_|_ms|[._]usage$|aggregated"
+    r"(?i)total|reasoning|thinking|max|limit|budget|cost|time|per_|PerSecond|_ms|[._]usage$|aggregated"
 )
 
 # Whether "input" includes the cached tokens, by how the name of the instrumentation scope begins.

@@ -125,9 +125,8 @@ def _span(scope: str, item: Json, fields: Json, is_event: bool, lines: Lines) ->
     claude_code = any(
         n in called for n in ("claude_code.llm_request", "claude_code.api_request", "api_request")
     )
-    counts = Counts.of({names.CLAUDE_CODE + k: v for k, v in fields.items()} if claude_code else fields)
-    if claude_code and not counts.known:
-        counts = Counts.of(fields)
+    ours = names.CLAUDE_CODE * claude_code
+    counts = Counts.of({name if "." in name else ours + name: value for name, value in fields.items()})
     kind = "chat" if claude_code else _first(fields, names.KIND)
     is_call = bool(names.ONE_CALL.fullmatch(kind))
     if not any(counts.known.values()) and not (is_call and counts.response):
