@@ -1,7 +1,8 @@
-"""Time the audit: totals beside ccusage, a whole report, and how explaining grows with a session's length.
+"""Time the audit: totals beside ccusage, a whole report beside totals, and how it grows with its input.
 
     npm install --prefix SCRATCH ccusage@20.0.24
     python benchmarks/audit.py LOGS --ccusage SCRATCH/node_modules/.bin/ccusage --fleet TEAM_LOGS
+    python benchmarks/audit.py --fleet LOGS_WITH_TEXT
 
 The logs are only read. Both programs run on a temporary copy, with a temporary home. Needs Linux.
 """
@@ -25,9 +26,12 @@ from ctxlab.accounting.content import Json
 from ctxlab.accounting.usage import Usage
 from ctxlab.audit.levers import Change
 from ctxlab.audit.replay import Replay
+from ctxlab.audit.report import audit
+from ctxlab.audit.text import as_text
 from ctxlab.audit.threads import load_profile
 
 AUDIT = [sys.executable, "-c", "import sys, ctxlab.cli; sys.exit(ctxlab.cli.main())", "audit", "--json"]
+MODEL = "claude-opus-4-7"
 ID_START = re.compile(rb'"(?:msg_|req_|sessionId": ?")')
 
 
@@ -93,7 +97,7 @@ def slowest_repricing() -> float:
     return max(times) * 1e3
 
 
-def write_session(path: Path, requests: int, work: Callable[[int], tuple[Json, str]]) -> None:
+def session(requests: int, work: Callable[[int], tuple[Json, str]], name: str = "s") -> str:
     """One made-up session, compacted after every 100 steps. `work` gives each step's input and result."""
     lines = []
     for number in range(requests):
@@ -101,35 +105,78 @@ def write_session(path: Path, requests: int, work: Callable[[int], tuple[Json, s
         call = {"type": "tool_use", "id": f"t{number}", "name": "Read", "input": given}
         cached = 20_000 + 1_500 * (step - 1) if step else 15_000
         usage = Usage(0, 20_000 + 1_500 * step - cached, 0, cached, 100).to_api()
-        reply = {"id": f"m{number}", "model": "claude-opus-4-7", "usage": usage, "content": [call]}
+        reply = {"id": f"{name}-{number}", "model": MODEL, "usage": usage, "content": [call]}
         result = {"type": "tool_result", "tool_use_id": call["id"], "content": text}
         records = [
             {"type": "assistant", "message": reply},
             {"type": "user", "message": {"content": [result]}},
         ]
         records += [{"type": "system", "subtype": "compact_boundary"}] * (step == 99)
-        lines += [record | {"sessionId": "s", "timestamp": 1.78e9 + 10 * number} for record in records]
-    path.write_text("".join(json.dumps(line | {"uuid": str(n)}) + "\n" for n, line in enumerate(lines)))
+        lines += [record | {"sessionId": name, "timestamp": 1.78e9 + 10 * number} for record in records]
+    return "".join(json.dumps(line | {"uuid": f"{name}-{n}"}) + "\n" for n, line in enumerate(lines))
 
 
-def explaining() -> None:
-    seconds = []
+def write_session(path: Path, requests: int, work: Callable[[int], tuple[Json, str]]) -> None:
+    path.write_text(session(requests, work))
+
+
+def lookup(step: int) -> tuple[Json, str]:
+    return {"order": f"ORD-{step - 3:05}"}, f"ORD-{step:05} came late. " + "It was packed. " * 250
+
+
+def short_sessions(requests: int) -> list[str]:
+    return [session(5, lookup, f"s{number}") for number in range(requests // 5)]
+
+
+def one_turn_calls(requests: int) -> str:
+    """They share their tools and a few-shot example."""
+    tools = [{"name": f"tool_{number}", "input_schema": {"type": "object"}} for number in range(10)]
+    example = [{"role": "user", "content": "Great film"}, {"role": "assistant", "content": "positive"}]
+    lines = []
+    for number in range(requests):
+        messages = [*example, {"role": "user", "content": f"Review {number}"}]
+        request = {"model": MODEL, "max_tokens": 9, "tools": tools, "messages": messages}
+        response = {"id": f"m{number}", "model": MODEL, "usage": Usage(900, output=5).to_api()}
+        lines.append(json.dumps({"timestamp": 1.78e9 + number, "request": request, "response": response}))
+    return "\n".join(lines)
+
+
+# The text of each file, for a number of requests.
+SHAPES: dict[str, Callable[[int], list[str]]] = {
+    "one long session": lambda requests: [session(requests, lookup)],
+    "a session resumed twice": lambda requests: [session(requests * n // 3, lookup) for n in (1, 2, 3)],
+    "many sessions in a file": lambda requests: ["".join(short_sessions(requests))],
+    "many files": short_sessions,
+    "one-turn API calls": lambda requests: [one_turn_calls(requests)],
+}
+
+
+def growth(few: int) -> None:
+    """In one process and after a first run, since starting Python would flatter the ratio."""
+    print(f"CPU time of the report on {10 * few:,} requests, and against {few:,}:")
+    for shape, files in SHAPES.items():
+        seconds = []
+        for requests in (30, few, 10 * few):
+            with tempfile.TemporaryDirectory() as scratch:
+                for number, text in enumerate(files(requests)):
+                    Path(scratch, f"{number}.jsonl").write_text(text)
+                start = time.process_time()
+                report = audit(scratch)
+                as_text(report)
+                seconds.append(time.process_time() - start)
+            if report["total"]["requests"] != requests or not report["replay"]["options"]:
+                sys.exit(f"{shape}: {requests:,} requests were not explained and replayed.")
+        print(f"  {shape:<26}{seconds[2]:6.1f} s {seconds[2] / seconds[1]:6.1f} times")
+
+
+def whole_report(folder: Path, runs: int) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        for requests in (2_000, 20_000):
-            write_session(path := Path(scratch, "s.jsonl"), requests, lambda _: ({}, "x" * 4_000))
-            _, cpu, report = timed([*AUDIT, str(path)], own_home(scratch))
-            if report["threads"][0]["requests"] != requests or not report["replay"]["options"]:
-                sys.exit(f"The session of {requests:,} requests was not explained and replayed.")
-            seconds.append(cpu)
-    few, many = seconds
-    print(f"Explaining 20,000 requests takes {many:.1f} s of CPU, {many / few:.1f} times as long as 2,000.")
-
-
-def whole_report(folder: Path) -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        command = [*AUDIT, str(folder), "--html", f"{scratch}/page.html"]
-        wall, cpu, report = timed(command, own_home(scratch))
-        memory = peak_megabytes(command, own_home(scratch))
+        home, command = own_home(scratch), [*AUDIT, str(folder)]
+        rounds = [(timed(command, home)[1], timed([*command, "--totals"], home)[1]) for _ in range(runs)]
+        whole, adding = map(median, zip(*rounds, strict=True))
+        print(f"The whole audit takes {whole:.1f} s of CPU, {whole / adding:.1f} times as long as --totals.")
+        command += ["--html", f"{scratch}/page.html"]
+        (wall, cpu, report), memory = timed(command, home), peak_megabytes(command, home)
         print(
             f"The report and page on {report['total']['requests']:,} requests in {len(report['by_session'])} "
             f"sessions: {wall:.1f} s wall, {cpu:.1f} s CPU, {memory:.0f} MB."
@@ -141,35 +188,40 @@ def own_home(scratch: str) -> dict[str, str]:
     return kept | {"HOME": scratch, "CLAUDE_CONFIG_DIR": scratch}
 
 
+def totals(logs: Path, ccusage: str | None, wanted_megabytes: int, runs: int) -> None:
+    files = sorted(logs.rglob("*.jsonl"))
+    megabytes = sum(file.stat().st_size for file in files) / 1e6
+    if not megabytes:
+        sys.exit(f"{logs} holds no .jsonl logs")
+    if not ccusage:
+        print("ccusage was not found, so ctxlab runs alone.")
+    tenth, seconds = math.ceil(wanted_megabytes / megabytes / 10), []
+    for copies in (tenth, 10 * tenth):
+        with tempfile.TemporaryDirectory() as scratch:
+            multiply(logs, files, copies, Path(scratch))
+            commands = {"ctxlab": [*AUDIT, "--totals", f"{scratch}/projects"]}
+            if ccusage:
+                commands["ccusage"] = [ccusage, "claude", "daily", "--offline", "--json"]
+            print(f"{copies * megabytes:,.0f} MB")
+            seconds.append(compare(commands, own_home(scratch), runs))
+    print(f"Ten times the logs take {seconds[1] / seconds[0]:.1f} times as long.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("logs", type=Path, help="a folder of logs to multiply")
+    parser.add_argument("logs", type=Path, nargs="?", help="a folder of logs to multiply, for totals")
     parser.add_argument("--ccusage", default=shutil.which("ccusage"), help="its executable")
     parser.add_argument("--fleet", type=Path, help="a team's logs, for the whole report")
     parser.add_argument("--megabytes", type=int, default=500)
+    parser.add_argument("--requests", type=int, default=2_000, help="the smaller size of each shape of log")
     parser.add_argument("--runs", type=int, default=5)
     options = parser.parse_args()
-    files = sorted(options.logs.rglob("*.jsonl"))
-    megabytes = sum(file.stat().st_size for file in files) / 1e6
-    if not megabytes:
-        parser.error(f"{options.logs} holds no .jsonl logs")
-    if not options.ccusage:
-        print("ccusage was not found, so ctxlab runs alone.")
-
-    tenth, seconds = math.ceil(options.megabytes / megabytes / 10), []
-    for copies in (tenth, 10 * tenth):
-        with tempfile.TemporaryDirectory() as scratch:
-            multiply(options.logs, files, copies, Path(scratch))
-            commands = {"ctxlab": [*AUDIT, "--totals", f"{scratch}/projects"]}
-            if options.ccusage:
-                commands["ccusage"] = [options.ccusage, "claude", "daily", "--offline", "--json"]
-            print(f"{copies * megabytes:,.0f} MB")
-            seconds.append(compare(commands, own_home(scratch), options.runs))
-    print(f"Ten times the logs take {seconds[1] / seconds[0]:.1f} times as long.")
+    if options.logs:
+        totals(options.logs, options.ccusage, options.megabytes, options.runs)
     print(f"Re-pricing 284 requests takes at most {slowest_repricing():.0f} ms.")
-    explaining()
+    growth(options.requests)
     if options.fleet:
-        whole_report(options.fleet)
+        whole_report(options.fleet, options.runs)
 
 
 if __name__ == "__main__":

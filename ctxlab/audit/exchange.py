@@ -224,9 +224,8 @@ class Pieces:
             if kind == "tool_result":
                 call = self._walk.call_of(data)
                 about = cast(_About, call.identity) if call else ("", 0, False)
-                yield Piece(
-                    kind, tokens, tool or "unknown tool", line, *about, bool(data.get("is_error")), source
-                )
+                failed = isinstance(data, dict) and bool(data.get("is_error"))
+                yield Piece(kind, tokens, tool or "unknown tool", line, *about, failed, source)
             elif kind == "tool_use":
                 yield Piece(kind, tokens, tool, line, *about, source=source)
             else:

@@ -58,8 +58,10 @@ class Follower:
     def follow(self, index: int, request: Step) -> None:
         for held in request.held:
             self._holders[held.value].append(held)
+        if not (self._history.taken or self._history.capped):
+            return
         for call in request.calls:
-            if values := tuple(self._missing(call.uses)):
+            if call.uses and (values := tuple(self._missing(call.uses))):
                 self.lost.append(LostCall(index, call.tool, values))
 
     def _missing(self, uses: Sequence[Use]) -> Iterator[LostValue]:

@@ -165,7 +165,10 @@ class Replay:
         share = REREAD[case] if policy.cap or policy.clear or policy.truncate else 0.0
         trims = change.drop_unused or change.defer_unused
         dropped = self.prefix.unused_tokens(thread, deferred=not change.drop_unused) if trims else 0
-        return Rules(policy, model, ttl, 0.0 if measured else share, measured and share > 0, dropped)
+        # A compaction's losses are read from its middle case, and nothing is fetched again on their account.
+        counts_losses = case == "middle" or bool(share) or not policy.compact
+        reread, refetch = (0.0, share > 0) if measured else (share, False)
+        return Rules(policy, model, ttl, reread, refetch, dropped, counts_losses)
 
 
 def _cap(replayed: Replayed, change: Change) -> CapEach | None:

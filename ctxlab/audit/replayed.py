@@ -41,6 +41,7 @@ class Rules(NamedTuple):
     reread: float = 0.0  # A guess: the share of the tool output taken away that is fetched again.
     refetch: bool = False  # Or else measured: each result is fetched again when a call needs it.
     dropped: int = 0  # Tokens that are taken out of the fixed prefix.
+    counts_losses: bool = True
 
 
 class Outcome(NamedTuple):
@@ -132,7 +133,7 @@ class Replayed:
         turns = _refetching(turns, refetch, rules.policy.cap) if refetch else turns
         session, rows = Session(rules.policy, rules.ttl or "logged", rules.reread), []
         follower = Follower(session.history)
-        follows = self.has_calls and not (refetch or session.keeps_everything)
+        follows = self.has_calls and rules.counts_losses and not (refetch or session.keeps_everything)
         for index, (turn, request) in enumerate(zip(turns, self.thread.requests, strict=True)):
             rows.append(session.request(index + 1, turn))
             if follows:

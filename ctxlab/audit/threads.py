@@ -289,7 +289,8 @@ def _scaled(pieces: Sequence[Piece], total: int) -> list[Piece]:
     estimate = _tokens(pieces)
     visible = min(total, int(estimate * MAX_SCALE))
     ends = [end * visible // (estimate or 1) for end in accumulate(piece.tokens for piece in pieces)]
-    sized = [piece._replace(tokens=b - a) for piece, (a, b) in zip(pieces, pairwise([0, *ends]), strict=True)]
+    sizes = (end - start for start, end in pairwise([0, *ends]))
+    sized = [Piece(piece.kind, size, *piece[2:]) for piece, size in zip(pieces, sizes, strict=True)]
     return [piece for piece in [*sized, Piece("text", total - visible)] if piece.tokens or piece.source]
 
 

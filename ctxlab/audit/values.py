@@ -102,6 +102,8 @@ def _candidates(run: bytes) -> Iterator[re.Match[str]]:
 
 @lru_cache(maxsize=2**16)
 def _values(run: bytes) -> tuple[tuple[str, str], ...]:
+    if run.isalpha() and run[1:].islower():  # A plain word, as most are.
+        return ()
     found: list[tuple[str, str | None]] = []
     for match in _candidates(run):
         value = match[0]
@@ -133,8 +135,9 @@ def _kind_of_word(word: str) -> str | None:
 @lru_cache(maxsize=2**17)
 def _spellings(run: bytes) -> tuple[str, ...]:
     """All that can be copied out of a run: its values, and their parts."""
-    if run.replace(b"_", b"").isalnum():  # As most are.
-        return (run.decode().lower(),)
+    word = run.strip(b".,/-") if len(run) <= LONGEST else run
+    if word.replace(b"_", b"").isalnum():  # As most are.
+        return (word.decode().lower(),)
     found = set()
     for match in _candidates(run):
         found.add(spelling(whole := match[0]))
