@@ -75,7 +75,7 @@ def _predicted_usd(one: Measured, restart: Restart) -> float:
     before = [Block("system", "prefix", one.prefix), Block("text", "history", trigger - one.prefix)]
     turns = [Turn(first.at, first.model, blocks, 0) for blocks in (before, [Block("text", "more", 1)])]
     for request in requests[one.at + 1 : one.at + FOLLOWED]:
-        tokens = sum(piece.tokens * (habit if is_among(piece, known) else 1) for piece in request.added)
+        tokens = sum(block.tokens * (habit if is_among(block, known) else 1) for block in request.added)
         turns.append(Turn(request.at, request.model, [Block("text", next(numbers), round(tokens))], 0))
     writing = turns[1]._replace(output=restart.summary)  # The call that writes the summary is not in the log.
     summarising = total_usd(run_session([turns[0], writing], ttl=ttl))
@@ -90,7 +90,7 @@ class Stretch(NamedTuple):
 def stretches(thread: Thread) -> Iterator[tuple[Stretch, Stretch]]:
     """Before and after each compaction."""
     requests = thread.requests
-    blocks = [(index, piece.kind) for index, request in enumerate(requests) for piece in request.added]
+    blocks = [(index, block.kind) for index, request in enumerate(requests) for block in request.added]
 
     def stretch(start: int, first: int, end: int) -> Stretch:
         calls, kinds = [call for request in requests[first:end] for call in request.calls], Counter[str]()

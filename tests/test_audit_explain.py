@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from ctxlab.accounting.usage import Usage, price
 from ctxlab.audit import explain
-from ctxlab.audit.exchange import Detail, Exchange, Piece, billed
+from ctxlab.audit.exchange import Detail, Exchange, LoggedBlock, billed
 from ctxlab.audit.levers import Change
 from ctxlab.audit.read import read_bill, read_threads
 from ctxlab.audit.replay import Replay
@@ -112,7 +112,7 @@ REQUESTS = st.tuples(
     st.tuples(st.integers(1, 3_000), st.integers(4_096, 90_000), st.integers(0, 150_000)),
     st.lists(
         st.builds(
-            Piece,
+            LoggedBlock,
             st.sampled_from(["text", "thinking", "tool_result"]),
             st.integers(15, 9_000),
             source=st.none(),

@@ -66,6 +66,15 @@ def test_a_tool_that_is_already_deferred_is_not_in_the_prefix():
     assert not any("never called" in lever for o in report["replay"]["options"] for lever in o["levers"])
 
 
+def test_another_maker_s_model_is_not_told_to_defer():
+    ctxlab.add_model("other-model", input=5, output=25, window=200_000)
+    log = log_of(USED + IDLE, marker={})
+    for entry in log:
+        entry["request"]["model"] = entry["response"]["model"] = "other-model"
+    levers = {lever for option in audit(log)["replay"]["options"] for lever in option["levers"]}
+    assert [lever for lever in levers if "never called" in lever] == ["drop what is never called"]
+
+
 def test_a_log_without_replies_cannot_say_that_a_tool_is_never_called():
     log = sent(chat(1, tools=USED + IDLE))
     del log[0]["response"]["content"]

@@ -160,7 +160,7 @@ def profile_of(folder):
     def bare(request):
         return replace(
             request,
-            added=tuple(piece._replace(file=0) for piece in request.added),
+            added=tuple(block._replace(file=0) for block in request.added),
         )
 
     threads = (
@@ -202,11 +202,11 @@ def test_the_shipped_calibration_is_what_the_published_compactions_give(shared):
 
 @pytest.mark.parametrize("name", CREDITS)
 def test_a_shipped_profile_holds_no_text(name):
-    pieces = [piece for request in load_profile(name).threads[0].requests for piece in request.added]
-    assert {(piece.text, piece.file) for piece in pieces} == {("", 0)}
+    blocks = [block for request in load_profile(name).threads[0].requests for block in request.added]
+    assert {(block.text, block.file) for block in blocks} == {("", 0)}
     calls = [call for request in load_profile(name).threads[0].requests for call in request.calls]
     assert {use.text for call in calls for use in call.uses} == {""}
-    assert all(piece.tool.isidentifier() for piece in pieces if piece.tool)
+    assert all(block.tool.isidentifier() for block in blocks if block.tool)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from ctxlab.accounting.policies import Compact
-from ctxlab.audit.exchange import Piece
+from ctxlab.audit.exchange import LoggedBlock
 from ctxlab.audit.threads import PROFILES, Step, Thread
 
 FOLLOWED = 20  # Requests after a compaction in which re-reading is counted.
@@ -103,11 +103,11 @@ def measured(thread: Thread) -> Iterator[Measured]:
 
 
 def files_read(requests: Sequence[Step]) -> set[int]:
-    return {piece.file for request in requests for piece in request.added if piece.file}
+    return {block.file for request in requests for block in request.added if block.file}
 
 
-def is_among(piece: Piece, files: set[int]) -> bool:
-    return piece.kind == "tool_result" and piece.file in files
+def is_among(block: LoggedBlock, files: set[int]) -> bool:
+    return block.kind == "tool_result" and block.file in files
 
 
 def tokens_read_again(requests: Sequence[Step], start: int, at: int) -> int:

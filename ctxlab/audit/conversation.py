@@ -51,7 +51,7 @@ def read_conversations(logs: Logs) -> Iterator[Conversation]:
 
 def _turns(details: Sequence[Detail]) -> Iterator[LoggedTurn]:
     for detail in details:
-        logged = {id(piece.source.message): piece.source.message for piece in detail.arrived if piece.source}
+        logged = {id(each.source.message): each.source.message for each in detail.arrived if each.source}
         messages = tuple(_sendable(message) for message in logged.values() if message.get("content"))
         kinds = (block.get("type") for message in messages for block in blocks_in(message["content"]))
         yield LoggedTurn(messages, detail.compacted or "compaction" in kinds)

@@ -17,7 +17,7 @@ from ctxlab.accounting.usage import Usage, billed_for, passes
 # How much to read: what the bill needs, also the blocks of each prompt, or also the start of their text.
 type Depth = Literal["totals", "blocks", "text"]
 type Billed = tuple[str, Usage, float | None]  # A response's model, counts and dollars.
-type _About = tuple[str, int, bool]  # The `text`, `file` and `tests` of a Piece.
+type _About = tuple[str, int, bool]  # The `text`, `file` and `tests` of a LoggedBlock.
 
 CHARS_PER_TOKEN = 2.8  # Between the two tokenizer generations, on code and tool output.
 FRAME_TOKENS = 15
@@ -66,8 +66,8 @@ class Source(NamedTuple):
     block: Any
 
 
-class Piece(NamedTuple):
-    """A block of the context. `kind` is as in `Block`; the fixed prefix is one piece of kind "system"."""
+class LoggedBlock(NamedTuple):
+    """A block of the context. `kind` is as in `Block`; the fixed prefix is one block of kind "system"."""
 
     kind: str
     tokens: int
@@ -95,7 +95,7 @@ class Detail:
     response: Json
     sent_at: float | None
     line: int = 0
-    arrived: list[Piece] = field(default_factory=list)
+    arrived: list[LoggedBlock] = field(default_factory=list)
     compacted: bool = False
     sent: Any = None  # The request, or a function that puts it together. msgspec has no type for that.
     before: tuple[float | None, Usage] | None = None  # The time and counts of the request that it follows.
@@ -207,14 +207,14 @@ def seconds(when: Any) -> float | None:
     return number if 0 <= number < LAST_TIME else None
 
 
-class Pieces:
+class BlockReader:
     """Estimates the blocks of one log's messages, in order. A result takes its name from its call."""
 
     def __init__(self, depth: Depth) -> None:
         self._text = depth == "text"
         self._walk = Walk(_estimate, lambda data: data if isinstance(data, dict) else {})
 
-    def of(self, content: Any, line: int, message: Json) -> Iterator[Piece]:
+    def of(self, content: Any, line: int, message: Json) -> Iterator[LoggedBlock]:
         """`content` is all or a part of that of `message`."""
         for data in content if isinstance(content, list) else [content or ""]:
             excerpt = " ".join(words_of(data)[:400].split())[:EXCERPT] if self._text else ""
@@ -225,11 +225,13 @@ class Pieces:
                 call = self._walk.call_of(data)
                 about = cast(_About, call.identity) if call else ("", 0, False)
                 failed = isinstance(data, dict) and bool(data.get("is_error"))
-                yield Piece(kind, tokens, tool or "unknown tool", line, *about, failed, source)
+                yield LoggedBlock(kind, tokens, tool or "unknown tool", line, *about, failed, source)
             elif kind == "tool_use":
-                yield Piece(kind, tokens, tool, line, *about, source=source)
+                yield LoggedBlock(kind, tokens, tool, line, *about, source=source)
             else:
-                yield Piece(kind if kind == "thinking" else "text", tokens, "", line, excerpt, source=source)
+                yield LoggedBlock(
+                    kind if kind == "thinking" else "text", tokens, "", line, excerpt, source=source
+                )
 
 
 def blocks_in(content: Any) -> list[Json]:

@@ -11,7 +11,7 @@ from ctxlab.accounting.cache import SECONDS
 from ctxlab.accounting.content import Json
 from ctxlab.accounting.usage import Rates, Usage, price, rates, split_by_class
 from ctxlab.audit.bill import grouped
-from ctxlab.audit.exchange import Piece
+from ctxlab.audit.exchange import LoggedBlock
 from ctxlab.audit.threads import FREE, Step, Thread
 
 PREFIX, CONVERSATION, OTHER_PASSES = "fixed prefix", "conversation", "other passes"
@@ -36,10 +36,10 @@ API_REASONS = {
 
 def summary(thread: Thread, turn: int | None = None) -> Json:
     """All about one thread. `turn` picks the request whose context is listed; by default, the largest."""
-    requests, pieces = thread.requests, lifetimes(thread)
+    requests, blocks = thread.requests, lifetimes(thread)
     sizes = [request.usage.prompt for request in requests]
     number = sizes.index(max(sizes)) + 1 if turn is None else turn
-    results = [row for row in pieces if row["kind"] == "tool_result"]
+    results = [row for row in blocks if row["kind"] == "tool_result"]
     paid = [usd_by_class(request) for request in requests]
     return {
         "name": thread.name,
@@ -47,7 +47,7 @@ def summary(thread: Thread, turn: int | None = None) -> Json:
         "requests": len(requests),
         "usd": thread.usd if thread.priced else None,
         "peak_context": max(sizes),
-        "input_usd_by_part": _usd_by_part(thread, pieces),
+        "input_usd_by_part": _usd_by_part(thread, blocks),
         "early_and_late": _early_and_late(thread, paid),
         "dearest_results": _most_expensive(results),
         "cache_misses": cache_misses(thread),
@@ -67,9 +67,9 @@ def pooled(threads: Sequence[Thread]) -> Json:
     misses: list[Json] = []
     parts, results, test_usd = [], [], 0.0
     for thread in threads:
-        place, pieces = {"session": thread.session, "thread": thread.name}, lifetimes(thread)
-        own_results = [row for row in pieces if row["kind"] == "tool_result"]
-        parts.append(_usd_by_part(thread, pieces))
+        place, blocks = {"session": thread.session, "thread": thread.name}, lifetimes(thread)
+        own_results = [row for row in blocks if row["kind"] == "tool_result"]
+        parts.append(_usd_by_part(thread, blocks))
         test_usd += sum(row["usd"] for row in own_results if row["tests"])
         results += [place | row for row in _most_expensive(own_results)]
         misses += [place | row for row in cache_misses(thread)]
@@ -114,29 +114,29 @@ def _most_expensive(results: Sequence[Json]) -> list[Json]:
     return nlargest(LISTED, results, key=lambda row: (row["usd"], row["tokens"] * row["requests"]))
 
 
-def part_of(piece: Piece) -> str:
-    return {"system": PREFIX, "tool_result": f"{piece.tool} results"}.get(piece.kind, CONVERSATION)
+def part_of(block: LoggedBlock) -> str:
+    return {"system": PREFIX, "tool_result": f"{block.tool} results"}.get(block.kind, CONVERSATION)
 
 
-def _usd_by_part(thread: Thread, pieces: Sequence[Json]) -> dict[str, float]:
+def _usd_by_part(thread: Thread, blocks: Sequence[Json]) -> dict[str, float]:
     """They add up to all that the thread paid for input."""
     others = (
         {ADVISOR if each.kind.startswith(ADVISOR) else OTHER_PASSES: each.usd - _split(*each[1:])["output"]}
         for request in thread.requests
         for each in request.other_passes
     )
-    return _added_up([*({row["part"]: row["usd"]} for row in pieces), *others])
+    return _added_up([*({row["part"]: row["usd"]} for row in blocks), *others])
 
 
 def context_by_request(thread: Thread) -> list[dict[str, int]]:
     """The tokens of each prompt by part. They add up to its logged size."""
-    pieces, rows = [piece for request in thread.requests for piece in request.added], []
+    blocks, rows = [block for request in thread.requests for block in request.added], []
     parts: Counter[str] = Counter()
     for request in thread.requests:
         for number in request.removed:
-            parts[part_of(pieces[number])] -= pieces[number].tokens
-        for piece in request.added:
-            parts[part_of(piece)] += piece.tokens
+            parts[part_of(blocks[number])] -= blocks[number].tokens
+        for block in request.added:
+            parts[part_of(block)] += block.tokens
         rows.append(dict((+parts).most_common()))
     return rows
 
@@ -162,19 +162,19 @@ def _early_and_late(thread: Thread, paid: Sequence[dict[str, float]]) -> list[Js
 
 
 def lifetimes(thread: Thread) -> list[Json]:
-    """Every piece with the requests that carried it, and what the passes that answered paid for it."""
+    """Every block with the requests that carried it, and what the passes that answered paid for it."""
     left_at = {number: i for i, request in enumerate(thread.requests) for number in request.removed}
     prices = [_new_and_old_rates(request) for request in thread.requests]
     carried = [0.0, *accumulate(old for _, old in prices)]
     rows, numbers = [], count()
     for first, request in enumerate(thread.requests):
-        for piece in request.added:
+        for block in request.added:
             end = left_at.get(next(numbers), len(thread.requests))
-            row = {"part": part_of(piece), **piece._asdict()}
+            row = {"part": part_of(block), **block._asdict()}
             del row["file"], row["failed"]
-            if not piece.text:
+            if not block.text:
                 del row["text"]
-            usd = piece.tokens * (prices[first][0] + carried[end] - carried[first + 1])
+            usd = block.tokens * (prices[first][0] + carried[end] - carried[first + 1])
             rows.append(row | {"first_request": first + 1, "requests": end - first, "usd": usd})
     return rows
 
@@ -255,6 +255,6 @@ def usd_between(usage: Usage, listed: Rates, start: int, end: int) -> float:
 def _new_and_old_rates(request: Step) -> tuple[float, float]:
     """The mean price of a token that has just arrived, and of one carried over."""
     usage, listed, size = request.usage, request.rates, request.usage.prompt
-    old = size - sum(piece.tokens for piece in request.added)
+    old = size - sum(block.tokens for block in request.added)
     new_usd, old_usd = usd_between(usage, listed, old, size), usd_between(usage, listed, 0, old)
     return new_usd / (size - old or 1), old_usd / (old or 1)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from ctxlab.accounting.history import Taker
 from ctxlab.accounting.policies import Policy, Truncate
 from ctxlab.agent.edits import SUMMARY_PROMPT
-from ctxlab.audit.exchange import Piece
+from ctxlab.audit.exchange import LoggedBlock
 from ctxlab.audit.replay import Replay
 from ctxlab.audit.trace import Use
 
@@ -79,10 +79,10 @@ def _instructed(replay: Replay, policy: Policy) -> Policy:
     return replace(policy, compact=replace(policy.compact, instructions=whole))
 
 
-def _lost_values(replay: Replay, policy: Policy) -> Iterator[tuple[Taker, Use, Piece]]:
+def _lost_values(replay: Replay, policy: Policy) -> Iterator[tuple[Taker, Use, LoggedBlock]]:
     """What took each, and the block that held it."""
     for thread, outcome in zip(replay.threads, replay.under(policy), strict=True):
-        blocks = [piece for request in thread.requests for piece in request.added]
+        blocks = [logged for request in thread.requests for logged in request.added]
         yield from ((by, use, blocks[use.block]) for call in outcome.lost for use, by, _ in call.values)
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 
 from ctxlab.accounting.content import Json
 from ctxlab.accounting.policies import Policy, at_least, check_policy
-from ctxlab.audit.exchange import Piece
+from ctxlab.audit.exchange import LoggedBlock
 from ctxlab.audit.loosen import loosened
 from ctxlab.audit.lost import Tally
 from ctxlab.audit.read import Logs
@@ -106,12 +106,14 @@ def losses(logs: Logs, policy: Policy, *, at_most: float = 0.02, text: bool = Fa
 
 def _calls(replay: Replay, policy: Policy) -> Iterator[Json]:
     for thread, outcome in zip(replay.threads, replay.under(policy), strict=True):
-        blocks = [(turn, piece) for turn, request in enumerate(thread.requests, 1) for piece in request.added]
+        blocks = [
+            (turn, logged) for turn, request in enumerate(thread.requests, 1) for logged in request.added
+        ]
         for call in outcome.lost:
             use, by, _ = min(call.values, key=lambda value: (value.summarised, value.use.block))
-            arrived, piece = blocks[use.block]
+            arrived, logged = blocks[use.block]
             # A call and its result arrive with the request after the one whose reply made the call.
-            held_turn = arrived - (piece.kind in ("tool_use", "tool_result", "thinking"))
+            held_turn = arrived - (logged.kind in ("tool_use", "tool_result", "thinking"))
             yield {
                 "conversation": thread.full_name,
                 "turn": call.request + 1,
@@ -119,9 +121,9 @@ def _calls(replay: Replay, policy: Policy) -> Iterator[Json]:
                 "tool": call.tool,
                 "values": len(call.values),
                 "kind": use.kind,
-                "held_by": _holder(piece),
+                "held_by": _holder(logged),
                 "held_turn": max(held_turn, 1),
-                "held_line": piece.line,
+                "held_line": logged.line,
                 "age": max(call.request + 1 - held_turn, 1),
                 "removed_by": by,
                 "chance": Tally.of([call]).lost(replay.retention.middle),
@@ -129,9 +131,9 @@ def _calls(replay: Replay, policy: Policy) -> Iterator[Json]:
             }
 
 
-def _holder(piece: Piece) -> str:
-    names = {"tool_result": piece.tool, "tool_use": f"a call to {piece.tool}", "thinking": "thinking"}
-    return names.get(piece.kind, "a message")
+def _holder(logged: LoggedBlock) -> str:
+    names = {"tool_result": logged.tool, "tool_use": f"a call to {logged.tool}", "thinking": "thinking"}
+    return names.get(logged.kind, "a message")
 
 
 def _counted(calls: pd.DataFrame, by: pd.Series) -> pd.DataFrame:

@@ -166,11 +166,14 @@ class Prefix:
     def unused_tokens(self, thread: Thread, deferred: bool) -> int:
         """How much shorter the thread's mean request would be. Deferring adds the search tool."""
         tokens = sum(self._unused_tokens[each.section] * each.requests for each in thread.prefix)
-        names = (item.name for each in thread.prefix for item in each.section.items)
-        if tokens and deferred and not any(name.startswith("tool_search_tool") for name in names):
+        if tokens and deferred:
             model = next(filter(None, (models.find(step.model) for step in thread.requests)))
-            search = tool_tokens(SEARCH_TOOL, model) + FRAMING[model.tokenizer].deferral
-            tokens -= search * len(thread.requests)
+            if not model.is_claude:  # Tool search is a feature of Claude's API.
+                return 0
+            names = (item.name for each in thread.prefix for item in each.section.items)
+            if not any(name.startswith("tool_search_tool") for name in names):
+                search = tool_tokens(SEARCH_TOOL, model) + FRAMING[model.tokenizer].deferral
+                tokens -= search * len(thread.requests)
         return round(tokens / len(thread.requests))
 
     def settings(self) -> Json:

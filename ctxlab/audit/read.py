@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from ctxlab.accounting.content import plain
 from ctxlab.audit.bill import Bill, grouped
-from ctxlab.audit.exchange import Depth, Exchange, Ledger, Piece
+from ctxlab.audit.exchange import Depth, Exchange, Ledger, LoggedBlock
 from ctxlab.audit.ledger import reconcile
 from ctxlab.audit.readers.lines import MAX_LINE, Lines, NotALog, Skipped
 from ctxlab.audit.repeats import counted_once, without_wrappers
@@ -218,8 +218,8 @@ def _conversations(exchanges: Iterable[Exchange]) -> list[list[Exchange]]:
 def _paid_part(thread: Sequence[Exchange], take: Callable[[Exchange], Exchange | None]) -> list[Exchange]:
     """Responses that belong to another thread or period are only history, and show the size of the prefix."""
     kept: list[Exchange] = []
-    history: list[Piece] = []
-    prefix: list[Piece] = []
+    history: list[LoggedBlock] = []
+    prefix: list[LoggedBlock] = []
     compacted, before = False, None
     for exchange in thread:
         detail = exchange.detail
@@ -236,7 +236,9 @@ def _paid_part(thread: Sequence[Exchange], take: Callable[[Exchange], Exchange |
             history, compacted = [], False
         elif any(exchange.usage):
             if not before:
-                prefix = [Piece("system", max(exchange.usage.prompt - sum(b.tokens for b in history), 0))]
+                prefix = [
+                    LoggedBlock("system", max(exchange.usage.prompt - sum(b.tokens for b in history), 0))
+                ]
             before = detail.sent_at, exchange.usage
     return kept
 

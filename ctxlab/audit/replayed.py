@@ -12,7 +12,7 @@ from ctxlab.accounting.policies import CapOutput, Compact, Policy
 from ctxlab.accounting.prompt import TTL, Block
 from ctxlab.accounting.session import KEEP_EVERYTHING, Observed, Row, Session, Turn, on_model, run_session
 from ctxlab.accounting.usage import Usage, price
-from ctxlab.audit.exchange import Piece
+from ctxlab.audit.exchange import LoggedBlock
 from ctxlab.audit.levers import BREAKPOINTS, WARM_FIRST
 from ctxlab.audit.lost import Follower, LostCall, LostValue
 from ctxlab.audit.threads import Step, Thread
@@ -174,9 +174,9 @@ def _mixed_ttl_usd(request: Step) -> float:
     return _usd(request, usage) - _usd(request, short)
 
 
-def _kind_of_result(piece: Piece) -> str:
-    kind = TESTS if piece.tests else MCP if piece.tool.startswith("mcp__") else piece.tool
-    return FAILED + kind if piece.failed and piece.tool == "Bash" else kind
+def _kind_of_result(logged: LoggedBlock) -> str:
+    kind = TESTS if logged.tests else MCP if logged.tool.startswith("mcp__") else logged.tool
+    return FAILED + kind if logged.failed and logged.tool == "Bash" else kind
 
 
 def _turns(thread: Thread, events: bool = True) -> list[Turn]:
@@ -189,11 +189,11 @@ def _turns(thread: Thread, events: bool = True) -> list[Turn]:
         # A request with no price still adds to the context. Its multiplier of zero keeps it off the bill.
         model = model if request.usd is None else request.model
         blocks = [
-            Block(piece.kind, next(numbers), piece.tokens, None, piece.tool, _kind_of_result(piece))
-            for piece in request.added
+            Block(logged.kind, next(numbers), logged.tokens, None, logged.tool, _kind_of_result(logged))
+            for logged in request.added
         ]
         seen = Observed(usage.prompt, restart=request.compacted, ttl=ttl if usage.cached else None)
-        if request.removed and (events or any(piece.kind == "system" for piece in request.added)):
+        if request.removed and (events or any(logged.kind == "system" for logged in request.added)):
             seen = seen._replace(removed=frozenset(request.removed))
         if events and usage.cached:
             seen = seen._replace(uncached=usage.input)

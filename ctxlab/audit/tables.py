@@ -114,14 +114,14 @@ def context(thread: Json) -> Table:
     return Table("The context, in tokens (totals as billed, parts estimated)", rows)
 
 
-def pieces(title: str, listed: Sequence[Json], priced: bool) -> Table:
+def blocks(title: str, listed: Sequence[Json], priced: bool) -> Table:
     rows = [["", "cost", "tokens", "from request", "requests"]]
-    for piece in listed:
-        kind = _KINDS.get(piece["kind"], piece["kind"])
-        line = f", line {piece['line']}" if piece["line"] else ""
-        name = f"{piece['tool']} {kind}{line} {piece.get('text', '')}"
-        usd = dollars(piece["usd"] if priced else None)
-        rows.append([name.strip(), usd, *_counts(piece, "tokens", "first_request", "requests")])
+    for block in listed:
+        kind = _KINDS.get(block["kind"], block["kind"])
+        line = f", line {block['line']}" if block["line"] else ""
+        name = f"{block['tool']} {kind}{line} {block.get('text', '')}"
+        usd = dollars(block["usd"] if priced else None)
+        rows.append([name.strip(), usd, *_counts(block, "tokens", "first_request", "requests")])
     return Table(title, rows)
 
 

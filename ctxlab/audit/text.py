@@ -165,20 +165,20 @@ def _thread(thread: Json, evidence: str) -> Iterator[Element]:
         yield tables.early_and_late(*thread["early_and_late"])
     yield tables.context(thread)
     at, priced = thread["at_request"], thread["usd"] is not None
-    conversation = [piece for piece in at["pieces"] if piece["kind"] != "system"]
+    conversation = [block for block in at["pieces"] if block["kind"] != "system"]
     yield (
         f"The context of request {at['request']} reached back to request "
-        f"{min((piece['first_request'] for piece in conversation), default=at['request'])} and held "
-        f"{sum(piece['kind'] == 'tool_result' for piece in conversation):,} of the {at['results_so_far']:,} "
+        f"{min((block['first_request'] for block in conversation), default=at['request'])} and held "
+        f"{sum(block['kind'] == 'tool_result' for block in conversation):,} of the {at['results_so_far']:,} "
         "tool results so far."
     )
     if at["chosen"]:
-        largest = sorted(at["pieces"], key=lambda piece: -piece["tokens"])
-        yield tables.pieces("Its largest blocks", largest[: 2 * TOP], priced)
+        largest = sorted(at["pieces"], key=lambda block: -block["tokens"])
+        yield tables.blocks("Its largest blocks", largest[: 2 * TOP], priced)
     else:
         yield Hint("--turn N lists the blocks of request N.")
     if results := thread["dearest_results"][:TOP]:
-        yield tables.pieces("The tool results that cost most over their lifetime", results, priced)
+        yield tables.blocks("The tool results that cost most over their lifetime", results, priced)
 
 
 def _replay(replay: Json) -> Iterator[Element]:

@@ -17,7 +17,7 @@ from ctxlab.accounting.content import Json
 from ctxlab.accounting.models import api_id
 from ctxlab.accounting.prompt import TTL
 from ctxlab.accounting.usage import Pass, Rates, Usage, multiplier_of, passes, priced_passes, rates
-from ctxlab.audit.exchange import FRAME_TOKENS, Detail, Exchange, Piece, Source, blocks_in
+from ctxlab.audit.exchange import FRAME_TOKENS, Detail, Exchange, LoggedBlock, Source, blocks_in
 from ctxlab.audit.trace import Call, Held, Tracer
 from ctxlab.paths import DATA
 
@@ -49,8 +49,8 @@ class Step:
     model: str
     usage: Usage  # Like `model`, of the pass that wrote the answer.
     usd: float | None  # Of all its passes and fees.
-    added: tuple[Piece, ...]
-    removed: tuple[int, ...] = ()  # Pieces are numbered from 0 in the order of their arrival.
+    added: tuple[LoggedBlock, ...]
+    removed: tuple[int, ...] = ()  # Blocks are numbered from 0 in the order of their arrival.
     compacted: bool = False
     reason: str = ""  # The API's code for a cache miss, such as "tools_changed".
     multiplier: float = 1.0  # On the answer's list price. Zero if it was free, or has no known price.
@@ -157,7 +157,7 @@ def load_profile(name: str) -> Profile:
 def thread_of(exchanges: Sequence[Exchange], text: bool = False) -> Thread:
     """Fit what arrived before each request to the prompt size that it was billed for."""
     requests: list[Step] = []
-    held: dict[int, Piece] = {}
+    held: dict[int, LoggedBlock] = {}
     tokenizer: str | None = None
     numbers, size, at, reply, started = count(), 0, 0.0, None, None
     details = [exchange.detail for exchange in exchanges if exchange.detail]
@@ -167,14 +167,14 @@ def thread_of(exchanges: Sequence[Exchange], text: bool = False) -> Thread:
         usage, arrived = answer.usage, _with_reply_size(detail.arrived, reply)
         summaries = [_summary(detail, each.usage.output) for each in others if each.kind == "compaction"]
         arrived, compacted = summaries[-1:] or arrived, detail.compacted or bool(summaries)
-        removed = [n for n, piece in held.items() if piece.kind != "system"] if compacted else []
+        removed = [n for n, block in held.items() if block.kind != "system"] if compacted else []
         size -= sum(held.pop(number).tokens for number in removed)
         facts = models.find(answer.model)
         counted_with, tokenizer = tokenizer, facts.tokenizer if facts else tokenizer
         if not requests:
             added = _opening(arrived, usage.prompt)
         elif counted_with and counted_with != tokenizer:
-            # Another tokenizer gives every piece a new size.
+            # Another tokenizer gives every block a new size.
             added, removed = _scaled([*held.values(), *arrived], usage.prompt), removed + list(held)
             held.clear()
         elif usage.prompt >= size:
@@ -186,7 +186,7 @@ def thread_of(exchanges: Sequence[Exchange], text: bool = False) -> Thread:
                 held, size + _tokens(added) - usage.prompt, usage.cache_read, first_to_go
             )
             removed, added = removed + gone, remnant + added
-        numbered = {next(numbers): piece for piece in added}
+        numbered = {next(numbers): block for block in added}
         held |= numbered
         if detail.sent_at is not None:
             started = detail.sent_at if started is None else started
@@ -197,7 +197,7 @@ def thread_of(exchanges: Sequence[Exchange], text: bool = False) -> Thread:
             answer.model,
             usage,
             exchange.usd,
-            tuple(Piece(*piece[:-1]) for piece in added),  # Without its source.
+            tuple(LoggedBlock(*block[:-1]) for block in added),  # Without its source.
             tuple(removed),
             compacted,
             _miss_reason(detail.response),
@@ -223,19 +223,19 @@ def thread_of(exchanges: Sequence[Exchange], text: bool = False) -> Thread:
     )
 
 
-def _opening(arrived: Sequence[Piece], prompt: int) -> list[Piece]:
+def _opening(arrived: Sequence[LoggedBlock], prompt: int) -> list[LoggedBlock]:
     """The prefix is what the messages leave of the first prompt, unless an earlier request has shown it."""
     if arrived and arrived[0].kind == "system":
         messages = _scaled(arrived[1:], max(prompt - arrived[0].tokens, 0))
     else:
         messages = _scaled(arrived, min(_tokens(arrived), prompt))
-    return [Piece("system", prompt - _tokens(messages)), *messages]
+    return [LoggedBlock("system", prompt - _tokens(messages)), *messages]
 
 
-def _summary(detail: Detail, tokens: int) -> Piece:
+def _summary(detail: Detail, tokens: int) -> LoggedBlock:
     """What the server wrote in place of the conversation."""
     written = [each for each in blocks_in(detail.response.get("content")) if each.get("type") == "compaction"]
-    return Piece("text", tokens, source=Source({}, written[-1:]))
+    return LoggedBlock("text", tokens, source=Source({}, written[-1:]))
 
 
 def _shows_its_prompt(exchange: Exchange) -> bool:
@@ -270,48 +270,48 @@ def _passes(exchange: Exchange, response: Json) -> tuple[Pass, list[Pass]]:
     return answer._replace(usage=answer.usage._replace(output=answer.usage.output + more)), every
 
 
-def _tokens(pieces: Iterable[Piece]) -> int:
-    return sum(piece.tokens for piece in pieces)
+def _tokens(blocks: Iterable[LoggedBlock]) -> int:
+    return sum(block.tokens for block in blocks)
 
 
-def _with_reply_size(pieces: Sequence[Piece], output: int | None) -> list[Piece]:
+def _with_reply_size(blocks: Sequence[LoggedBlock], output: int | None) -> list[LoggedBlock]:
     """Newer logs omit the text of thinking. It is the part of the reply's output that nothing else shows."""
-    sized = list(pieces)
-    blank = [i for i, piece in enumerate(sized) if piece[:2] == ("thinking", FRAME_TOKENS)]
+    sized = list(blocks)
+    blank = [i for i, block in enumerate(sized) if block[:2] == ("thinking", FRAME_TOKENS)]
     if blank and output:
-        shown = _tokens(takewhile(lambda piece: piece.kind != "tool_result", sized))
+        shown = _tokens(takewhile(lambda block: block.kind != "tool_result", sized))
         sized[blank[-1]] = sized[blank[-1]]._replace(tokens=max(output - shown, FRAME_TOKENS))
     return sized
 
 
-def _scaled(pieces: Sequence[Piece], total: int) -> list[Piece]:
-    """The pieces in the same proportions, adding up to exactly `total`."""
-    estimate = _tokens(pieces)
+def _scaled(blocks: Sequence[LoggedBlock], total: int) -> list[LoggedBlock]:
+    """The blocks in the same proportions, adding up to exactly `total`."""
+    estimate = _tokens(blocks)
     visible = min(total, int(estimate * MAX_SCALE))
-    ends = [end * visible // (estimate or 1) for end in accumulate(piece.tokens for piece in pieces)]
+    ends = [end * visible // (estimate or 1) for end in accumulate(block.tokens for block in blocks)]
     sizes = (end - start for start, end in pairwise([0, *ends]))
-    sized = [Piece(piece.kind, size, *piece[2:]) for piece, size in zip(pieces, sizes, strict=True)]
-    return [piece for piece in [*sized, Piece("text", total - visible)] if piece.tokens or piece.source]
+    sized = [LoggedBlock(block.kind, size, *block[2:]) for block, size in zip(blocks, sizes, strict=True)]
+    return [block for block in [*sized, LoggedBlock("text", total - visible)] if block.tokens or block.source]
 
 
 def _guess_removed(
-    held: dict[int, Piece], excess: int, intact: int, first: str
-) -> tuple[list[int], list[Piece]]:
-    """Guess what left a context that shrank: the oldest pieces of one kind, among those not read from cache.
+    held: dict[int, LoggedBlock], excess: int, intact: int, first: str
+) -> tuple[list[int], list[LoggedBlock]]:
+    """Guess what left a context that shrank: the oldest blocks of one kind, among those not read from cache.
 
     Returns their numbers, and what remains of the last of them.
     """
-    ends = dict(zip(held, accumulate(piece.tokens for piece in held.values()), strict=True))
+    ends = dict(zip(held, accumulate(block.tokens for block in held.values()), strict=True))
     gone = []
     for number in sorted(
         held, key=lambda n: (ends[n] <= intact, held[n].kind == "system", held[n].kind != first)
     ):
-        piece = held.pop(number)
+        block = held.pop(number)
         gone.append(number)
-        excess -= piece.tokens
+        excess -= block.tokens
         if excess <= 0:
             break
-    return gone, [piece._replace(tokens=-excess)] if excess else []
+    return gone, [block._replace(tokens=-excess)] if excess else []
 
 
 def _miss_reason(response: Mapping[str, Any]) -> str:

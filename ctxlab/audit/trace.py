@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from ctxlab.accounting.content import Json
-from ctxlab.audit.exchange import EXCERPT, Detail, Piece, blocks_in
+from ctxlab.audit.exchange import EXCERPT, Detail, LoggedBlock, blocks_in
 from ctxlab.audit.values import NAME, Finder, kinds_in, spelling, text_of_input
 
 _FILLER = re.compile(r"(.)\1{19}")
@@ -63,13 +63,13 @@ class Tracer:
         self._fixed: set[str] = set()  # In the tools or the system prompt, which no policy touches.
         self._guessed: set[str] = set()
 
-    def held(self, index: int, added: Mapping[int, Piece]) -> tuple[Held, ...]:
+    def held(self, index: int, added: Mapping[int, LoggedBlock]) -> tuple[Held, ...]:
         """What the blocks that are new in a request hold, of the values still to be used."""
         found = []
-        for number, piece in added.items() if self._last_use else ():
-            text = text_of(piece.source.block) if piece.source else ""
+        for number, logged in added.items() if self._last_use else ():
+            text = text_of(logged.source.block) if logged.source else ""
             wanted = [each for each in self._finder.found_in(text) if self._last_use[each] >= index]
-            lowered = text.lower() if wanted and piece.kind == "tool_result" else ""
+            lowered = text.lower() if wanted and logged.kind == "tool_result" else ""
             for value in wanted:
                 self._newest[value] = held = Held(number, self._numbers[value], _depth(value, lowered))
                 self._holders[value].append(held)
@@ -115,13 +115,13 @@ def text_of(block: Any) -> str:
 
 def has_text(details: Sequence[Detail]) -> bool:
     """A log may have its text blanked out, and keep only its lengths and perhaps the paths in its calls."""
-    pieces = [
-        (piece.kind, piece.source.block) for detail in details for piece in detail.arrived if piece.source
+    arrived = [
+        (logged.kind, logged.source.block) for detail in details for logged in detail.arrived if logged.source
     ]
-    results = [block for kind, block in pieces if kind == "tool_result"]
+    results = [block for kind, block in arrived if kind == "tool_result"]
     if any(" " in text or set(kinds_in(text).values()) - {NAME} for text in map(text_of, results)):
         return True
-    return bool(pieces) and not any(_FILLER.search(text_of(block)) for block in results)
+    return bool(arrived) and not any(_FILLER.search(text_of(block)) for block in results)
 
 
 def replies(details: Sequence[Detail]) -> Iterator[Json | None]:
@@ -131,7 +131,7 @@ def replies(details: Sequence[Detail]) -> Iterator[Json | None]:
         if _calls_in(answer) or not following:
             yield answer
         else:
-            sent = (piece.source.message for piece in following.arrived if piece.source)
+            sent = (logged.source.message for logged in following.arrived if logged.source)
             yield next((message for message in sent if message.get("role") == "assistant"), answer)
 
 

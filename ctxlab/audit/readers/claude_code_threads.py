@@ -8,7 +8,16 @@ from typing import Any
 import msgspec
 
 from ctxlab.accounting.content import Json
-from ctxlab.audit.exchange import Depth, Exchange, Loaded, Piece, Pieces, blocks_in, seconds, words_of
+from ctxlab.audit.exchange import (
+    BlockReader,
+    Depth,
+    Exchange,
+    Loaded,
+    LoggedBlock,
+    blocks_in,
+    seconds,
+    words_of,
+)
 from ctxlab.audit.readers.claude_code_lines import Line, decoded
 from ctxlab.audit.readers.claude_code_requests import RECORDS, Requests, loaded_after
 from ctxlab.audit.readers.lines import Lines
@@ -18,7 +27,7 @@ _WHOLE = msgspec.json.Decoder(dict[str, Any])
 
 @dataclass
 class _Reading:
-    history: list[Piece] = field(default_factory=list)  # Since the last compaction.
+    history: list[LoggedBlock] = field(default_factory=list)  # Since the last compaction.
     sent: int = 0  # How much of it earlier requests carried.
     compacted: bool = False
     # A request starts once its last input is ready; the response's own timestamp comes after generation.
@@ -38,7 +47,7 @@ class Threads:
     """Follows the main conversation and each subagent, to say what arrived before each request."""
 
     def __init__(self, depth: Depth) -> None:
-        self.pieces, self.requests, self.subagents = Pieces(depth), Requests(), 0
+        self.blocks, self.requests, self.subagents = BlockReader(depth), Requests(), 0
         self.readings: dict[tuple[str, str], _Reading] = {}
         self.places: dict[str | None, tuple[str, str]] = {}  # The session and thread of each line, by uuid.
 
@@ -79,7 +88,7 @@ class Threads:
             )
             message["content"] += blocks_in(content)
             self.requests.said(place, line.type, blocks_in(content))
-            reading.history += self.pieces.of(content, line.number, message)
+            reading.history += self.blocks.of(content, line.number, message)
             reading.ready_at = seconds(line.timestamp) if line.type == "user" else None
 
     def _attach(self, attachment: Any, number: int, reading: _Reading) -> None:
@@ -89,8 +98,8 @@ class Threads:
         # What is loaded before the first request, such as CLAUDE.md, is counted in the fixed prefix.
         is_prefix = reading.loaded is not before and not (reading.sent or reading.compacted)
         reading.came_back["content"] += blocks_in(words_of(attachment))
-        pieces = self.pieces.of([attachment], number, reading.came_back)
-        reading.history += (piece._replace(tokens=0) if is_prefix else piece for piece in pieces)
+        blocks = self.blocks.of([attachment], number, reading.came_back)
+        reading.history += (block._replace(tokens=0) if is_prefix else block for block in blocks)
 
     def _thread(self, line: Line) -> str:
         if agent := line.agent_id or line.stream_agent:

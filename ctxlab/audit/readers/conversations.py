@@ -7,7 +7,7 @@ import msgspec
 
 from ctxlab.accounting.content import Json
 from ctxlab.accounting.conversations import Tracker, previous_message_id, unthreaded
-from ctxlab.audit.exchange import Depth, Detail, Exchange, Pieces
+from ctxlab.audit.exchange import BlockReader, Depth, Detail, Exchange
 
 RECENT = 50  # How many conversations a response with no request is compared with.
 
@@ -19,7 +19,7 @@ class _Placed(NamedTuple):
 
 class Conversations:
     def __init__(self, depth: Depth) -> None:
-        self._pieces, self._count = Pieces(depth), 0
+        self._blocks, self._count = BlockReader(depth), 0
         self._sessions: dict[str, Tracker[_Placed]] = defaultdict(Tracker)
         self._by_id: dict[str | None, tuple[Json, Any]] = {}  # Each whole request, and its reply.
         self._recent: dict[tuple[str, str, str], list[Exchange]] = defaultdict(list)
@@ -43,7 +43,7 @@ class Conversations:
         exchange.thread = place.previous.thread if place.previous else self._new_thread()
         for message in messages[known:]:
             # A copy, since equal messages are held once and each must still stand for itself.
-            detail.arrived += self._pieces.of(message.get("content"), detail.line, dict(message))
+            detail.arrived += self._blocks.of(message.get("content"), detail.line, dict(message))
         placed = _Placed(exchange.thread, len(messages))
         tracker.add(place, reply, placed, is_aside=request.get("max_tokens") == 0)
         self._by_id[str(detail.response.get("id"))] = request, reply
