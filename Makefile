@@ -40,7 +40,7 @@ lessons: $(READY)
 
 # The audit's benchmark needs logs to multiply: make benchmark LOGS=folder
 benchmark: $(READY)
-	for name in session request tool_search hook tradeoff serve lessons; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in everything session request tool_search hook tradeoff serve lessons; do $(BIN)/python benchmarks/$$name.py || exit; done
 	$(if $(LOGS),$(BIN)/python benchmarks/audit.py "$(LOGS)")
 
 $(READY): pyproject.toml constraints.txt
