@@ -199,3 +199,9 @@ def test_the_worst_case_covers_a_tool_that_is_referred_to_many_times():
         {"role": "user", "content": [result]},
     ] * 10
     assert worst_case(request) > ctxlab.cost(ctxlab.connect("simulated").messages.create(**request)) > 0.02
+
+
+def test_the_worst_case_counts_bytes_and_takes_half_an_emoji():
+    empty = worst_case(ask("a"))
+    assert worst_case(ask("a" + "é" * 500)) - empty == pytest.approx(1.1 * 1_000 / 1e6)
+    assert worst_case(ask("a\ud83d")) > empty

@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import msgspec
+
 from ctxlab.accounting import models, usage
 from ctxlab.accounting.parts import SHOWN_AS_WRITTEN
 from ctxlab.accounting.usage import Usage
@@ -86,7 +88,11 @@ def charged(request: Mapping[str, Any], response: Mapping[str, Any]) -> float:
 
 
 def _bytes(value: Mapping[str, Any]) -> int:
-    return len(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
+    """With a space after each comma and colon, as the model is shown JSON."""
+    try:
+        return len(msgspec.json.format(msgspec.json.encode(value), indent=0))
+    except UnicodeEncodeError:  # Half of an emoji. The standard library takes it, but is slower.
+        return len(json.dumps(value))
 
 
 def _hides_tokens(item: Mapping[str, Any]) -> bool:
