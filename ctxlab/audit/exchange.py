@@ -1,7 +1,7 @@
 """One request and its response: what every reader yields, whatever the format of the log."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from math import inf
@@ -12,7 +12,7 @@ import msgspec
 
 from ctxlab.accounting.content import Json, Walk
 from ctxlab.accounting.models import UnknownModel, api_id
-from ctxlab.accounting.usage import Usage, billed_for, passes
+from ctxlab.accounting.usage import Usage, billed_for, passes, price
 
 # How much to read: what the bill needs, also the blocks of each prompt, or also the start of their text.
 type Depth = Literal["totals", "blocks", "text"]
@@ -176,6 +176,18 @@ class Ledger(msgspec.Struct, gc=False, array_like=True):
     position: int  # How many responses were read before it.
     at: float | None = None  # The time of the response before it.
     until: float = inf  # Of a "cost-state": the time of the response after it.
+
+
+def share_output(responses: Sequence[Exchange], tokens: int) -> float:
+    """Share these out evenly, as the last of the output. Returns what they cost."""
+    added = 0.0
+    for number, each in enumerate(responses):
+        usage = each.usage.plus(Usage(output=(tokens + number) // len(responses)))
+        if each.usd:
+            more = each.usd * (price(usage, each.model) / price(each.usage, each.model) - 1)
+            each.usd, added = each.usd + more, added + more
+        each.usage, each.final = usage, True
+    return added
 
 
 def checked(response: Mapping[str, Any]) -> Json:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from ctxlab.accounting import models
 from ctxlab.accounting.usage import WEB_SEARCH_USD, Usage, multiplier_of, price, rates
 from ctxlab.audit.bill import Bill, grouped
-from ctxlab.audit.exchange import UNKNOWN_LIFETIME, Exchange, Ledger, Sums
+from ctxlab.audit.exchange import UNKNOWN_LIFETIME, Exchange, Ledger, Sums, share_output
 from ctxlab.audit.readers.lines import Skipped
 
 type _ByModel = dict[str, Sums]
@@ -147,18 +147,6 @@ def _settle(run: _Run, bill: Bill) -> bool:
         if is_unseen:
             bill.exchanges.append(_unseen(run, model, sums._replace(output=output, usd=usd)))
     return True
-
-
-def share_output(responses: Sequence[Exchange], tokens: int) -> float:
-    """Share these out evenly, as the last of the output. Returns what they cost."""
-    added = 0.0
-    for number, each in enumerate(responses):
-        usage = each.usage.plus(Usage(output=(tokens + number) // len(responses)))
-        if each.usd:
-            more = each.usd * (price(usage, each.model) / price(each.usage, each.model) - 1)
-            each.usd, added = each.usd + more, added + more
-        each.usage, each.final = usage, True
-    return added
 
 
 def _unseen(run: _Run, model: str, sums: Sums) -> Exchange:

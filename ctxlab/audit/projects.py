@@ -1,11 +1,12 @@
 """Which project a working folder belongs to. It may be on another machine, so only its path is used."""
 
 import re
+from functools import lru_cache
 from pathlib import PureWindowsPath
 
 # Where people and tools put a project's git worktrees. The first that fits is taken.
 _WORKTREES = [
-    re.compile(pattern.replace("NAME", "[^/]+").replace("PROJECT", "([^/]+)"))
+    pattern.replace("NAME", "[^/]+").replace("PROJECT", "([^/]+)")
     for pattern in (
         r"/PROJECT/\.claude/worktrees/NAME",
         r"/\.codex/worktrees/NAME/PROJECT",
@@ -19,7 +20,8 @@ _WORKTREES = [
 ]
 
 
+@lru_cache(maxsize=1_024)
 def project_of(folder: str) -> str:
     path = PureWindowsPath(folder)  # It takes either kind of slash.
-    found = (pattern.search(path.as_posix()) for pattern in _WORKTREES)
+    found = (re.search(pattern, path.as_posix()) for pattern in _WORKTREES)
     return next((each[1] for each in found if each), path.name)

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 from ctxlab.accounting.content import plain
 from ctxlab.audit.bill import Bill, grouped
 from ctxlab.audit.exchange import Depth, Exchange, Ledger, LoggedBlock
-from ctxlab.audit.ledger import reconcile
 from ctxlab.audit.readers.lines import MAX_LINE, Lines, NotALog, Skipped
 from ctxlab.audit.repeats import counted_once, without_wrappers
 from ctxlab.audit.workers import read_all, reader_of, shares_of, with_progress
@@ -99,6 +98,8 @@ def read_bill(*paths: Path | str, workers: int = 1) -> Bill:
         sightings = without_wrappers(sightings, parents)
     bill.exchanges = counted_once(sightings)
     if ledgers:
+        from ctxlab.audit.ledger import reconcile
+
         reconcile(bill, ledgers, sightings)
     bill.skipped.sort()
     _name_projects(bill.exchanges)

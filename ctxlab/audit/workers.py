@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from importlib import import_module
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -10,13 +11,18 @@ from typing import Any
 import msgspec
 
 from ctxlab.audit.exchange import Depth, Exchange, Ledger
-from ctxlab.audit.readers import claude_code, messages, recordings, telemetry
 from ctxlab.audit.readers.lines import MAX_LINE, Lines, NotALog, Skipped
 
 SHARE = 16 * 2**20  # Bytes of a Claude Code log that one worker reads at a time.
 LONG_READ = 96 * 2**20  # Bytes. Below this, starting workers takes longer than it saves.
 BATCH = 4 * 2**20  # Bytes of small files that a worker is given at once.
 MAX_LEADING_JUNK = 1_000  # Lines. A file that has shown no record by then is not a log.
+READERS = (
+    "claude_code",
+    "recordings",
+    "messages",
+    "telemetry",
+)  # Each is loaded only if it is needed.
 PROGRESS_AFTER = 1  # Seconds.
 
 type Reader = Callable[[Lines, Depth], Iterator[Exchange]]
@@ -46,7 +52,7 @@ def reader_of(path: Path) -> Reader:
     lines = Lines(path)
     for line in islice(lines, MAX_LEADING_JUNK):
         record = lines.second_try(line, dict[str, Any]) or {}
-        for module in (recordings, messages, claude_code, telemetry):
+        for module in (import_module(f"ctxlab.audit.readers.{name}") for name in READERS):
             if module.recognises(record):
                 reader: Reader = module.exchanges
                 return reader

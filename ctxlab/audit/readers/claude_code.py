@@ -23,11 +23,10 @@ from ctxlab.audit.exchange import (
     billed,
     blocks_in,
     seconds,
+    share_output,
 )
-from ctxlab.audit.ledger import share_output
 from ctxlab.audit.projects import project_of
 from ctxlab.audit.readers.claude_code_lines import AgentResult, Line, Message, decoded
-from ctxlab.audit.readers.claude_code_threads import Threads, calls_before_results
 from ctxlab.audit.readers.lines import Lines
 
 # Before this version, Claude Code logged the output count that it had seen so far, not the last one.
@@ -44,13 +43,14 @@ def recognises(record: Json) -> bool:
     if kind in ("user", "assistant") and isinstance(record.get("message"), dict):
         return True
     in_session = record.get("sessionId") or record.get("session_id")
+    if "response" in record or record.keys() >= {"model", "usage"}:  # An API log may have these fields too.
+        return False
     return kind in ("summary", "file-history-snapshot") or bool(kind and in_session)
 
 
 def exchanges(lines: Lines, depth: Depth) -> Iterator[Exchange]:
     responses = _Responses(str(lines.path), keep=depth != "totals")
-    threads = None if depth == "totals" else Threads(depth)
-    name, project = lines.name, ""
+    name, project, threads = lines.name, "", None
 
     def shorten(line: bytes) -> bytes:
         return _without_user_content(line) if project else line  # The first line may name the project.
@@ -71,7 +71,12 @@ def exchanges(lines: Lines, depth: Depth) -> Iterator[Exchange]:
         if threads:
             threads.note(line, session, new)
 
-    for line in calls_before_results(lines) if threads else lines.records(Line, shorten):
+    records = lines.records(Line, shorten)
+    if depth != "totals":
+        from ctxlab.audit.readers.claude_code_threads import Threads, calls_before_results
+
+        threads, records = Threads(depth), calls_before_results(lines)
+    for line in records:
         kind = line.type
         if not project and line.cwd:
             project = project_of(line.cwd)

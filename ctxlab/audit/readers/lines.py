@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, cast
 
 import msgspec
 
@@ -74,7 +74,7 @@ class Lines:
         try:
             return decoder.decode(line)
         except (ValueError, RecursionError):
-            return self.second_try(line, decoder.type)
+            return self.second_try(line, cast("type[R]", decoder.type))
 
     def __iter__(self) -> Iterator[bytes]:
         """Each line or, in a file of indented JSON or of one array, each object."""
@@ -128,7 +128,7 @@ class Lines:
                 self.skip("not one whole JSON object")
             return None
         try:
-            return msgspec.json.decode(line, type=shape)
+            return msgspec.json.decode(line, type=shape, strict=False)
         except ValueError as error:
             # A type of record that is new to us may use a familiar field in its own way.
             if kind in (None, "user", "assistant", "result", "cost-state"):

@@ -94,7 +94,9 @@ def _call(record: Json, lines: Lines) -> tuple[Exchange, Json, Any]:
         if exchange.usage.written and not response["usage"].get("cache_creation"):
             exchange.doubts = (UNKNOWN_LIFETIME,)
         # Converse has its own shape of request, so its conversations are followed by their counts.
-        request = request | {"model": exchange.model} if _at(request, "anthropic_version") else None
+        request = (
+            {**request, "model": exchange.model} if request and _at(request, "anthropic_version") else None
+        )
     return exchange, response, request
 
 

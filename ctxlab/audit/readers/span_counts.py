@@ -142,7 +142,7 @@ def _object(text: Any) -> Json:
 
 
 def _unpacked(fields: Json) -> Json:
-    unpacked = {}
+    unpacked: Json = {}
     for name in fields.keys() & names.PACKED:
         text = str(fields[name]).replace("'", '"').replace("None", "null")  # LangSmith prints a Python dict.
         if not (counts := _object(text)) and text != "{}":

@@ -120,8 +120,8 @@ def _span(scope: str, item: Json, fields: Json, is_event: bool, lines: Lines) ->
     if mark and (parent := item.get("parentSpanId") or item.get("parent_id")):
         lines.parents[mark] = f"{trace} {parent}"
 
-    called = (item.get("name"), item.get("eventName"), fields.get("event.name"))
-    called += (isinstance(body, dict) and body.get("stringValue"),)
+    called = [item.get("name"), item.get("eventName"), fields.get("event.name")]
+    called.append(isinstance(body, dict) and body.get("stringValue"))
     claude_code = any(
         n in called for n in ("claude_code.llm_request", "claude_code.api_request", "api_request")
     )
