@@ -46,3 +46,16 @@ def test_a_file_that_cannot_be_read_is_refused_with_the_cause(content, words, tm
     (tmp_path / "cases").write_bytes(content)
     with pytest.raises(ValueError, match=words):
         read(tmp_path / "cases")
+
+
+def test_two_other_names_for_one_column_are_refused():
+    with pytest.raises(
+        ValueError, match=r"columns query and prompt. Rename the one that you mean to request"
+    ):
+        read_cases([{"query": "Join them", "prompt": "Be brief"}], ["request|query|prompt"])
+
+
+def test_a_broken_json_file_is_not_asked_for_a_header_row(tmp_path):
+    (tmp_path / "cases.json").write_text("// Exported\n[]", encoding="utf-8")
+    with pytest.raises(ValueError, match="cannot be read: Expecting value: line 1"):
+        read(tmp_path / "cases.json")

@@ -130,3 +130,11 @@ def test_lesson_02s_steps_give_the_readers_curve_and_send_nothing_else(
         assert all("<document>" in body["messages"][0]["content"] for _, _, body in server.requests)
     else:
         assert f"On {MODEL}: " in shown and "to send" in shown and not server.requests
+
+
+def test_a_text_with_few_spaces_keeps_its_length(tmp_path):
+    half = "这是关于厨房的一段说明。" * 800
+    (tmp_path / "zh.txt").write_text(f"{half} 附录\n\n日志保留45天。\n\n附录 {half}", encoding="utf-8")
+    asked = [{"question": "日志保留几天", "answer": 45}]
+    (case,), arms, _ = experiment("claude-haiku-4-5", tmp_path / "zh.txt", asked, [4_000])
+    assert ctxlab.count_tokens(arms[4_000](case)) == pytest.approx(4_000, rel=0.05)

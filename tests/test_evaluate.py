@@ -175,7 +175,7 @@ def test_replies_cut_off_in_one_arm_fail_the_check_however_many_other_arms_finis
     [({"cases": []}, "no cases"), ({"cases": "cases.csv"}, "not a str"), ({"arms": {}}, "arms takes"),
      ({"arms": {"a": ask()}}, "arms takes"), ({"arms": {"a": print}}, "arm 'a' must give a dict"),
      ({"arms": {"a": lambda case: (each for each in ())}}, "made no request"),
-     ({"score": None}, "score takes"),
+     ({"score": None}, "score takes"), ({"score": lambda reply: True}, "score takes"),
      ({"repeats": 0}, "repeats must"), ({"easiest": "size == 5"}, "not a query"),
      ({"easiest": "arm == 'x'"}, "No trial matches")],
 )  # fmt: skip
@@ -192,8 +192,8 @@ def test_the_table_gives_each_arm_against_the_first(rows):
         for end in ctxlab.paired(rows, "arm", on="case", baseline="terse").loc[0, "low":"high"]
     )
     assert lines[1:3] == [
-        "terse 50% (10 of 20) 20 $0.0001",
-        f"careful 100% (20 of 20) +50 (+{low} to +{high}) 20 $0.0001",
+        "terse 50% (10 of 20) 20 $0.000070",
+        f"careful 100% (20 of 20) +50 (+{low} to +{high}) 20 $0.000070",
     ]
     assert lines[3].startswith("Live: claude-haiku-4-5.")
 
@@ -228,3 +228,53 @@ def test_points_are_joined_in_the_order_of_x_and_panels_share_their_scales(rows)
     assert first.get_shared_y_axes().joined(first, second) and second.get_title("left") == "True"
     with pytest.raises(ValueError, match="20 values"):
         ctxlab.plot(rows, panels="case")
+
+
+@pytest.mark.parametrize(
+    ("names", "options"), [((1, 2), {}), ((False, True), {}), (("a", "b"), {"by": "model"})]
+)
+def test_a_figure_never_pools_arms_whose_prompts_are_as_long(rows, names, options):
+    rows["arm"] = rows["arm"].map(dict(zip(ARMS, names, strict=True)))
+    ax = ctxlab.plot(rows, y="accuracy", **options).axes[0]
+    assert list(ax.lines[0].get_ydata() if ax.lines else (bar.get_width() for bar in ax.patches)) == [0.5, 1]
+
+
+def test_each_length_is_one_point_and_other_columns_get_a_line_for_each_arm(rows):
+    rows = rows.assign(arm=rows["arm"].map({"terse": 500, "careful": 2_000}), late=rows["case"] // 10)
+    rows["tokens"] = rows["arm"] + 400 * rows["late"]
+    assert ctxlab.plot(rows).axes[0].lines[0].get_xydata().tolist() == [[700, 0.5], [2_200, 1]]
+    assert [list(line.get_ydata()) for line in ctxlab.plot(rows, x="late").axes[0].lines] == [
+        [0.5] * 2,
+        [1] * 2,
+    ]
+
+
+def test_cases_may_have_the_fields_of_a_probe_and_arms_any_name(rows):
+    rows = rows.assign(policy="fire", turn=1, conversation=rows["case"] // 10)
+    assert [bar.get_width() for bar in ctxlab.plot(rows).axes[0].patches] == [0.5, 1]
+    shown = ctxlab.compare(rows.assign(arm=[(name, 1) for name in rows["arm"]])).text
+    assert "+50" in shown and "conversation" not in shown
+    assert "brackets" not in ctxlab.compare(rows[rows["arm"] == "terse"]).text
+
+
+def test_asking_again_does_not_narrow_the_interval_of_an_accuracy(rows, server, capsys):
+    again = ctxlab.evaluate(server.connect(), CASES, {"terse": ARMS["terse"]}, right, repeats=2)
+    once, twice = (ctxlab.accuracy(each, "arm").iloc[0] for each in (rows, again))
+    assert twice["n"] == 40 and (twice["low"], twice["high"]) == pytest.approx((once["low"], once["high"]))
+    assert "case 3:" in capsys.readouterr().out.rpartition("Check 2")[2]  # Not case 1 twice.
+
+
+def test_refusals_are_reported(server, capsys):
+    server.script = [message("0"), message("No.", stop_reason="refusal")]
+    ctxlab.evaluate(server.connect(), CASES[:2], {"a": ARMS["terse"]}, right, concurrency=1)
+    printed = capsys.readouterr().out
+    assert "1 of 2 requests were REFUSED" in printed and "refused: No." in printed
+
+
+def test_short_steps_are_not_priced_as_one_long_prompt(server):
+    tiered = "claude-haiku-5-5"
+    server.answer = lambda body, headers: message("6", input_tokens=60_000, output_tokens=0)
+    rows = ctxlab.evaluate(server.connect(), CASES[3:4], {"a": twice}, right)
+    one_step = ctxlab.cost(message(model=tiered, input_tokens=60_000, output_tokens=0))
+    assert ctxlab.cost(message(model=tiered, input_tokens=120_000, output_tokens=0)) > 2.1 * one_step
+    assert f"${2 * one_step:.3f}\n" in ctxlab.compare(rows, priced_as=tiered).text

@@ -1,6 +1,7 @@
 """Free-text answers and the model that grades them. The server's answers are scripted."""
 
 import json
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -47,6 +48,7 @@ def test_free_text_is_refused_without_a_judge():
     ("cases", "judge", "words"),
     [
         ([{"question": "Who?", "expected": "Ann"}], None, "needs a question and an answer"),
+        ([SimpleNamespace(question="Who?", expected="Ann")], None, "needs a question and an answer"),
         ([{"question": "Who?", "answer": ["Ann", "Bo"]}], None, "give one answer"),
         (CASES, "no-such-model", "no-such-model"),
     ],

@@ -225,3 +225,35 @@ def test_a_lesson_runs_on_own_files_and_spends_on_nothing_else(
     assert run(**live) == 1 and server.requests == []
     assert run(**live, my_requests=mine / requests) == 0
     assert len(server.requests) == sent and not OURS.search(repr([body for _, _, body in server.requests]))
+
+
+def test_a_skill_that_only_a_new_version_has_is_refused_since_loading_it_would_score_as_none(server, mine):
+    old = descriptions(mine / "skills")
+    arms = triggers.arms(CLAUDE, {"old": old, "new": old | {"chat": "Greets."}})
+    with pytest.raises(ValueError, match="'chat' is not among those of the cases"):
+        ctxlab.evaluate(server.connect(), triggers.cases(old, mine / "skills.csv"), arms, triggers.score)
+    assert not server.requests
+
+
+def test_a_tool_that_only_a_new_version_has_is_offered_and_named_as_the_confusion(server):
+    cases = tool_choice.cases(
+        catalogue=TOOLS, requests=[{"request": "hi", "tool": "none", "group": "small talk"}]
+    )
+    server.answer = lambda body, headers: calling(body["tools"][-1]["name"])
+    arms = tool_choice.versions(CLAUDE, {"new": [*TOOLS, TOOLS[0] | {"name": "greet"}]})
+    rows = tool_choice.with_choices(ctxlab.evaluate(server.connect(), cases, arms, tool_choice.score), cases)
+    assert choices.confusions(rows).to_numpy().tolist() == [["new", "none", "greet", 1, "hi"]]
+
+
+def test_a_request_may_accept_a_tool_or_none(server):
+    cases = tool_choice.cases(catalogue=TOOLS, requests=[{"request": "tidy up?", "tool": "None|erase"}])
+    server.script = [calling("erase"), message("none"), calling("files_view")]
+    arms = tool_choice.versions(LOCAL, {"mine": TOOLS})
+    rows = ctxlab.evaluate(server.connect(), cases, arms, tool_choice.score, repeats=3)
+    assert list(rows.outcome) == ["correct", "correct", "wrong"] and 'reply "none"' in str(server.requests[0])
+
+
+def test_a_users_own_columns_do_not_get_in_the_way():
+    request = {"request": "brew tea", "skill": "tea", "tools": "kettle", "source": "ticket"}
+    (row,) = choices.retrieval(triggers.cases({"tea": "Brews tea."}, [request])).itertuples()
+    assert (row.outcome, row.case_source) == ("correct", "ticket")

@@ -132,7 +132,7 @@ def test_the_ladder_asks_eighty_questions_a_point_of_eight_shared_documents():
 
 
 def follow(text, question):
-    """Answer a question of the dial from the notes alone, as a careful reader would."""
+    """Answer a hard question from the notes alone, as a careful reader would."""
     role = re.search(r"the (\w+) (?!of)\w+", question.replace("the manager of ", ""))[1]
     if "note on it" in question:
         place = needles._ORDINALS.index(re.search(r"by the (\w+) note", question)[1])
@@ -147,8 +147,8 @@ def follow(text, question):
 @pytest.mark.parametrize("depth", [None, 0, 1])
 @pytest.mark.parametrize(("distractors", "hops"), [(0, 2), (7, 5), (10, 12)])
 def test_the_dial_has_one_right_answer_at_every_setting(distractors, hops, depth):
-    dial = {"distractors": distractors, "hops": hops, "depth": depth, "filler": "related"}
-    for trial in rot.trials(CURRENT[0], needles.DIAL_TASKS, [4_000], documents=2, **dial):
+    difficulty = {"distractors": distractors, "hops": hops, "depth": depth, "filler": "related"}
+    for trial in rot.trials(CURRENT[0], needles.HARD_TASKS, [4_000], documents=2, **difficulty):
         assert follow(notes(trial), trial.labels["question"]) == trial.labels["answer"]
 
 
@@ -204,7 +204,7 @@ def test_claude_and_own_questions_are_asked_for_an_answer_line_with_room_for_it(
 
 @pytest.mark.parametrize("task", ["one hop", "two hops", "chain", "nth"])
 def test_the_facts_shown_beside_a_failure_are_enough_to_answer(task):
-    for case in rot.cases([task], 1, **rot.HARD_END):
+    for case in rot.cases([task], 1, **rot.HARD_SETTINGS):
         assert set(case.facts) <= set(rot.notes(case, CURRENT[0], 4_000).splitlines())
         told = (
             case.facts[-1][:-1].split()[-1]

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
@@ -38,6 +39,10 @@ def read_cases(source: Cases, required: Sequence[str], may_be_empty: Sequence[st
             raise ValueError(f"{where}, {place}: expected the fields {', '.join(wanted)}, not {row!r:.60}.")
         given = {_name(key): _cell(value) for key, value in row.items() if _name(key)}
         case = {key if names.get(key, key) in given else names[key]: value for key, value in given.items()}
+        if len(case) < len(given):
+            name = Counter(names[key] for key in given if key not in case).most_common(1)[0][0]
+            both = " and ".join(key for key in given if names.get(key) == name)
+            raise ValueError(f"{where} has the columns {both}. Rename the one that you mean to {name}.")
         if all(value is None for value in case.values()):
             continue
         if missing := [name for name in wanted if case.get(name) is None and name not in may_be_empty]:
@@ -70,7 +75,8 @@ def _in_file(path: Path, names: Mapping[str, str]) -> Iterator[tuple[str, Any]]:
         raise ValueError(f"{path} is over {MAX_BYTES // 10**6} MB.")
     try:
         text = path.read_text(encoding="utf-8-sig")
-        if text.lstrip()[:1] in ("[", "{") and path.suffix.lower() not in (".csv", ".tsv"):
+        suffix = path.suffix.lower()
+        if suffix == ".json" or (text.lstrip()[:1] in ("[", "{") and suffix not in (".csv", ".tsv")):
             yield from _numbered(_json_rows(text, path))
         else:
             yield from _csv_rows(text, names, path)
@@ -103,8 +109,7 @@ def _csv_rows(text: str, names: Mapping[str, str], path: Path) -> Iterator[tuple
 
 
 def _under(header: list[str], reader: Any, path: Path) -> Iterator[tuple[str, Any]]:
-    named = [_name(cell) for cell in header if _name(cell)]
-    if twice := [name for name in named if named.count(name) > 1]:
+    if twice := [name for name, count in Counter(map(_name, header)).items() if name and count > 1]:
         raise ValueError(f"{path} has two columns called {twice[0]}.")
     next(row for row in reader if row == header)
     for row in reader:

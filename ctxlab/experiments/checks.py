@@ -12,6 +12,8 @@ _LINE = 160  # Characters of a question or a reply.
 def report(rows: pd.DataFrame, conditions: list[str], easiest: str | None = None) -> str:
     """Both checks, any failed calls and a few failed replies. `conditions` are the columns that vary."""
     lines = [_can_do_the_task(rows, conditions, easiest), finishes(rows, conditions), *failed_calls(rows)]
+    if refused := (rows["outcome"] == "refused").sum():
+        lines.append(f"{refused:,} of {len(rows):,} requests were REFUSED, and are left out of the accuracy.")
     return "\n".join([*lines, *_failed_replies(rows, conditions)])
 
 
@@ -57,13 +59,14 @@ def failed_calls(rows: pd.DataFrame) -> list[str]:
 
 
 def _failed_replies(rows: pd.DataFrame, conditions: list[str]) -> list[str]:
-    missed = rows[rows["outcome"].isin(("wrong", "abstained", "truncated"))]
+    missed = rows[rows["outcome"].isin(("wrong", "abstained", "truncated", "refused"))]
     if missed.empty:
         return []
+    lines = [f"{len(missed):,} of {len(rows):,} replies were not right. For example:"]
+    missed = missed.drop_duplicates([*conditions, "case"])
     names = _named(missed, conditions)
     # One from each of the conditions that have most, and more from those if there are too few.
     order = pd.DataFrame({"nth": names.groupby(names).cumcount(), "others": -names.map(names.value_counts())})
-    lines = [f"{len(missed):,} of {len(rows):,} replies were not right. For example:"]
     for index in order.sort_values(["nth", "others"], kind="stable").index[:SHOWN_FAILURES]:
         row = missed.loc[index]
         asked = next((row[name] for name in ("question", "text", "request") if name in row), None)

@@ -11,6 +11,7 @@ from scipy import sparse
 from ctxlab.accounting.content import Json
 from ctxlab.agent.tool_search import Search, keywords
 from ctxlab.experiments.case_files import Cases, read_cases
+from ctxlab.experiments.evaluate import plain_fields
 from ctxlab.experiments.scoring import SCORED
 from ctxlab.sources.tool_index import RESULTS, words
 
@@ -28,13 +29,13 @@ def read_requests(
     """Each request's `text`, the name that it `needs`, and its other columns.
 
     `kind` is the column of names, "tool" or "skill". An empty cell or "none" needs nothing.
-    With "a|b", or a JSON list, either is right.
+    With "a|b", "a|none" or a JSON list, either is right.
     """
     if NONE in names:
         raise ValueError(
             f'Rename the tool or Skill called "{NONE}": that label means that nothing is needed.'
         )
-    known = {name.casefold(): name for name in names} | {name: name for name in names}
+    known = {name.casefold(): name for name in (*names, NONE)} | {name: name for name in names}
 
     def name_of(label: str, text: str) -> str:
         if found := known.get(respell(label)) or known.get(respell(label).casefold()):
@@ -54,8 +55,8 @@ def read_requests(
             raise ValueError(f"A request must be text, not {text!r:.80}.")
         request["text"] = str(text)
         parts = given if isinstance(given, list | tuple) else str(given or "").split("|")
-        labels = [label for part in parts if (label := str(part).strip()).casefold() not in ("", NONE)]
-        request["needs"] = "|".join(name_of(label, request["text"]) for label in labels) or NONE
+        needs = [name_of(label, request["text"]) for part in parts if (label := str(part).strip())]
+        request["needs"] = "|".join(sorted(dict.fromkeys(needs), key=lambda name: name == NONE)) or NONE
     return requests
 
 
@@ -78,13 +79,13 @@ def finder(search: Search = keywords) -> Callable[[Json], list[str]]:
     indexes: dict[int, tuple[Options, Callable[[str], Iterable[str]], set[str]]] = {}
 
     def find(case: Json) -> list[str]:
-        options = case["tools"] if "tools" in case else case["skills"]
+        options = case["skills"] if isinstance(case.get("skills"), Mapping) else case["tools"]
         if id(options) not in indexes:  # The entry keeps `options` alive, so its id is never used again.
             indexes[id(options)] = options, search(_definitions(options)), set(_descriptions(options))
         _, index, names = indexes[id(options)]
         found = list(index(case["text"]))[:RESULTS]
-        if strays := [name for name in found if not isinstance(name, str) or name not in names]:
-            raise ValueError(f"A search must return names from the catalogue, not {strays[0]!r:.80}.")
+        if unknown := [name for name in found if not isinstance(name, str) or name not in names]:
+            raise ValueError(f"A search must return names from the catalogue, not {unknown[0]!r:.80}.")
         return found
 
     return find
@@ -103,14 +104,10 @@ def retrieval(cases: Sequence[Json], searches: Mapping[str, Search] | None = Non
                 found = find(case)
                 outcome = "correct" if set(found) & set(accepted(case)) else "wrong"
                 result = {"found": ", ".join(found), "chose": next(iter(found), NONE), "outcome": outcome}
-                rows.append(labels(case) | {"case": position, "arm": arm} | result)
+                rows.append(plain_fields(case) | {"case": position, "arm": arm} | result)
     if not rows:
         raise ValueError("No request needs a tool or a Skill, so there is nothing to search for.")
     return pd.DataFrame(rows).assign(source="calculated", model="search alone")
-
-
-def labels(case: Json) -> Json:
-    return {name: value for name, value in case.items() if isinstance(value, str | int | float)}
 
 
 def mistakes(rows: pd.DataFrame) -> pd.DataFrame:
@@ -164,9 +161,8 @@ def alike(options: Options, least: float = 0.6) -> pd.DataFrame:
     names, vectors = list(described), _word_vectors(described.values())
     pairs = {}
     for start in range(0, len(names), _BLOCK):
-        scores = (
-            vectors @ vectors[start : start + _BLOCK].T.toarray()
-        )  # Dense, since most pairs share a word.
+        # Dense, since most pairs share a word.
+        scores = vectors @ vectors[start : start + _BLOCK].T.toarray()
         np.fill_diagonal(scores[start:], -1)
         for own, nearest in enumerate(scores.argmax(axis=0), start):
             if (score := round(float(scores[nearest, own - start]), 2)) >= max(least, 0):

@@ -26,6 +26,8 @@ _FRAME_TOKENS = 70  # The instruction and the question.
 # A paragraph, or as many of its lines as fit in 1,000 characters, or else as many of its words.
 _PASSAGE = re.compile(r"(?s)\S(?:.{0,1000}?(?=\n\s*\n|\s*\Z)|.{0,1000}(?=\n)|.{0,1000}(?=\s)|.{0,1000})")
 
+_CUT_WORD = re.compile(r"\A\S{0,40}\s(?=\s*\S)")  # With a limit, since Chinese has few spaces.
+
 
 class Experiment(NamedTuple):
     """The arguments of `evaluate` after the client."""
@@ -149,6 +151,6 @@ def _request(fixed: Json, text: str, characters: float, case: Json) -> Json:
     before = text[max(start - round(extra * case["depth"]), 0) : start]
     after = text[end : end + round(extra * (1 - case["depth"]))]
     # Half a word or a number at either end could mislead.
-    before, after = before.partition(" ")[2] or before, after.rpartition(" ")[0] or after
+    before, after = _CUT_WORD.sub("", before), _CUT_WORD.sub("", after[::-1])[::-1]
     content = f"<document>\n{before}{case['passage']}{after}\n</document>\n\n{case['question']}"
     return fixed | {"messages": [{"role": "user", "content": content}]}

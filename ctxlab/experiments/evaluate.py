@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Generator, Hashable, Iterable, Mapping
 from datetime import date
-from inspect import isgeneratorfunction
+from inspect import isgeneratorfunction, signature
 from itertools import count
 from numbers import Number
 from typing import Any, Literal, TypeGuard, overload
@@ -28,7 +28,7 @@ type Arm = Callable[[Any], Json | Generator[Json, Any, object]]
 type Score = Callable[[Any, Any], object]
 
 _ADDED_UP = (*Usage._fields, "usd")
-_OURS = {*COLUMNS, "case", "arm", "repeat", "replies", "judge_usd", "verdict"}
+_RESULT_COLUMNS = {*COLUMNS, "case", "arm", "repeat", "replies", "judge_usd", "verdict"}
 
 
 @overload
@@ -83,8 +83,10 @@ def evaluate(
     check_counts(repeats=repeats)
     if not isinstance(arms, Mapping) or not arms or not all(map(callable, arms.values())):
         raise ValueError("arms takes a dict of one or more functions, each from a case to a request.")
-    if not callable(score):
-        raise ValueError(f"score takes a function of a case and a reply, not {score!r}.")
+    try:
+        signature(score).bind("case", "reply")
+    except TypeError:
+        raise ValueError(f"score takes a function of a case and a reply, not {score!r}.") from None
     # Arm by arm, since a local server keeps only its last prompt, and an arm's requests begin alike.
     order = [(case, name, repeat) for name in arms for case in range(len(cases)) for repeat in range(repeats)]
     labels = [
@@ -131,7 +133,7 @@ def plain_fields(case: Any) -> Json:
     elif not isinstance(case, Mapping):
         case = case._asdict() if hasattr(case, "_asdict") else {"value": case}
     return {
-        f"case_{name}" if name in _OURS else name: value
+        f"case_{name}" if name in _RESULT_COLUMNS else name: value
         for name, value in case.items()
         if isinstance(value, str | Number | date | None)
     }

@@ -26,6 +26,7 @@ def accuracy(rows: pd.DataFrame, by: Columns, cluster: Columns | None = None) ->
 
     Returns n, accuracy, low and high (from 0 to 1), the mean prompt tokens and each outcome's count.
     `n` leaves out replies that were cut off, refused or lost. To compare two rows, use `paired`.
+    For the interval, the `repeats` of a case in `evaluate` count as one trial between them.
     """
     by = _names(by)
     rows = _checked(rows, [*by, *_names(cluster)])
@@ -34,6 +35,8 @@ def accuracy(rows: pd.DataFrame, by: Columns, cluster: Columns | None = None) ->
         scored = group[group["outcome"].isin(SCORED)]
         right = scored["outcome"] == "correct"
         counts = right.groupby(_clusters(scored, cluster)).agg(["sum", "size"])
+        if {"case", "repeat"} <= set(scored) and len(scored):  # A model often repeats its answer.
+            counts *= scored["case"].nunique() / len(scored)
         low, high = interval(counts["sum"].tolist(), counts["size"].tolist())
         tally = group["outcome"].value_counts()
         table.append(
@@ -89,7 +92,7 @@ def paired(
     )
 
 
-def interval(correct: Sequence[float], asked: Sequence[int]) -> tuple[float, float]:
+def interval(correct: Sequence[float], asked: Sequence[float]) -> tuple[float, float]:
     """A 95% interval for the share correct, from the counts of each cluster.
 
     Questions about one document tend to fail together, so they are worth fewer than their number.

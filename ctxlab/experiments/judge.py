@@ -66,8 +66,8 @@ def scorer(cases: Iterable[Any], judge: str | None = None) -> Scorer:
         models.model(judge)
     listed = cases.to_dict("records") if hasattr(cases, "to_dict") else list(cases)
     for case in listed:
-        if isinstance(case, Mapping) and not {"question", "answer"} <= case.keys():
-            raise ValueError(f"A case needs a question and an answer. One has only {', '.join(case)}.")
+        if not {"question", "answer"} <= set(case if isinstance(case, Mapping) else dir(case)):
+            raise ValueError(f"A case needs a question and an answer, under those names: {case!r:.200}")
         if isinstance(_answer(case), list | tuple | dict):
             raise ValueError(f"{_field(case, 'question')!r}: give one answer, as a text or a number.")
     if judge is None and (free := [case for case in listed if is_free_text(_answer(case))]):

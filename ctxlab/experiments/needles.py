@@ -17,7 +17,7 @@ TASKS = ("literal", "paraphrase", "distractors", "absent", "latest", "two hops")
 # These three plant the same sentences, so one document serves them all.
 SHARED_TASKS = ("one hop", "two hops", "no answer")
 # The hard end: `distractors` sets how many notes `nth` chooses from, and `hops` the length of a `chain`.
-DIAL_TASKS = ("nth", "chain")
+HARD_TASKS = ("nth", "chain")
 MOST_DISTRACTORS, MOST_HOPS = 10, 12
 
 
@@ -102,15 +102,15 @@ _ORDINALS = (
 
 def items(task: str, seed: int = 0, distractors: int = 2, hops: int = 3) -> list[Item]:
     """One document's ten questions. Tasks that differ only in the question plant the same sentences."""
-    if task not in (known := dict.fromkeys(TASKS + SHARED_TASKS + DIAL_TASKS)):
+    if task not in (known := dict.fromkeys(TASKS + SHARED_TASKS + HARD_TASKS)):
         raise ValueError(f"task must be one of {', '.join(known)}, not {task!r}.")
     if not 0 <= distractors <= MOST_DISTRACTORS:
         raise ValueError(f"distractors must be from 0 to {MOST_DISTRACTORS}.")
     if not 2 <= hops <= MOST_HOPS:
         raise ValueError(f"hops must be from 2 to {MOST_HOPS}.")
-    rng, dial = random.Random(f"items {seed}"), random.Random(f"dial {seed}")
+    rng, hard_rng = random.Random(f"items {seed}"), random.Random(f"dial {seed}")
     # No name in related filler ends like these.
-    staff = ("".join(name).capitalize() + "x" for name in distinct([_SYLLABLES] * 3, dial))
+    staff = ("".join(name).capitalize() + "x" for name in distinct([_SYLLABLES] * 3, hard_rng))
     roles, names = rng.sample(sorted(_ROLES), len(_ROLES)), rng.sample(_NAMES, len(_NAMES))
     made = []
     for index, topic in enumerate(_TOPICS):
@@ -138,7 +138,7 @@ def items(task: str, seed: int = 0, distractors: int = 2, hops: int = 3) -> list
                 )
             case "nth":
                 place, notes = (
-                    dial.randint(0, distractors),
+                    hard_rng.randint(0, distractors),
                     [f"The {role} now {topic.verb} {v}." for v in others],
                 )
                 question = f"{asked}, by the {_ORDINALS[place]} note on it?"

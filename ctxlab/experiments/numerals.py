@@ -13,8 +13,9 @@ _TENS = "twenty|thirty|forty|fifty|sixty|seventy|eighty|ninety"
 _WORDS = dict(
     zip(f"zero|{_ONES}|{_TEENS}|{_TENS}".split("|"), [*range(20), *range(20, 100, 10)], strict=True)
 )
-_SCALES = {"k": 10**3, "thousand": 10**3, "million": 10**6, "billion": 10**9}
-_UNITS = "ms|s|min|h|mg|g|kg|mm|cm|km|kb|mb|gb|tb|px|x"  # No "m", which may multiply.
+_SCALES = {"k": 10**3, "thousand": 10**3, "million": 10**6, "billion": 10**9, "bn": 10**9}
+_UNITS = "ms|s|min|h|mg|g|kg|mm|cm|km|kb|mb|gb|tb|px|x|am|pm"  # No "m", which may multiply.
+_MONEY = re.compile(r"(?:(?<!\w)(-))?([$€£¥])(\d[\d.,]{0,30})(?:([mb])\b)?")  # Such as -$5M.
 
 _TO_99 = rf"(?:(?:{_TENS})(?:[- ](?:{_ONES}))?|{_TEENS}|{_ONES}|zero)\b"
 _TO_999 = rf"{_TO_99}(?: hundred(?: (?:and )?{_TO_99})?)?"
@@ -30,7 +31,12 @@ _IN_FIGURES = re.compile(
 
 def in_digits(text: str) -> str:
     """Lower-case English text, with each number in plain digits. Versions such as 1.2.0 stay as they are."""
-    return _IN_WORDS.sub(_from_words, _IN_FIGURES.sub(_from_figures, text))
+    return _IN_WORDS.sub(_from_words, _IN_FIGURES.sub(_from_figures, _MONEY.sub(_from_money, text)))
+
+
+def _from_money(match: re.Match[str]) -> str:
+    minus, currency, figure, scale = match.groups("")
+    return currency + minus + figure + {"m": " million", "b": " billion", "": ""}[scale]
 
 
 def _from_figures(match: re.Match[str]) -> str:

@@ -14,7 +14,7 @@ from ctxlab.accounting.content import Json
 from ctxlab.accounting.policies import check_counts
 from ctxlab.experiments import haystack
 from ctxlab.experiments.judge import is_free_text
-from ctxlab.experiments.needles import DIAL_TASKS, SHARED_TASKS, TASKS, Item, items, related
+from ctxlab.experiments.needles import HARD_TASKS, SHARED_TASKS, TASKS, Item, items, related
 from ctxlab.experiments.plan import Trial
 from ctxlab.experiments.scoring import ANSWER_LINE, Outcome, Value, score_value, text_of
 from ctxlab.experiments.settings import REPLY_TOKENS, settings
@@ -22,7 +22,7 @@ from ctxlab.experiments.settings import REPLY_TOKENS, settings
 INSTRUCTION = f"Answer the question from the notes. {ANSWER_LINE}"
 LADDER_LENGTHS = (350, 1_000, 2_500, 6_400)
 # Published Claude scores fall on the i-th of eight look-alikes, and on walks of several steps.
-HARD_END: dict[str, Any] = {"distractors": 7, "hops": 5}
+HARD_SETTINGS: dict[str, Any] = {"distractors": 7, "hops": 5}
 SEARCH_LINES = 12
 
 # The small models were recorded with this instruction and little room, and any change needs a new recording.
@@ -80,7 +80,7 @@ def design_for(model: str) -> tuple[tuple[str, ...], dict[str, Any], list[int]]:
     other two are harder.
     """
     if models.model(model).is_claude:
-        return ("one hop", *DIAL_TASKS), HARD_END, lengths_for(model)[1:]
+        return ("one hop", *HARD_TASKS), HARD_SETTINGS, lengths_for(model)[1:]
     return SHARED_TASKS, {}, list(LADDER_LENGTHS)
 
 
@@ -154,7 +154,7 @@ def ladder(
 ) -> list[Trial]:
     """The tasks of `design_for`, at every length in related filler and at both ends in unrelated filler."""
     check_counts(documents=documents)
-    tasks, dial, usual = design_for(model)
+    tasks, difficulty, usual = design_for(model)
     lengths = sorted(lengths or usual)
     room = _LADDER_TOKENS if model in _RECORDED else None
     return [
@@ -162,7 +162,7 @@ def ladder(
         for document in range(seed, seed + documents)
         for filler, sizes in (("related", lengths), ("unrelated", sorted({lengths[0], lengths[-1]})))
         for trial in trials(
-            model, tasks, sizes, documents=1, filler=filler, seed=document, max_tokens=room, **dial
+            model, tasks, sizes, documents=1, filler=filler, seed=document, max_tokens=room, **difficulty
         )
     ]
 

@@ -114,7 +114,7 @@ def _is_a_guess(text: str, wanted: str, others: Collection[Value]) -> bool:
         return True
     values = [_pattern(_spelling(other)).pattern for other in others] + [r"\d+"] * wanted[-1].isdigit()
     rest, count = re.subn("|".join(values) or "$^", "", text)
-    return count > 0 and not re.search(r"\w", rest.replace(" and ", ""))
+    return count > 0 and not re.search(r"[\w=]", rest.replace(" and ", ""))  # With "=" it is a sum.
 
 
 def _plain(text: str) -> str:
@@ -133,4 +133,5 @@ def _pattern(spelling: str) -> re.Pattern[str]:
         return re.compile(rf"^\W*{spelling}(?! \w|\w)")
     words = r"\s+".join(map(re.escape, spelling.split()))
     unsigned = r"(?<!\W-)(?<!^-)" * spelling[:1].isdigit()
-    return re.compile(rf"(?<!{JOINS})(?<!\d[.,]){unsigned}{words}(?!{JOINS}|[.,]\d|\+\+|#)")
+    words += r"(?:(?<=^a)|(?! \w))" * (spelling == "a")  # The option A, not the article.
+    return re.compile(rf"(?<!{JOINS})(?<!{JOINS}_)(?<!\d[.,]){unsigned}{words}(?!_?{JOINS}|[.,]\d|\+\+|#)")

@@ -18,7 +18,8 @@ from ctxlab.agent.catalogue import EXAMPLE, Catalogue, all_tools, api_name, load
 from ctxlab.agent.loop import schema_faults
 from ctxlab.agent.tool_search import METHODS, Search, ToolIndex, deferred, keywords, server_search
 from ctxlab.experiments.case_files import Cases
-from ctxlab.experiments.choices import NONE, Arms, accepted, check_offered, finder, labels, read_requests
+from ctxlab.experiments.choices import NONE, Arms, accepted, check_offered, finder, read_requests
+from ctxlab.experiments.evaluate import plain_fields
 from ctxlab.experiments.plan import Trial
 from ctxlab.experiments.rounds import grouped
 from ctxlab.experiments.scoring import Outcome, text_of
@@ -68,12 +69,14 @@ def cases(
     tools = all_tools(servers)
     asked = read_requests(requests, [tool["name"] for tool in tools], "tool", api_name)
     # The same for every request, so that the wording gives no answer away.
-    prompt = {"services": services, "may_decline": any(each["needs"] == NONE for each in asked)}
+    prompt = {"services": services, "may_decline": any(NONE in accepted(each) for each in asked)}
     asked = [each | prompt | {"tool": each["needs"]} for each in asked]  # For cluster="tool".
     if sizes is None:
         return [each | {"tools": tools, "size": len(tools)} for each in asked]
     if not isinstance(sizes, list | tuple | range) or not all(type(size) is int for size in sizes):
-        raise ValueError(f"sizes must be a list of whole numbers, not {sizes!r}.")
+        raise ValueError(
+            f"sizes must be a list of whole numbers, not {sizes!r}. Give files as catalogue= and requests=."
+        )
     if not all(min(TARGETS, len(tools)) <= size <= len(tools) for size in sizes):
         raise ValueError(f"Each size must be from {min(TARGETS, len(tools))} to {len(tools)}, not {sizes}.")
     if not set(kinds) <= set(DISTRACTORS):
@@ -167,7 +170,7 @@ def versions(model: str, catalogues: Mapping[str, Tools]) -> Arms:
 
     def arm(name: str, tools: Mapping[str, Json], case: Json) -> Json:
         check_offered(case, tools, repr(name))
-        names = {tool["name"] for tool in case["tools"]} if "group" in case else tools
+        names = {tool["name"] for tool in case["tools"]} if "distractors" in case else tools
         return request(model, case, [tool for tool in tools.values() if tool["name"] in names])
 
     return {
@@ -193,7 +196,7 @@ def without_a_call(case: Json, reply: Any) -> Outcome:
     failures = {getattr(result, "error_code", None) for result in _searches(reply)}
     if failures & {"unavailable", "too_many_requests"}:
         return "error"
-    if case["needs"] != NONE:
+    if NONE not in accepted(case):
         return "abstained"
     return "wrong" if set(_written_calls(reply)) - {NONE} else "correct"
 
@@ -201,7 +204,7 @@ def without_a_call(case: Json, reply: Any) -> Outcome:
 def with_choices(rows: pd.DataFrame, all_cases: Sequence[Json]) -> pd.DataFrame:
     """`evaluate`'s rows with more columns, for `confusions` and `rewrite_first`.
 
-    chose: the tool that was called, or else written out as text. No name, or an invented one, is "none".
+    chose: the tool that was called, or else one of the catalogue that was written out as text, or "none".
     valid: whether the call's arguments fit the tool's schema.
     found: the tools that the API's search returned, if it ran.
     """
@@ -217,7 +220,7 @@ def _choice(case: Json, reply: Any) -> Json:
     schema = next((tool["input_schema"] for tool in case["tools"] if tool["name"] == name), None)
     found = [each.tool_name for result in _searches(reply) for each in getattr(result, "tool_references", ())]
     return {
-        "chose": name if schema else NONE,
+        "chose": name if calls or schema else NONE,
         "valid": bool(calls and schema and not schema_faults(calls[0].input, schema)),
         "found": ", ".join(found),
     }
@@ -248,6 +251,6 @@ def trials(all_cases: Sequence[Json], model: str) -> list[Trial]:
     """Every case under each of `arms`, as trials for `sweep`."""
     made = [(case, name, arm(case)) for name, arm in arms(model).items() for case in all_cases]
     return grouped([
-        Trial(asked, partial(score, case), labels(case) | {"arm": name})
+        Trial(asked, partial(score, case), plain_fields(case) | {"arm": name})
         for case, name, asked in made
     ])  # fmt: skip

@@ -13,7 +13,8 @@ from ctxlab.accounting.content import Json
 from ctxlab.accounting.policies import check_counts
 from ctxlab.agent.skills import EXAMPLES, descriptions, listing
 from ctxlab.experiments.case_files import Cases
-from ctxlab.experiments.choices import NONE, Arms, accepted, check_offered, labels, read_requests
+from ctxlab.experiments.choices import NONE, Arms, accepted, check_offered, read_requests
+from ctxlab.experiments.evaluate import plain_fields
 from ctxlab.experiments.plan import Trial
 from ctxlab.experiments.scoring import last_line, text_of
 from ctxlab.experiments.settings import settings
@@ -82,6 +83,11 @@ def _described(library: Library) -> Mapping[str, str]:
 def request(model: str, skills: Mapping[str, str], case: Json) -> Json:
     """List the Skills, and ask which one the case needs."""
     check_offered(case, skills, "these Skills")
+    if extra := sorted(skills.keys() - case["skills"].keys()):
+        raise ValueError(
+            f"The Skill {extra[0]!r} is not among those of the cases, so loading it would go unnoticed. "
+            "Make the cases from the version that has every Skill."
+        )
     messages = []
     for asked, answer in [*case["examples"].items(), (case["text"], None)]:
         messages.append({"role": "user", "content": f'Which skill fits the request "{asked}"'})
@@ -126,8 +132,8 @@ def trigger_trials(model: str, styles: Mapping[str, Mapping[str, str]], repeats:
     """The example requests as trials for `sweep`, under each style of describing the example Skills."""
     check_counts(repeats=repeats)
     return [
-        Trial(arm(case), partial(score, case), {"style": style} | labels(case), style, repeat)
+        Trial(arm(case), partial(score, case), {"style": style} | plain_fields(case), style, repeat)
         for style, arm in arms(model, styles).items()
-        for case in cases()
+        for case in (each | {"skills": styles[style]} for each in cases())
         for repeat in range(repeats)
     ]

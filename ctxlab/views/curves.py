@@ -30,8 +30,11 @@ class Panel(NamedTuple):
     def categories(self) -> list[Any]:
         """The values of x, if they are names and not numbers."""
         values = pd.concat(self.lines.values())["x"]
-        is_number = pd.api.types.is_numeric_dtype(values) and not pd.api.types.is_bool_dtype(values)
-        return [] if is_number else values.unique().tolist()
+        return [] if is_number(values) else values.unique().tolist()
+
+
+def is_number(values: pd.Series) -> bool:
+    return pd.api.types.is_numeric_dtype(values) and not pd.api.types.is_bool_dtype(values)
 
 
 def panel(
@@ -40,8 +43,10 @@ def panel(
     answered = rows[rows["outcome"] != "error"].dropna(subset=x).reset_index(drop=True)
     if answered.empty:
         raise ValueError(f"Every trial failed, so there is nothing to draw: {rows.iloc[0].get('error', '')}")
-    point = answered[x].map(_lengths(answered[x])) if x == "tokens" else answered[x]
-    if x == "session_usd":  # One point for each policy: where every conversation ends up.
+    point = answered[x]
+    if x == "tokens":
+        point = answered["arm"] if "arm" in rows and "arm" not in by else point.map(_lengths(point))
+    elif x == "session_usd":  # One point for each policy: where every conversation ends up.
         answered = answered[answered["turn"] == answered.groupby("conversation")["turn"].transform("max")]
         point = pd.Series(0, answered.index)
     keys = by or ["model"]
@@ -156,7 +161,7 @@ def headline(panels: Sequence[Panel]) -> str:
     def amount(point: Any) -> str:
         return f"{point[measure]:.0%}" if measure == "accuracy" else dollars(point[measure])
 
-    for each in (each for each in panels if each[1:3] == panels[0][1:3]):
+    for each in (each for each in panels if (each.x, each.measure) == (panels[0].x, measure)):
         for name, line in each.lines.items():
             if len(line := line.dropna(subset=measure)) > 1:
                 a, b = line.iloc[0], line.iloc[-1]

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ctxlab.views import curves, losses, style
-from ctxlab.views.comparison import at_prices, usual_cluster
+from ctxlab.views.comparison import at_prices, is_probe, usual_cluster
 from ctxlab.views.text import dollars
 
 MOST_PANELS = 6
@@ -41,8 +41,8 @@ def plot(
     A `tradeoff` gives dollars against lost calls, and losses against turn; `x` picks one of the two.
 
     by: a column, or a list of them. Each value gets a line. By default, each policy or else each model does.
-    x: the column to draw against. By default the arms, if they have names; or else the prompt's tokens,
-        where trials within 25% in length make one point.
+    x: the column to draw against. By default the arms, or the prompt's tokens if the arms are numbers that
+        change its length. In a sweep, trials within 25% in length make one point. Arms are never pooled.
     y: draw only "accuracy" or only "usd". Panels and a single axes show the accuracy by default.
     panels: a column. Each of its values gets a panel, on the same scales.
     cluster: the column that related trials share, such as their document. It widens the intervals.
@@ -95,34 +95,32 @@ def plot(
         made, axes = _axes(ax, len(shown), curves.size(shown), share=bool(panels))
         curves.draw(axes, shown)
         point, caption = curves.headline(shown), curves.caption(rows, shown, cluster, priced_as)
-    if ax is None:
-        return style.finish(made, title or point, caption)
-    for own in axes:
-        _sign(own, caption)
-    return made
+    return _finish(made, axes if ax is not None else [], title or point, caption)
 
 
 def _plot_losses(rows: pd.DataFrame, x: str | None, title: str | None, ax: Any) -> Figure:
     against = losses.panels(rows, x)
     made, axes = _axes(ax, len(against), losses.SIZE)
     losses.draw(rows, against, axes)
-    if ax is None:
-        return style.finish(made, title or losses.headline(rows, against), losses.caption(rows, against))
-    for own in axes:
-        _sign(own, losses.caption(rows, against))
-    return made
+    title = title or losses.headline(rows, against)
+    return _finish(made, axes if ax is not None else [], title, losses.caption(rows, against))
+
+
+def _finish(made: Figure, callers_axes: list[Axes], title: str, caption: str) -> Figure:
+    for ax in callers_axes:
+        _add_caption(ax, caption)
+    return made if callers_axes else style.finish(made, title, caption)
 
 
 def _panels(
     rows: pd.DataFrame, by: list[str], x: str | None, y: str | None, panels: str | None, cluster: str | None
 ) -> list[curves.Panel]:
-    is_probe = {"policy", "turn"} <= set(rows)
-    has_names = "arm" in rows and not pd.api.types.is_numeric_dtype(rows["arm"])
-    if not by and (is_probe or (has_names and x not in (None, "arm"))):
-        by = ["policy" if is_probe else "arm"]
-    elif not by and has_names:
-        x = "arm"
-    against = x or ("turn" if is_probe else "tokens")
+    is_by_turn = is_probe(rows) and "turn" in rows
+    if is_by_turn:
+        by = by or ["policy"]
+    elif "arm" in rows and "arm" not in (*by, x) and not (x in (None, "tokens") and _arms_are_lengths(rows)):
+        by, x = ([*by, "arm"], x) if x else (by, "arm")
+    against = x or ("turn" if is_by_turn else "tokens")
     if against not in rows:
         raise ValueError(f"These rows have no token counts, so name x: one of {', '.join(map(str, rows))}.")
     if panels:
@@ -132,7 +130,7 @@ def _panels(
                 f"{panels!r} has {len(parts):,} values, and a figure holds {MOST_PANELS} panels."
             )
         return [curves.panel(part, by, against, y or "accuracy", cluster, str(name)) for name, part in parts]
-    if is_probe and not x and not y:
+    if is_by_turn and not x and not y:
         priced = "session_usd" in rows and rows["session_usd"].any()
         return [
             curves.panel(rows, by, each, "accuracy", cluster)
@@ -140,6 +138,14 @@ def _panels(
         ]
     measures = [y] if y else ["accuracy", "usd"][: 1 + ("usd" in rows and bool(rows["usd"].any()))]
     return [curves.panel(rows, by, against, measure, cluster) for measure in measures]
+
+
+def _arms_are_lengths(rows: pd.DataFrame) -> bool:
+    """Numbered arms may also be budgets or rounds, whose prompts are all about as long."""
+    if "tokens" not in rows or not curves.is_number(rows["arm"]):
+        return False
+    means = rows.groupby("arm")["tokens"].mean()
+    return len(means) == 1 or bool(means.max() > curves.SAME_LENGTH * means.min())
 
 
 def _axes(
@@ -154,7 +160,7 @@ def _axes(
     return cast(Figure, axes[0].get_figure(root=True)), axes[:count]
 
 
-def _sign(ax: Axes, caption: str) -> None:
+def _add_caption(ax: Axes, caption: str) -> None:
     """Put the caption over a caller's axes, keeping any title and the origin of what was drawn before."""
     earlier = " ".join(ax.get_title("left").split()).partition(" ctxlab, facts")[0]
     if caption not in earlier:
