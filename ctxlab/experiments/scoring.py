@@ -61,11 +61,6 @@ def mentions(text: str, value: Value) -> bool:
     return bool(_pattern(_spelling(value)).search(_plain(text)))
 
 
-def declines(text: str) -> bool:
-    """Whether a reply says that it cannot tell, or asks back, whatever else it goes on to say."""
-    return bool(_DECLINES.search(_plain(text)))
-
-
 def score_value(
     text: str, answer: Value | None, rivals: Collection[Value] = (), others: Collection[Value] = ()
 ) -> Outcome:
