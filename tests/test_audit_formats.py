@@ -1,15 +1,17 @@
-"""Logs that are not Claude Code's session files."""
+"""Each format of log, beyond the totals of Claude Code's session files."""
 
 import gzip
 import json
+from hashlib import sha256
 
 import anthropic
 import pytest
-from claude_code_logs import MODEL, agent, main
+from claude_code_logs import MODEL, Log, agent, main
 from loopback import message
 
 import ctxlab
 from ctxlab.accounting.usage import Usage
+from ctxlab.audit.read import exchanges_by_thread, read_bill
 from ctxlab.audit.report import audit
 
 NANO = 1_777_593_600 * 10**9  # 2026-05-01.
@@ -281,3 +283,27 @@ def test_telemetry_beside_the_session_s_own_log_counts_once(audited, tmp_path):
     agent(1, requestId="req_1").save(tmp_path)
     events = [api_request(n, "sdk", 20_000, 0, request_id=f"req_{n}") for n in (1, 2)]
     assert audited(events)["total"]["usd"] == 2 * 0.1275
+
+
+def test_claude_code_s_request_is_put_together_only_if_all_of_it_is_in_the_log(tmp_path):
+    log = Log()
+    log.user("Hello")
+    hello = {"role": "user", "content": [{"type": "text", "text": "Hello"}]}
+    spelled_out = sha256(json.dumps(hello, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+    log.add("api-request-shape", shapeHash="h", shape={"system": [{"type": "text", "text": "Be brief."}]})
+    log.add("api-request-blob", {"role": "user", "content": "More"}, hash="more")
+    breakpoints = [{"path": ["messages", 1, "content", 0], "value": {"type": "ephemeral"}}, {"path": [9]}]
+    requests = {
+        "first": {"tail": [spelled_out]},
+        "second": {"base": "first", "keep": 1, "tail": ["more"], "cacheControl": breakpoints},
+        "unknown message": {"base": "second", "keep": 2, "tail": ["lost"]},
+        "unknown base": {"base": "unknown message", "keep": 1, "tail": []},
+    }
+    for id, fields in requests.items():
+        log.add("api-request", id=id, shapeHash="h", params={"model": MODEL}, **fields)
+        log.reply(Usage(input=1_000), requestRef=id)
+    [thread] = exchanges_by_thread(read_bill(log.save(tmp_path)), "blocks")
+    first, second, *others = (each.detail.request for each in thread)
+    more = {"type": "text", "text": "More", "cache_control": {"type": "ephemeral"}}
+    assert first["messages"] == [hello] and second["messages"] == [hello, {"role": "user", "content": [more]}]
+    assert second["messages"][0] is first["messages"][0] and others == [None, None]

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
-from hashlib import sha256
 from typing import Any
 
 import msgspec
@@ -53,7 +52,7 @@ def exchanges(lines: Lines, depth: Depth) -> Iterator[Exchange]:
     name, project, threads = lines.name, "", None
 
     def shorten(line: bytes) -> bytes:
-        return _without_user_content(line) if project else line  # The first line may name the project.
+        return _without_content(line) if project else line  # The first line may name the project.
 
     def note(line: Line) -> None:
         session, new = line.session_id or line.stream_session or name, None
@@ -102,15 +101,19 @@ def _ledger(line: Line, lines: Lines, session: str, project: str, position: int)
     return ledger
 
 
-def _without_user_content(line: bytes) -> bytes:
-    """Tool results are half of a log's bytes and none of its totals, so a long one is not parsed.
+def _without_content(line: bytes) -> bytes:
+    """Tool results and requests are most of a log's bytes and none of its totals. Long ones are not parsed.
 
     What a crash leaves is, for the damage to be reported: a line cut short, run on, or holding zeros.
     """
-    if line.find(b',"type":"user","message":{', 0, 500) < 0:
+    if line.find(b',"type":"user","message":{', 0, 500) >= 0:
+        short = b'{"type":"user"}'
+    elif line.startswith(b'{"type":"api-request') or line.find(b',"attachment":{', 0, 150) >= 0:
+        short = b"{}"
+    else:
         return line
     is_whole = line.endswith((b"}\n", b"}\r\n")) and line.find(b'"output_tokens"', -_LINE_END) < 0
-    return b'{"type":"user"}' if is_whole and b"\0" not in line else line
+    return short if is_whole and b"\0" not in line else line
 
 
 class _Responses:
@@ -122,20 +125,16 @@ class _Responses:
         self._latest: dict[str, tuple[Exchange, int]] = {}  # By id, with the user turns up to then.
         self._fallbacks: dict[str, Any] = {}
         self._previous: object = None
-        self._run: dict[str, list[Exchange]] = defaultdict(
-            list
-        )  # Of a stream's session, since its last result.
-        self._of_subagent: dict[
-            str, Exchange
-        ] = {}  # A stream's latest, by the call that started the subagent.
+        # Of a stream: each session's responses since its last result, and each subagent's latest.
+        self._run: dict[str, list[Exchange]] = defaultdict(list)
+        self._of_subagent: dict[str, Exchange] = {}
 
     def note(self, line: Line, session: str, project: str) -> Exchange | None:
         """Returns the exchange if this line is the first of its response."""
         message = line.message or Message()
         if message.model == "<synthetic>":
             return None
-        key = message.id or line.request_id or line.uuid
-        key = key or sha256(msgspec.json.encode([session, message])).hexdigest()
+        key = message.id or line.request_id or line.uuid or _checksum(session, message)
         sighting = (key, message.usage, message.stop_reason, message.diagnostics, session)
         # A fallback block says whether a declined attempt was free. Such an attempt wrote nothing before it.
         if _FALLBACK.search(message.content, 0, 300):
@@ -209,6 +208,12 @@ class _Responses:
             missing = _usage(result.usage).minus(Usage.total(each.usage for each in run))
             if missing.output >= 0 and not missing.prompt:
                 share_output([each for each in run if not each.final], missing.output)
+
+
+def _checksum(session: str, message: Message) -> str:
+    from hashlib import sha256  # Few logs need it, and it is slow to load.
+
+    return sha256(msgspec.json.encode([session, message])).hexdigest()
 
 
 def _usage(raw: msgspec.Raw) -> Usage:
