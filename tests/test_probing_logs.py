@@ -1,17 +1,20 @@
 """`probe` on logs with planted values. The server's replies are scripted, and say nothing about any model."""
 
+import copy
 import json
 import re
 
 import pytest
 from loopback import message
-from support_logs import api_log, claude_code_log, order
+from support_logs import FILLER, api_log, claude_code_log, order
 
 import ctxlab
-from ctxlab import ClearToolResults, Compact, Memory, Policy, Truncate
+from ctxlab import CapOutput, ClearToolResults, Compact, Memory, Policy, Truncate
 from ctxlab.audit.blanks import blanks
 from ctxlab.audit.conversation import read_conversations
 from ctxlab.audit.transcripts import transcript_of
+from ctxlab.experiments.questioning import holds
+from ctxlab.experiments.rebuild import Transcript
 from ctxlab.sources.budget import BudgetExceeded
 from ctxlab.views import style
 
@@ -19,11 +22,19 @@ HAIKU = "claude-haiku-5-5"
 USES = {9: 1, 10: 4, 11: 8, 12: 10}  # The call of step 9 passes on the order in the result of step 1.
 LOG = api_log(12, USES, tool="tool{}".format)
 KEEP = {"keep": Policy()}
+EARLY_ORDER = [{"question": "Which came second?", "answer": order(2)}]
 POLICIES = KEEP | {"clear": Policy(clear=ClearToolResults(trigger=9_000, keep=2))}
 
 
 def says(text):
     return lambda body, _: message(text, model=body["model"])
+
+
+def by_claudes_rules():
+    claude = ctxlab.connect("simulated").beta.messages
+    return lambda body, headers: claude.create(
+        **body | {"stream": False}, betas=headers.get("anthropic-beta", "").split(",")
+    ).to_dict(mode="json")
 
 
 @pytest.fixture
@@ -83,14 +94,25 @@ def test_the_sessions_dollars_are_the_logs_own_up_to_the_turn(probe):
 
 def test_it_plans_every_summary_first_stays_in_the_budget_and_reruns_for_nothing(probe, server, capsys):
     policies = {"compact": Policy(compact=Compact(8_500, summary_tokens=50), memory=Memory())}
-    server.answer = lambda body, _: message(f"Answer: {len(server.requests)}", model=HAIKU)
+    view = {"command": "view", "path": "/memories"}
+    create = {"command": "create", "path": "/memories/a.md", "file_text": "A note. " * 300}
+
+    def answer(body, _):
+        text, steps = f"Answer: {len(server.requests)}", json.dumps(body).count('"command"')
+        if body["tool_choice"]["type"] == "none" or steps == 2:
+            return message(text, model=HAIKU)
+        call = {"type": "tool_use", "id": f"m{steps}", "name": "memory", "input": [view, create][steps]}
+        return message(model=HAIKU, content=[call], stop_reason="tool_use")
+
+    server.answer = answer
     planned = probe(turns=[8], policies=policies, plan_only=True)
     with pytest.raises(BudgetExceeded):
         probe(turns=[8], policies=policies, budget_usd=0)
     assert not server.requests and capsys.readouterr().out.count("to send") == 1
     rows = probe(turns=[8], policies=policies)
-    assert len(server.requests) == planned.requests == 2 * 2 + 3  # Notes and a summary twice; the questions.
-    assert set(rows["summary"]) == {"Answer: 4"} and capsys.readouterr().out.count("to send") == 1
+    assert len(server.requests) == planned.requests == 2 * (3 + 1) + 3  # Notes and a summary; questions.
+    assert planned.tokens > sum(ctxlab.count_tokens(body) for *_, body in server.requests)
+    assert set(rows["summary"]) == {"Answer: 8"} and capsys.readouterr().out.count("to send") == 1
     assert probe(turns=[8], policies=policies, budget_usd=0)["reply"].equals(rows["reply"])
 
 
@@ -138,6 +160,8 @@ def test_the_rows_go_into_the_table_and_the_figure(probe):
 @pytest.mark.parametrize(
     ("options", "words"),
     [({"policies": {"a": Compact()}}, "policies takes"), ({"turns": [0]}, "turns must"),
+     ({"turns": "20"}, "not '20'"), ({"turns": [2, "20"]}, "not '20'"),
+     ({"logs": LOG[-1:]}, "Log every request"),
      ({"turns": [12]}, "no question can be made"), ({"per_turn": 0}, "per_turn must"),
      ({"logs": [entry["response"] for entry in LOG]}, "hold no text"),
      ({"questions": [{"question": "Which?", "answer": "a", "turn": 13}]}, "turns 1 to 12, not 13"),
@@ -151,10 +175,7 @@ def test_a_mistake_is_named_before_anything_is_sent(options, words, probe, serve
 
 
 def test_claudes_rules_accept_what_is_rebuilt_from_real_logs(probe, server, shared):
-    claude = ctxlab.connect("simulated").beta.messages
-    server.answer = lambda body, headers: claude.create(
-        **body | {"stream": False}, betas=headers.get("anthropic-beta", "").split(",")
-    ).to_dict(mode="json")
+    server.answer = by_claudes_rules()
     path = min((shared / "full-text" / "cli").iterdir(), key=lambda each: each.stat().st_size)
     policies = {
         "clear": Policy(clear=ClearToolResults(30_000)),
@@ -171,3 +192,110 @@ def test_no_question_made_from_a_real_log_gives_its_answer_away(shared):
         made = list(blanks(transcript_of(conversation, attachments=False), 30))
         assert made and all("____" in each["question"] for each in made)
         assert not [each for each in made if re.search(re.escape(each["answer"]), each["question"], re.I)]
+
+
+def history(server):
+    return json.dumps(server.requests[-1][2]["messages"])
+
+
+def edited_log(edit):
+    """With `edit(messages)` sent in the place of each request's messages."""
+    log = copy.deepcopy(LOG)
+    for entry in log:
+        entry["request"]["messages"] = edit(entry["request"]["messages"])
+    return log
+
+
+def test_it_says_which_line_was_damaged(probe, tmp_path, capsys):
+    lines = [json.dumps(entry) for entry in LOG]
+    lines[4] = lines[4][:300]
+    (file := tmp_path / "calls.jsonl").write_text("\n".join(lines), encoding="utf-8")
+    probe(file, plan_only=True)
+    assert f"skipped: 1, so turns may be missing. The first is {file}, line 5" in capsys.readouterr().out
+
+
+def test_it_says_when_the_agent_had_already_trimmed_its_history(probe, capsys):
+    def is_said(log):
+        probe(log, turns=[8], plan_only=True)
+        return "already trimmed or cleared in 1 of 1" in capsys.readouterr().out
+
+    cleared = copy.deepcopy(LOG)
+    cleared[6]["response"]["context_management"] = {"applied_edits": [{"cleared_tool_uses": 2}]}
+    reminded = copy.deepcopy(LOG)
+    for entry in reminded[1:]:
+        entry["request"]["messages"][-1]["content"].append({"type": "text", "text": "Be brief."})
+    assert is_said(edited_log(lambda messages: messages[:1] + messages[1:][-6:])) and is_said(cleared)
+    assert not is_said(LOG) and not is_said(reminded)
+
+
+def test_short_side_conversations_do_not_move_the_usual_turns(probe):
+    long = api_log(40, {35: 2})
+    assert set(probe([*long, *api_log(2, {}, 1), *api_log(2, {}, 2)], KEEP)["turn"]) == {10, 30}
+    assert set(probe(LOG, KEEP)["turn"]) == {6}
+
+
+def test_no_question_shows_its_answer_in_another_spelling():
+    def made(said):
+        call = {"type": "tool_use", "id": "a", "name": "refund", "input": {"amount": 1205.5}}
+        reply = {"role": "assistant", "content": [{"type": "text", "text": said}, call]}
+        turns = [[{"role": "user", "content": "I paid $1,205.50."}], [], [reply]]
+        return [each["answer"] for each in blanks(Transcript("one", turns), 1)]
+
+    assert made("Refunding it.") == ["1205.5"] and made("Refunding $1,205.50.") == []
+
+
+def test_a_value_in_a_calls_input_is_in_the_context_whatever_its_key():
+    call = {"type": "tool_use", "id": "call_77", "name": "get", "input": {"type": "order", "id": order(1)}}
+    assert holds([call], order(1)) and not holds([call], "call_77")
+
+
+@pytest.mark.parametrize(("at", "text"), [(5, "So far"), (11, "So far"), (5, None)])
+def test_the_servers_summary_replaces_the_history_unless_it_failed(at, text, probe, server):
+    log, block = copy.deepcopy(LOG), {"type": "compaction", "content": text}
+    for reply in (
+        log[at]["response"],
+        *(entry["request"]["messages"][2 * at + 1] for entry in log[at + 1 :]),
+    ):
+        reply["content"].insert(0, block)
+    rows = probe(log, KEEP, questions=EARLY_ORDER)
+    assert rows["in_context"].tolist() == [text is None]
+    assert ("So far" in history(server)) == bool(text) and "compaction" not in history(server)
+
+
+def test_a_summary_is_found_before_the_messages_that_an_agent_put_back(probe, server):
+    summary = {"role": "assistant", "content": [{"type": "compaction", "content": "So far"}]}
+    log = edited_log(lambda messages: messages if len(messages) < 15 else [summary, *messages[11:]])
+    assert probe(log, KEEP, questions=EARLY_ORDER)["in_context"].tolist() == [0]
+    assert "So far" in history(server) and order(6) in history(server)
+
+
+def test_a_failed_result_stays_one_and_encrypted_text_is_not_paid_for(probe, server):
+    page = {"type": "web_search_result", "title": "Late parcels", "encrypted_content": "Zm9v" * 999}
+    log = copy.deepcopy(LOG[-1:])
+    messages = log[0]["request"]["messages"]
+    messages[1]["content"].insert(
+        0, {"type": "web_search_tool_result", "tool_use_id": "s", "content": [page]}
+    )
+    messages[2]["content"][0]["is_error"] = True
+    probe(log, KEEP, questions=EARLY_ORDER)
+    assert "Late parcels" in history(server) and "Zm9v" not in history(server)
+    assert history(server).count('"is_error": true') == 1
+
+
+def test_notes_cannot_hold_what_a_cap_cut(probe, server):
+    policy = Policy(cap=CapOutput(100), truncate=Truncate(5_300, 200), memory=Memory())
+    probe(api_log(6, {}, place=0.5), {"notes": policy}, questions=EARLY_ORDER)
+    assert len(server.requests) > 1 and "ORD-" not in json.dumps([body for *_, body in server.requests])
+
+
+@pytest.mark.parametrize(("times", "on_server"), [(1, False), (2, True)])
+def test_the_server_is_asked_only_for_a_compaction_that_it_will_make(times, on_server, probe, server):
+    """Prose of 160,000 characters is under the server's minimum. The log ends with a reply."""
+    server.answer = by_claudes_rules()
+    [entry] = api_log(1, {})
+    entry["request"]["messages"][0]["content"] = FILLER * 2_900 * times
+    entry["response"]["content"] = [{"type": "text", "text": "Done."}]
+    policies = {"compact": Policy(compact=Compact(50_000))}
+    rows = probe([entry], policies, questions=EARLY_ORDER, model="claude-sonnet-4-6", budget_usd=50)
+    assert rows["outcome"].tolist() == ["wrong"]
+    assert ("context_management" in server.requests[0][2]) == on_server

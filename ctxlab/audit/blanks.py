@@ -22,7 +22,8 @@ def blanks(transcript: Transcript, turn: int) -> Iterator[Json]:
     """For each call after `turn`, in order, the oldest value that it took from that turn or an earlier one.
 
     A value that turns up again in between is passed over, since the agent could have taken it from there.
-    So is a question that has been asked already, since it would have two answers.
+    So is a question that has been asked already, since it would have two answers, and one that shows its
+    answer in another spelling, such as 1,299.50 for 1299.5.
     """
     later = list(takewhile(lambda n: n not in transcript.restarts, range(turn + 1, len(transcript.turns))))
     inputs = (
@@ -41,7 +42,8 @@ def blanks(transcript: Transcript, turn: int) -> Iterator[Json]:
             if taken:
                 value = min(taken, key=lambda each: (last_seen[spelling(each)], -len(each), each))
                 seen_at = last_seen.pop(spelling(value))
-                if (question := _question(block, value, said)) not in asked:
+                question = _question(block, value, said)
+                if question not in asked and spelling(value) not in finder.found_in(question):
                     asked.add(question)
                     where = {"tool": block["name"], "seen_at": seen_at, "used_at": number}
                     yield {"question": question, "answer": value} | where

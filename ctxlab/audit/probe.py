@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, islice
-from statistics import median_low
 from typing import Literal, overload
 
 import anthropic
@@ -14,7 +13,9 @@ from ctxlab.accounting.policies import Policy, check_counts
 from ctxlab.audit.blanks import blanks
 from ctxlab.audit.conversation import read_conversations
 from ctxlab.audit.read import Logs
+from ctxlab.audit.readers.lines import Skipped
 from ctxlab.audit.replay import rows_under
+from ctxlab.audit.text import printable
 from ctxlab.audit.threads import Thread
 from ctxlab.audit.transcripts import transcript_of
 from ctxlab.experiments.case_files import Cases, read_cases
@@ -25,6 +26,11 @@ from ctxlab.experiments.rebuild import Transcript, Wording
 
 USUAL_TURNS = (10, 30, 50)
 _WRITING_TOKENS = {True: 16_000, False: 2_000}  # By whether it is Claude. A small model can go on for ever.
+_TRIMMED = (
+    "The history was already trimmed or cleared in {:,} of {:,} conversations. It is rebuilt whole, so "
+    "Policy() shows the model more than your agent saw, and `session_usd` is too low. To see what your agent "
+    "saw, give its own trimming as a policy."
+)
 
 
 @overload
@@ -80,13 +86,16 @@ def probe(
         or not all(isinstance(p, Policy) for p in policies.values())
     ):
         raise ValueError('policies takes a dict of one or more, such as {"keep": Policy()}.')
-    turns = None if turns is None else sorted(set(turns if isinstance(turns, Iterable) else [turns]))
-    for turn in turns or ():
-        check_counts(turns=turn)
-    is_claude, threads, transcripts = models.model(model).is_claude, {}, []
-    for conversation in read_conversations(logs):
+    turns = None if turns is None else _checked(turns)
+    is_claude, threads, transcripts, trimmed = models.model(model).is_claude, {}, [], set()
+    skipped: list[Skipped] = []
+    for conversation in read_conversations(logs, skipped):
         threads[conversation.name] = conversation.thread
         transcripts.append(transcript_of(conversation, attachments=is_claude))
+        if any(turn.trimmed for turn in conversation.turns):
+            trimmed.add(conversation.name)
+    if skipped:
+        print(_about_skipped(skipped))
     if not transcripts:
         raise ValueError("These logs hold no text, only counts, so there is nothing to ask about.")
     if questions is None:
@@ -96,14 +105,34 @@ def probe(
         asked = [each for case in cases for each in _placed(case, transcripts, turns)]
     names = {question["conversation"] for question in asked}
     used = [each for each in transcripts if each.name in names]
+    if names & trimmed:
+        print(_TRIMMED.format(len(names & trimmed), len(names)))
     wording = Wording(writing_tokens=_WRITING_TOKENS[is_claude])
     run = Questioning(used, asked, policies, model, scorer(asked, judge), wording)
     return run.plan(client) if plan_only else _with_dollars(run.run(client).probes, threads, policies)
 
 
+def _checked(turns: Iterable[int]) -> list[int]:
+    listed = list(turns) if isinstance(turns, Iterable) and not isinstance(turns, str) else [turns]
+    for turn in listed:
+        check_counts(turns=turn)
+    return sorted(set(listed))
+
+
+def _about_skipped(skipped: Sequence[Skipped]) -> str:
+    file, line, why = skipped[0]
+    first = printable(f"{file}{f', line {line}' * bool(line)}: {why}")
+    return f"Lines or files skipped: {len(skipped):,}, so turns may be missing. The first is {first}"
+
+
 def _made(transcripts: Sequence[Transcript], turns: list[int] | None, per_turn: int) -> list[Json]:
-    # A question needs a later call, so short conversations are asked about half way.
-    halfway = max(median_low(len(each.turns) for each in transcripts) // 2, 1)
+    if (requests := max(len(each.turns) for each in transcripts) - 1) == 1:
+        raise ValueError(
+            "These logs hold one request of each conversation, so there is no later call to make a question "
+            "from. Log every request, not only the last, or give `questions`."
+        )
+    # A question needs a later call, so if even the longest conversation is short, it is asked half way.
+    halfway = (requests + 1) // 2
     turns = turns or ([halfway] if halfway < USUAL_TURNS[0] else list(USUAL_TURNS))
     asked = [
         {"conversation": each.name, "turn": turn} | question

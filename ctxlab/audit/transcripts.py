@@ -1,6 +1,5 @@
 """A logged conversation, in a form that any model accepts."""
 
-import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -8,7 +7,8 @@ from itertools import groupby
 from ctxlab.accounting.content import THINKING, Json, content_of
 from ctxlab.accounting.parts import BILLING_HEADER
 from ctxlab.agent.edits import DROPPED, rough_tokens
-from ctxlab.audit.conversation import Conversation
+from ctxlab.audit.conversation import Conversation, has_summary, is_summary
+from ctxlab.audit.trace import text_of
 from ctxlab.experiments.rebuild import Transcript
 
 _NO_RESULT = "[No result was logged.]"
@@ -19,6 +19,7 @@ def transcript_of(conversation: Conversation, *, attachments: bool) -> Transcrip
     """Thinking is left out, since its signature would no longer hold. So are images, unless `attachments`."""
     logged = [*(turn.messages for turn in conversation.turns), [*filter(None, [conversation.last_reply])]]
     restarts = {number for number, turn in enumerate(conversation.turns) if turn.compacted}
+    restarts |= {len(conversation.turns)} if has_summary(logged[-1]) else set()
     turns = [_paired(messages, attachments) for messages in logged]
     for turn in (turns[number] for number in {0, *restarts}):
         if not turn or turn[0]["role"] != "user":
@@ -31,15 +32,16 @@ def transcript_of(conversation: Conversation, *, attachments: bool) -> Transcrip
         _tools(conversation.tools or (), turns),
         restarts,
     )
-    return _fitted(transcript, [request.usage.prompt for request in conversation.thread.requests])
+    return _fitted(transcript, conversation)
 
 
 def _paired(messages: Iterable[Json], attachments: bool) -> list[Json]:
     """Roles alternate, each call is followed by its result, and a result with no call becomes text."""
+    logged = [(message.get("role"), block) for message in messages for block in content_of(message)]
+    start = max((index for index, (_, block) in enumerate(logged) if is_summary(block)), default=0)
     blocks = (
-        (message.get("role") == "assistant" and block.get("type") != "compaction", portable)
-        for message in messages
-        for block in content_of(message)
+        (role == "assistant" and not is_summary(block), portable)
+        for role, block in logged[start:]  # The API ignores all that precedes a summary.
         for portable in _portable(block, attachments)
     )
     made: list[Json] = []
@@ -76,15 +78,16 @@ def _portable(block: Json, attachments: bool) -> Iterator[Json]:
             content = block.get("content") or ""
             if not isinstance(content, str):
                 content = [part for each in content_of(block) for part in _portable(each, attachments)]
-            yield {"type": "tool_result", "tool_use_id": id, "content": content}
+            failed = {"is_error": True} if block.get("is_error") and content else {}
+            yield {"type": "tool_result", "tool_use_id": id, "content": content} | failed
         case {"type": "document", "source": {"type": "text", "data": str(text)}}:
             yield from _portable({"type": "text", "text": text}, attachments)
         case {"type": "image" | "document" as kind}:
             source = block.get("source") or {}
             is_whole = attachments and source.get("type") == "base64" and source.get("data")
             yield {"type": kind, "source": source} if is_whole else {"type": "text", "text": f"[{kind}]"}
-        case _ if block.get("type") not in THINKING:  # Such as a server tool's call or result.
-            yield {"type": "text", "text": json.dumps(block, ensure_ascii=False)}
+        case {"type": kind} if kind not in (*THINKING, "compaction"):  # Such as a server tool's result.
+            yield {"type": "text", "text": f"[{kind}]\n{text_of(block)}".strip()}
 
 
 def _tools(logged: Iterable[Json], turns: Sequence[list[Json]]) -> list[Json]:
@@ -101,12 +104,14 @@ def _tools(logged: Iterable[Json], turns: Sequence[list[Json]]) -> list[Json]:
     return list(tools.values())
 
 
-def _fitted(transcript: Transcript, prompts: list[int]) -> Transcript:
+def _fitted(transcript: Transcript, conversation: Conversation) -> Transcript:
     """With sizes that add up to the logged prompts."""
+    prompts = [request.usage.prompt for request in conversation.thread.requests]
     rough = [
         sum(rough_tokens(b) for message in turn for b in content_of(message)) for turn in transcript.turns
     ]
-    grew = [n for n in range(1, len(prompts)) if prompts[n] > prompts[n - 1] and n not in transcript.restarts]
+    whole = (n for n, turn in enumerate(conversation.turns) if n and not (turn.compacted or turn.trimmed))
+    grew = [n for n in whole if prompts[n] > prompts[n - 1]]
     counted = sum(rough[n] for n in grew)
     scale = sum(prompts[n] - prompts[n - 1] for n in grew) / counted if counted else 1.0
     scale = min(max(scale, _SCALES[0]), _SCALES[1])

@@ -60,7 +60,8 @@ class Questioning:
     def plan(self, client: anthropic.Anthropic) -> Plan:
         """Of every summary, note, question and verdict. What is not written yet has a stand-in."""
         sizes = [policy.compact.summary_tokens for policy in self.policies.values() if policy.compact]
-        dry_run = DryRun(client, max(sizes, default=1_000))
+        notes = [policy.memory.note_tokens for policy in self.policies.values() if policy.memory]
+        dry_run = DryRun(client, max(sizes, default=1_000), max(notes, default=0))
         self._answers(self._rebuilt(dry_run)[0], dry_run, "planned")
         return dry_run.plan()
 
@@ -160,12 +161,14 @@ def holds(content: Any, value: Value) -> bool:
     )
 
 
-def _texts(content: Any) -> Iterator[str]:
+def _texts(content: Any, is_input: bool = False) -> Iterator[str]:
+    """A call's input may have an `id` or a `type` of its own, which the model reads."""
     if isinstance(content, dict):
-        is_block = "type" in content or "role" in content
-        content = [value for key, value in content.items() if not (is_block and key in _NOT_SAID)]
-    if isinstance(content, list | tuple):
+        for key, part in content.items():
+            if is_input or key not in _NOT_SAID:
+                yield from _texts(part, is_input or key == "input")
+    elif isinstance(content, list | tuple):
         for part in content:
-            yield from _texts(part)
+            yield from _texts(part, is_input)
     else:
         yield str(content)

@@ -15,6 +15,7 @@ from ctxlab.agent.loop import Tool, answer
 from ctxlab.agent.memory import memory_tool
 from ctxlab.experiments.plan import Trial
 from ctxlab.experiments.rounds import Steps
+from ctxlab.experiments.sampled import prompts
 from ctxlab.experiments.scoring import ANSWER_LINE
 from ctxlab.experiments.settings import settings
 
@@ -25,7 +26,7 @@ NOTES_AS_TEXT = f"Your context is about to shrink. Write short notes for yoursel
 SUMMARISE = "Summarise the conversation so far for someone who must continue the work without seeing it"
 # Stands in for the API's default prompt, which asks for the state of the work and names no kind of fact.
 GENERAL_PROMPT = f"{SUMMARISE}: the task, the progress and what comes next. Write one paragraph."
-# The server compacts nothing under its minimum, and our count of the messages is rough.
+# The server compacts nothing under its minimum, and our count is not exact.
 _SURELY_COMPACTED = 1.15 * MIN_COMPACTION_TRIGGER
 
 
@@ -99,9 +100,9 @@ class Rebuild:
                 due = list(history.apply_policy()) if before else []
                 try:
                     if memory and due:
-                        yield from self._take_notes(
-                            memory, edit(before, policy, transcript.size) + latest, turn
-                        )
+                        seen = edit(before, policy, transcript.size)
+                        seen += edit(latest, Policy(cap=policy.cap), transcript.size)
+                        yield from self._take_notes(memory, seen, turn)
                     if policy.compact and "compact" in due:
                         shrunk = edit(messages, replace(policy, truncate=None), transcript.size)
                         messages = yield from self._compact(policy.compact, shrunk, turn)
@@ -157,12 +158,13 @@ class Rebuild:
         return reply
 
     def _compact(self, rule: Compact, messages: list[Json], turn: int) -> Steps[list[Json]]:
-        size = sum(block.tokens for blocks in turns_of(messages) for block in blocks)
-        on_server = bool(models.model(self.model).compaction) and (rule.on_demand or size > _SURELY_COMPACTED)
+        # A conversation may end with a reply, which Claude would refuse as a prefill.
+        request = self.request(
+            messages, self.wording.writing_tokens, "Go on." * (messages[-1]["role"] != "user")
+        )
+        on_server = bool(models.model(self.model).compaction) and (rule.on_demand or _is_long(request))
         if on_server:
-            request = summary_request(
-                self.request(messages, self.wording.writing_tokens), rule, on_server=True
-            )
+            request = summary_request(request, rule, on_server=True)
         else:
             request = self.request(messages, self.wording.writing_tokens, rule.instructions or GENERAL_PROMPT)
         reply = yield from self._write(request, "summary", turn)
@@ -189,6 +191,14 @@ class Rebuild:
             results = [answer({"memory": memory}, call) for call in calls]
             step = [{"role": "assistant", "content": reply["content"]}, {"role": "user", "content": results}]
             request = request | {"messages": [*request["messages"], *step]}
+
+
+def _is_long(request: Json) -> bool:
+    """Whether the server would compact it. The rough count is quick, but too high on prose."""
+    if sum(block.tokens for blocks in turns_of(request["messages"]) for block in blocks) < _SURELY_COMPACTED:
+        return False
+    [prompt] = prompts([request])
+    return prompt is not None and prompt.tokens > _SURELY_COMPACTED
 
 
 def _notes_in(folder: str) -> str:
