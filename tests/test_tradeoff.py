@@ -284,3 +284,10 @@ def test_try_first_weighs_lost_calls_against_the_saving():
     assert cheapest["lost_share"] > 0.05 and cheapest != harmful["recommended"]
     printed = " ".join(as_text(audit(api_log(120, far))).split())
     assert "for each 1% of calls lost" in printed and "lost calls" in printed
+
+
+def test_a_note_says_what_a_log_lacks():
+    log = api_log(40, USES)
+    assert "log every request" in row(log[-1:], keep(3))["note"]
+    assert "shows no tool results" in row([{"response": entry["response"]} for entry in log], keep(3))["note"]
+    assert not row(log, keep(3))["note"]

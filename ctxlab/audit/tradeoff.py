@@ -24,6 +24,8 @@ from ctxlab.experiments.intervals import interval, margin
 TURN_EDGES = (0, 10, 20, 30, 40, 50, 75, 100, 150, 200, 300, 500, 1_000, 2_000, 5_000, 10_000)
 NO_FIGURE = dict.fromkeys(("lost_calls", "lost_share", "low", "high"), math.nan)
 NOTES = "No log shows what notes would hold. Only `low` credits them, with as much as a summary keeps."
+ONE_REQUEST = "Each conversation has one request here. To replay one, log every request, not only the last."
+NO_RESULTS = "The log shows no tool results, so a cap or clearing has nothing to act on."
 
 
 def tradeoff(logs: Logs, policies: Mapping[str, Policy]) -> pd.DataFrame:
@@ -178,6 +180,7 @@ def _notes(replay: Replay, policy: Policy, outcomes: Sequence[Outcome], skipped:
     total, requests = replay.total(outcomes), [r for thread in replay.threads for r in thread.requests]
     if replay.not_traced:
         yield replay.not_traced
+        yield from [ONE_REQUEST] * (len(requests) == len(replay.threads))
     elif total.lost.summarised or policy.memory:
         yield from [summaries(asdict(replay.retention)), *[NOTES] * bool(policy.memory)]
     if replay.may_be_unrelated:
@@ -186,5 +189,7 @@ def _notes(replay: Replay, policy: Policy, outcomes: Sequence[Outcome], skipped:
         yield f"The dollars leave out {', '.join(unpriced)}: give a price with ctxlab.add_model."
     if policy != Policy() and outcomes == replay.under(Policy()):
         yield f"This policy changes nothing here: the context peaks at {total.peak_context:,} tokens."
+        if (policy.cap or policy.clear) and not any(each.largest_results for each in replay.as_logged):
+            yield NO_RESULTS
     if skipped:
         yield f"Lines or files skipped: {skipped:,}. `ctxlab audit` lists them."
