@@ -13,6 +13,7 @@ import argparse
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import count
+from operator import attrgetter
 from statistics import fmean, median
 from typing import NamedTuple
 
@@ -108,7 +109,7 @@ def stretches(thread: Thread) -> Iterator[tuple[Stretch, Stretch]]:
 
 def value_check(threads: Sequence[Thread]) -> Iterator[str]:
     """A table's rows. The interval is a bootstrap over compactions, for kinds that are used often enough."""
-    pairs = [pair for thread in threads for pair in stretches(thread)]
+    pairs = [pair for thread in sorted(threads, key=attrgetter("full_name")) for pair in stretches(thread)]
     calls = np.array([[each.calls for each in pair] for pair in pairs])
     draws = np.random.default_rng(0).integers(len(pairs) or 1, size=(2_000, len(pairs)))
     for kind, _ in sum((before.kinds for before, _ in pairs), Counter[str]()).most_common():

@@ -483,12 +483,12 @@ def test_a_setting_of_the_user_s_own_is_priced_or_refused_with_the_reason(tmp_pa
         "ttl=2h": "not like",
         "compact=150.000": "not like",
         "compact=1k5": "not like",
-        "compact=150,5k": "not like",
         "x=1": "no setting",
     }
     for setting, reason in wrong.items():
         assert main([path, "--try", setting]) == 1 and reason in capsys.readouterr().err
     assert change_of(["autoCompactWindow=0.25m"]) == Change(compact=250_000)
+    assert change_of(["compact=150,5k"]) == Change(compact=150_500)
     assert change_of(["compact=1,000,000", "hook"]) == Change(compact=10**6, hook=True)
 
 

@@ -12,6 +12,7 @@ from ctxlab.audit.compactions import published
 from ctxlab.audit.conversation import read_conversations
 from ctxlab.audit.levers import CLAUDE_CODE, Change
 from ctxlab.audit.report import audit
+from ctxlab.audit.text import as_text
 
 pytestmark = pytest.mark.system
 ROWS = "".join(f"row {number} of the table\n" for number in range(1_000))  # 20,890 characters.
@@ -123,6 +124,7 @@ def test_dropping_what_is_never_called_removes_the_tokens_that_were_priced(claud
     assert rows["instruction file", "project/CLAUDE.md"]["usd"] == pytest.approx(size * (2.5 + 0.1) / 1e6)
 
     assert report["replay"]["recommended"] is None  # Two requests are too few to judge by.
+    assert "If you will not need them: drop what is never called" in as_text(report)
     monkeypatch.setattr(advice, "FEWEST_TO_DROP", 2)
     pick = audit(claude.logs)["replay"]["recommended"]
     assert {"mcp__mail", "mcp__shop__idle"} < set(pick["settings"]["permissions"]["deny"])

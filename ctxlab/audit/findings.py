@@ -32,6 +32,7 @@ CANNOT_TELL_APART = (
     "(`gen_ai.conversation.id` in OpenTelemetry)."
 )
 WORTHWHILE = 0.005  # Dollars. Less is printed as nothing.
+HOOK, DROP_UNUSED = "the test-output hook", "drop what is never called"
 WINDOW_VARIABLE = "CLAUDE_CODE_AUTO_COMPACT_WINDOW"
 SURE_WINDOW = 200_000  # Some versions of Claude Code are reported never to compact with a smaller window.
 

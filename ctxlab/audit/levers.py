@@ -8,7 +8,7 @@ from ctxlab.accounting import models
 from ctxlab.accounting.content import Json
 from ctxlab.accounting.policies import MIN_COMPACTION_TRIGGER, ClearToolResults, Compact, Policy, Truncate
 from ctxlab.accounting.prompt import TTL
-from ctxlab.audit.findings import WINDOW_VARIABLE
+from ctxlab.audit.findings import DROP_UNUSED, HOOK, WINDOW_VARIABLE
 from ctxlab.views.text import typed_number
 
 # Any other fix is the name of something to keep the same.
@@ -56,9 +56,9 @@ _WORDS = {
     "subagent_model": "subagents on {}",
     "ttl": "{} cache",
     "subagent_ttl": "{} cache for subagents",
-    "drop_unused": "drop what is never called",
+    "drop_unused": DROP_UNUSED,
     "defer_unused": "defer the tools that are never called",
-    "hook": "the test-output hook",
+    "hook": HOOK,
     "cap": "cap results at {}",
     "bash_cap": "cap Bash output at {} characters",
     "read_cap": "cap file reads at {}",

@@ -14,6 +14,8 @@ from ctxlab.views.text import dollars
 WIDTH = 110
 MOST_DAYS = 14
 MAJOR_SHARE = 0.25  # Of the bill. A thread that costs less gets one row in the terminal.
+# Changes that are shown with their settings where they save much, though they are not the one to try first.
+ALSO_SHOWN = {findings.HOOK: "For the test output", findings.DROP_UNUSED: "If you will not need them"}
 _PARAGRAPH = textwrap.TextWrapper(WIDTH, break_long_words=False, break_on_hyphens=False)
 
 
@@ -98,11 +100,12 @@ def _advice(replay: Json) -> Iterator[Element]:
         yield Heading(f"Try first: {'log more' if replay['may_be_unrelated'] else 'nothing'}")
         yield findings.nothing_to_try(replay)
     shown = {"Try first": pick, "Your setting": replay["tried"]}
+    picked = [lever for option in shown.values() if option for lever in option["levers"]]
     for option in replay["options"]:
-        alone = len(option["levers"]) == 1 and "hooks" in option["settings"]
-        wanted = alone and option["saved_usd"] > findings.NOTABLE * replay["logged_usd"]
-        if wanted and not (pick and "hooks" in pick["settings"]):
-            shown["For the test output"] = option
+        lever, *others = option["levers"]
+        is_large = option["saved_usd"] > findings.NOTABLE * replay["logged_usd"]
+        if lever in ALSO_SHOWN and is_large and option["settings"] and not (others or lever in picked):
+            shown[ALSO_SHOWN[lever]] = option
     for title, option in shown.items():
         if option:
             yield Heading(f"{title}: {' + '.join(option['levers'])}")
