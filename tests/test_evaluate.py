@@ -8,6 +8,8 @@ import pytest
 from loopback import ask, message
 
 import ctxlab
+from ctxlab.agent.catalogue import all_tools, load_catalogue
+from ctxlab.agent.tool_search import deferred, server_search
 from ctxlab.experiments.rounds import grouped
 from ctxlab.experiments.scoring import text_of
 from ctxlab.sources.budget import BudgetExceeded
@@ -278,3 +280,10 @@ def test_short_steps_are_not_priced_as_one_long_prompt(server):
     one_step = ctxlab.cost(message(model=tiered, input_tokens=60_000, output_tokens=0))
     assert ctxlab.cost(message(model=tiered, input_tokens=120_000, output_tokens=0)) > 2.1 * one_step
     assert f"${2 * one_step:.3f}\n" in ctxlab.compare(rows, priced_as=tiered).text
+
+
+def test_the_plan_allows_for_the_apis_tool_search():
+    tools = [server_search("bm25"), *deferred(all_tools(load_catalogue()))]
+    request = ask("Silence the HighCPU alert.", model="claude-sonnet-5-6", tools=tools)
+    billed = ctxlab.connect("simulated").messages.create(**request).usage.input_tokens
+    assert billed <= ctxlab.plan(ctxlab.connect(), [ctxlab.Trial(request, bool)]).tokens < 1.5 * billed

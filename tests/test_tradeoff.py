@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 
 import pandas as pd
 import pytest
@@ -291,3 +292,20 @@ def test_a_note_says_what_a_log_lacks():
     assert "log every request" in row(log[-1:], keep(3))["note"]
     assert "shows no tool results" in row([{"response": entry["response"]} for entry in log], keep(3))["note"]
     assert not row(log, keep(3))["note"]
+
+
+def test_a_cap_loses_an_amount_that_the_result_writes_with_a_separator():
+    text = json.dumps(api_log(20, {step: step - 10 for step in range(11, 21)}, place=0.5))
+    text = re.sub(r'"order_id": "ORD-48(\d+)"', r'"amount": 48\1.5', text)
+    log = json.loads(re.sub(r"ORD-48(\d+)", r"$48,\1.50", text))
+    assert ctxlab.tradeoff(log, {"cap": Policy(cap=CapOutput(300))})["lost_calls"].tolist() == [10]
+
+
+def test_an_agents_own_summary_is_searched_when_it_keeps_recent_messages_after_it():
+    log = api_log(30, {step: step - 20 for step in range(21, 31)})
+    summary = {"role": "user", "content": "So far: " + " ".join(map(order, range(1, 11)))}
+    for entry in log[15:]:
+        entry["request"]["messages"] = [summary, *entry["request"]["messages"][27:]]
+        entry["response"]["usage"]["cache_read_input_tokens"] -= 12_000
+    row = ctxlab.tradeoff(log, {"truncate": Policy(truncate=Truncate(7_000, 1_000))}).iloc[0]
+    assert row["lost_calls"] == 10 and "already trims" in row["note"]

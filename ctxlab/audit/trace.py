@@ -151,7 +151,9 @@ def _values(call: Json) -> dict[str, _Written]:
 
 
 def _depth(value: str, text: str) -> float:
+    if value not in text:
+        text = text.replace(",", "")  # A number's spelling has no thousands separator.
     first = text.find(value)
-    if first < 0:  # It is written another way, or this is no tool result.
+    if first < 0:  # This is no tool result.
         return 0.0
     return round(min(2 * min(first + len(value), len(text) - text.rfind(value)) / len(text), 1), 5)

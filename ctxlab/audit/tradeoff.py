@@ -23,6 +23,7 @@ from ctxlab.experiments.intervals import interval, margin
 
 TURN_EDGES = (0, 10, 20, 30, 40, 50, 75, 100, 150, 200, 300, 500, 1_000, 2_000, 5_000, 10_000)
 NO_FIGURE = dict.fromkeys(("lost_calls", "lost_share", "low", "high"), math.nan)
+TRIMMED = "The agent already trims its history, and each policy comes on top of that."
 NOTES = "No log shows what notes would hold. Only `low` credits them, with as much as a summary keeps."
 ONE_REQUEST = "Each conversation has one request here. To replay one, log every request, not only the last."
 NO_RESULTS = "The log shows no tool results, so a cap or clearing has nothing to act on."
@@ -183,6 +184,8 @@ def _notes(replay: Replay, policy: Policy, outcomes: Sequence[Outcome], skipped:
         yield from [ONE_REQUEST] * (len(requests) == len(replay.threads))
     elif total.lost.summarised or policy.memory:
         yield from [summaries(asdict(replay.retention)), *[NOTES] * bool(policy.memory)]
+    if any(r.removed and not r.compacted for t in replay.threads if not t.claude_code for r in t.requests):
+        yield TRIMMED
     if replay.may_be_unrelated:
         yield CANNOT_TELL_APART
     if unpriced := sorted({request.model for request in requests if request.usd is None}):

@@ -1,5 +1,6 @@
 """Trials, and what sending them would cost."""
 
+import heapq
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -10,8 +11,10 @@ import httpx2
 
 from ctxlab.accounting import models
 from ctxlab.accounting.cache import Cache
-from ctxlab.accounting.content import plain
-from ctxlab.accounting.usage import multiplier, multiplier_of, price
+from ctxlab.accounting.content import as_json, plain
+from ctxlab.accounting.request import SEARCH_TOOLS
+from ctxlab.accounting.tokens import tool_family, tool_tokens
+from ctxlab.accounting.usage import Usage, multiplier, multiplier_of, price
 from ctxlab.experiments.sampled import prompts
 from ctxlab.experiments.scoring import Outcome
 from ctxlab.sources import wire
@@ -24,6 +27,7 @@ from ctxlab.sources.recordings import Query
 from ctxlab.sources.worst_case import worst_case
 
 NOT_SCORABLE = "A simulated reply is a placeholder, so it cannot be scored. Use recorded or live."
+_SEARCH_RESULTS = 5
 _TIMEOUT = anthropic.Timeout(900, connect=10)
 _NOT_IN_THE_BODY = (
     *("betas", "user_profile_id", "workspace_id"),
@@ -146,7 +150,18 @@ def estimate(trials: int, requests: list[dict[str, Any]], *, batch: bool = False
             continue
         # A batch promises no cache hits.
         usage = (Cache() if batch else cache).serve(model, prompt, now=0)
+        usage = usage.plus(_after_a_search(request, model, prompt.tokens))
         tokens += usage.prompt
         options = multiplier_of(request, model) * discount
         usd += price(usage._replace(output=request["max_tokens"]), model) * options
     return Plan(trials, len(requests), tokens, usd, largest)
+
+
+def _after_a_search(request: dict[str, Any], model: models.Model, prompt_tokens: int) -> Usage:
+    """The API's tool search reads the prompt a second time, with the definitions that it found."""
+    tools = request.get("tools") or ()
+    deferred = [tool for tool in tools if tool.get("defer_loading") and "input_schema" in tool]
+    if not deferred or not any(tool_family(tool) in SEARCH_TOOLS for tool in tools):
+        return Usage()
+    largest = heapq.nlargest(_SEARCH_RESULTS, deferred, key=lambda tool: len(as_json(tool)))
+    return Usage(cache_write_5m=prompt_tokens + sum(tool_tokens(tool, model) for tool in largest))

@@ -120,5 +120,6 @@ def caption(rows: pd.DataFrame, against: Sequence[str]) -> str:
     over = " over sessions" if "sessions" in rows and rows["sessions"].iloc[0] > 1 else ""
     return (
         f"{style.origin(rows)}. {rows['calls'].iloc[0]:,} calls replayed: dependence on the context, not "
-        f"accuracy. 95% intervals{over}.{ring} {rows.attrs.get('credit', '')}"
+        f"accuracy. 95% intervals{over}. Dollars leave out fetching again.{ring} "
+        f"{rows.attrs.get('credit', '')}"
     ).strip()

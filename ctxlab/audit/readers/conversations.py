@@ -14,7 +14,7 @@ RECENT = 50  # How many conversations a response with no request is compared wit
 
 class _Placed(NamedTuple):
     thread: str
-    length: int  # In messages.
+    messages: list[Json]  # In messages.
 
 
 class Conversations:
@@ -35,16 +35,17 @@ class Conversations:
         request = detail.request = self._whole(request)
         messages, reply = request["messages"], detail.response.get("content")
         tracker = self._sessions[exchange.session]
-        place, known = tracker.find(request), 0
+        place, known, summary = tracker.find(request), 0, []
         if place.previous:
-            known = place.previous.length
+            known = len(place.previous.messages)
             if known >= len(messages) and not place.is_repeat:  # The history was shortened.
                 known = max(i for i, message in enumerate(messages) if message.get("role") == "assistant")
+                summary = [first for first in messages[:known][:1] if first not in place.previous.messages]
         exchange.thread = place.previous.thread if place.previous else self._new_thread()
-        for message in messages[known:]:
+        for message in [*summary, *messages[known:]]:
             # A copy, since equal messages are held once and each must still stand for itself.
             detail.arrived += self._blocks.of(message.get("content"), detail.line, dict(message))
-        placed = _Placed(exchange.thread, len(messages))
+        placed = _Placed(exchange.thread, messages)
         tracker.add(place, reply, placed, is_aside=request.get("max_tokens") == 0)
         self._by_id[str(detail.response.get("id"))] = request, reply
 
