@@ -27,6 +27,7 @@ from ctxlab.sources.client import adapter_of
 from ctxlab.sources.recordings import Recordings
 from ctxlab.sources.server import Server
 from ctxlab.sources.traffic import Watched
+from ctxlab.sources.worst_case import worst_case
 
 REAL_KEY = "the-real-key-0123456789"
 CACHED = {"model": "claude-sonnet-5-6", "cache_control": {"type": "ephemeral"}}
@@ -47,7 +48,7 @@ def serving(source="simulated", listener=None, **options):
     watched = Watched(adapter_of(client), listener or seen.append)
     with Server(client, watched, needs_key=source != "simulated") as served:
         served.seen, served.inner = seen, client
-        with httpx2.Client(base_url=served.url, trust_env=False) as served.http:
+        with httpx2.Client(base_url=served.url, trust_env=False, timeout=60) as served.http:
             served.sdk = anthropic.Anthropic(base_url=served.url, api_key=served.key, http_client=served.http)
             yield served
 
@@ -188,17 +189,45 @@ def test_a_live_stream_is_passed_on_as_it_arrives_and_is_recorded(server, tmp_pa
         assert replay.sdk.messages.create(**ask()).content[0].text == reply.content[0].text
 
 
-def test_a_caller_who_hangs_up_is_charged_the_worst_case(server):
+def test_a_stream_whose_caller_hangs_up_is_bought_once_and_a_whole_one_is_a_sample(server):
     finish = threading.Event()
     server.mid_stream = lambda: finish.wait(20)
     with live(server) as served:
         with served.sdk.messages.stream(**ask()) as stream:
             next(iter(stream))
-        give_up = time.monotonic() + 15
-        while not ctxlab.spent(served.inner) and time.monotonic() < give_up:
+        threading.Timer(0.5, finish.set).start()
+        texts = []
+        for _ in range(3):
+            with served.sdk.messages.stream(**ask()) as stream:
+                stop = next(event for event in stream if event.type == "message_stop")
+            texts.append(stop.message.content[0].text)
+    assert texts == ["reply 1", "reply 2", "reply 3"]
+    assert ctxlab.spent(served.inner) == pytest.approx(3 * ctxlab.cost(message()))
+
+
+def test_a_call_that_waits_its_turn_is_not_sent_once_its_caller_has_gone(server):
+    finish = threading.Event()
+    server.mid_stream = lambda: finish.wait(20)
+    with live(server, budget_usd=1.5 * worst_case(ask())) as served:
+        with served.sdk.messages.stream(**ask()) as stream:
+            with pytest.raises(anthropic.APITimeoutError):
+                served.sdk.with_options(max_retries=0, timeout=0.3).messages.create(**ask("Second"))
+            threading.Timer(0.5, finish.set).start()
+            stream.until_done()
+        while served.is_answering:
             time.sleep(0.01)
-        assert ctxlab.spent(served.inner) > ctxlab.cost(message())
-        finish.set()
+    assert len(server.requests) == 1
+
+
+def test_a_reply_that_comes_after_the_program_has_given_up_is_recorded(server, tmp_path, capfd):
+    server.delay = 3.5
+    impatient = send(ask())
+    impatient[3] = SENDER.replace("urlopen(request)", "urlopen(request, timeout=0.5)")
+    options = ["serve", "--source=live", "--budget-usd=1", "--base-url", server.url]
+    assert main([*options, "--recordings", str(tmp_path), *impatient]) == 1
+    assert "Waiting to record" in capfd.readouterr().err
+    assert main([*options, "--recordings", str(tmp_path), *send(ask())]) == 0
+    assert capfd.readouterr().out == "reply 1\n" and len(server.requests) == 1
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -220,12 +249,10 @@ def test_a_retry_after_a_time_out_replays_and_a_rerun_is_free(server, tmp_path, 
 
     with live(server, recordings=tmp_path) as served:
         first = converse(served, patience=1)
-    paid = len(server.requests)
-    assert paid == 3 or stream  # A stream is stopped when its reader has gone, and is then bought again.
     for again in (serving("recorded", recordings=tmp_path), live(server, recordings=tmp_path)):
         with again as served:
             assert converse(served) == first
-    assert len(server.requests) == paid
+    assert len(server.requests) == 3
 
 
 @pytest.mark.parametrize("source", ["simulated", "recorded"])

@@ -10,6 +10,7 @@ import time
 from codecs import BOM_UTF8
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, BinaryIO
@@ -38,7 +39,9 @@ class TrafficLog:
         self.requests = self.in_full = 0
 
     def add(self, each: Answered) -> None:
-        request, response = b"null", {name: each.response.get(name) for name in ("id", "model", "usage")}
+        response = {name: each.response.get(name) for name in ("id", "model", "usage")}
+        # With no request it would pass for a second log, whose calls may repeat those of the first.
+        request = json.dumps({"model": response["model"]}).encode()
         if self._file.tell() < MOST_LOGGED_BYTES:
             # In JSON a line break can only be white space.
             request, response = each.request.removeprefix(BOM_UTF8).replace(b"\n", b" "), each.response
@@ -64,7 +67,9 @@ def main(argv: list[str]) -> int:
             try:
                 needs_key = options.source != "simulated" or options.recordings is not None
                 with Server(client, watched, options.port, needs_key) as server:
-                    status = _run(command, server) if command else _wait(server, options.source)
+                    status = (
+                        _run(command, server, options.source) if command else _wait(server, options.source)
+                    )
             finally:
                 for number, handler in handlers.items():
                     signal.signal(number, handler)
@@ -104,12 +109,14 @@ def _connect(options: argparse.Namespace) -> anthropic.AsyncAnthropic:
     return client
 
 
-def _run(command: Sequence[str], server: Server) -> int:
+def _run(command: Sequence[str], server: Server, source: str) -> int:
     """The program's exit status, as a shell would give it."""
     child: subprocess.Popen[bytes] | None = None
     early: list[int] = []
+    stops: list[int] = []
 
     def pass_on(number: int, frame: object) -> None:
+        stops.append(number)
         if child is None:
             early.append(number)
         elif not _came_from_the_keyboard(number):
@@ -126,6 +133,12 @@ def _run(command: Sequence[str], server: Server) -> int:
     for number in early:
         child.send_signal(number)
     status = child.wait()
+    for tenths in count():  # A call that the program gave up on is paid for, and a rerun can have its reply.
+        if stops or source != "live" or not server.is_answering:
+            break
+        if tenths == 10:
+            print("Waiting to record a reply that is paid for. Press Ctrl+C to give it up.", file=sys.stderr)
+        time.sleep(0.1)
     return 128 - status if status < 0 else status
 
 

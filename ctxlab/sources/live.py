@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import threading
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -22,7 +23,7 @@ from ctxlab.sources.recorded import Repeats
 from ctxlab.sources.recording_file import Call
 from ctxlab.sources.recordings import Query, Recordings
 from ctxlab.sources.redaction import restored
-from ctxlab.sources.source import Ask, Reply, Unsendable, Waiting, no_threads, pauses
+from ctxlab.sources.source import ON_HANG_UP, Ask, Reply, Unsendable, Waiting, no_threads, pauses
 from ctxlab.sources.worst_case import charged, worst_case
 
 BATCHES = "/v1/messages/batches"
@@ -135,6 +136,8 @@ class Live:
                     # A local server would ignore the field, and answer each turn without those before it.
                     return no_threads(self.name, "Only Claude keeps server-side threads.")
                 turn = yield from self._wait_for_turn(ask, repeat, held)
+            if turn is None:
+                return Reply(wire.error_body(408, "Not sent: the caller has hung up."), self.name, 408)
             if isinstance(turn, Call):
                 unanswered.pop_all()
                 return Reply(turn.response, "recorded")
@@ -150,15 +153,18 @@ class Live:
 
             return PaidRequest(ask, reservation, held.pop_all(), keep)
 
-    def _wait_for_turn(self, ask: Ask, repeat: int, held: ExitStack) -> Waiting[Call | Reservation]:
+    def _wait_for_turn(self, ask: Ask, repeat: int, held: ExitStack) -> Waiting[Call | Reservation | None]:
         """Wait until the money is there and nobody else is buying the same reply, or they have bought it.
 
         The claim and the money are taken together or not at all, so two calls never wait for each other.
+        None if the caller hangs up meanwhile.
         """
         usd = worst_case(self.recordings.unthreaded(ask.query.body)) if ask.path == wire.MESSAGES else 0.0
         name, waits = claim_on(ask.query, repeat, ask.destination), pauses()
         notes = Notes(self.recordings.folder, ask.destination)
-        while True:
+        hung_up = threading.Event()
+        ask.http.extensions.get(ON_HANG_UP, []).append(hung_up.set)
+        while not hung_up.is_set():
             with ExitStack() as attempt:
                 worth_trying = not self.budget.is_worth_waiting_for(usd, ask.caller)
                 buyer = self._buying.get(name)
@@ -174,6 +180,7 @@ class Live:
                         self._buying.setdefault(name, reservation)
                         return held.enter_context(reservation)
             yield next(waits)
+        return None
 
     def _record(self, ask: Ask, repeat: int, sent: datetime, status: int, body: Json) -> None:
         try:

@@ -36,6 +36,7 @@ _LEADS_ELSEWHERE = re.compile(
 )
 _SECRET_NAME = re.compile("auth|key|token(?!s)", re.IGNORECASE)
 _SHORTEST_SECRET = 8
+_LAST_EVENT = re.compile(rb'"type":\s*"message_stop"')  # Whoever hangs up after it has had the reply.
 
 
 class Server:
@@ -87,6 +88,10 @@ class Server:
         self._uvicorn.should_exit = True
         self._thread.join()
 
+    @property
+    def is_answering(self) -> bool:
+        return bool(self._uvicorn.server_state.tasks)
+
     def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
         return pointed_at(self.url, self.key, inherited)
 
@@ -96,10 +101,16 @@ class Server:
         await self._source.aclose()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """A call goes on after its caller has hung up: it is paid for, and the retry can have its reply."""
         async with AsyncExitStack() as afterwards:
-            with suppress(ClientDisconnect):
+            with suppress(
+                ClientDisconnect, asyncio.CancelledError
+            ):  # The server cancels calls when it stops.
                 response = await self._answer(Request(scope, receive), afterwards)
-                await response(scope, receive, send)
+                if isinstance(response, StreamingResponse):
+                    await response.stream_response(send)  # Calling it would stop at a hang-up.
+                else:
+                    await response(scope, receive, send)
 
     async def _answer(self, request: Request, afterwards: AsyncExitStack) -> Response:
         try:
@@ -108,14 +119,17 @@ class Server:
             asked = self._source.build_request(
                 "POST", request.scope["path"], content=await _body(request), headers=headers
             )
-            answer = await self._send(asked, request.receive)
+            asked.extensions[ON_HANG_UP] = []
+            watching = asyncio.create_task(_on_hang_up(request.receive, asked.extensions[ON_HANG_UP]))
+            afterwards.callback(watching.cancel)
+            answer = await self._source.send(asked, stream=True)
         except Refusal as error:
             return _error(error.status, str(error))
         except anthropic.AnthropicError as error:
             return _error(_STATUSES.get(type(error), 400), str(error))
         except httpx2.RequestError as error:  # Its own text may hold the address, and so a secret.
             return _error(502, f"The live endpoint did not answer: {type(error).__name__}.")
-        afterwards.push_async_callback(answer.aclose)  # This settles the budget if the caller hangs up.
+        afterwards.push_async_callback(answer.aclose)
         if answer.status_code == 401:  # Such an error often quotes part of the key.
             return _error(
                 401, "The live endpoint refused the credentials that `ctxlab serve` was started with."
@@ -123,24 +137,9 @@ class Server:
         back = {name: value for name, value in answer.headers.items() if _PASSED_BACK.fullmatch(name)}
         chunks = _without(_secrets(answer.request.headers.items()), answer)
         if "event-stream" in back.get("content-type", ""):
-            return StreamingResponse(chunks, answer.status_code, back)
+            return StreamingResponse(_before_its_end(watching.cancel, chunks), answer.status_code, back)
+        watching.cancel()
         return Response(b"".join([chunk async for chunk in chunks]), answer.status_code, back)
-
-    async def _send(self, asked: httpx2.Request, receive: Receive) -> httpx2.Response:
-        """A call goes on after its caller has hung up: it is paid for, and the retry can have its reply."""
-        callbacks: list[Callable[[], None]] = []
-        asked.extensions[ON_HANG_UP] = callbacks
-
-        async def watch() -> None:
-            await receive()  # The body has been read, so only the end of the connection can follow.
-            for callback in callbacks:
-                callback()
-
-        watching = asyncio.create_task(watch())
-        try:
-            return await self._source.send(asked, stream=True)
-        finally:
-            watching.cancel()
 
     def _admit(self, request: Request) -> None:
         """Any web page can send to loopback, and one whose name resolves to it can also read the reply."""
@@ -193,6 +192,21 @@ async def _body(request: Request) -> bytes:
         body += chunk
         check_size(len(body))
     return bytes(body)
+
+
+async def _on_hang_up(receive: Receive, callbacks: list[Callable[[], None]]) -> None:
+    await receive()  # The body has been read, so only the end of the connection can follow.
+    for callback in callbacks:
+        callback()
+
+
+async def _before_its_end(
+    callback: Callable[[], object], events: AsyncIterator[bytes]
+) -> AsyncIterator[bytes]:
+    async for chunk in events:
+        if _LAST_EVENT.search(chunk):
+            callback()
+        yield chunk
 
 
 def _secrets(settings: Iterable[tuple[str, str]]) -> list[str]:
