@@ -20,6 +20,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
@@ -94,6 +95,11 @@ def conversation(turns: int) -> list[Json]:
         history(turns),
     )
     return [fixed | {"messages": messages[: 2 * turn + 1]} for turn in range(turns)]
+
+
+def conversations(number: int, turns: int) -> list[Json]:
+    """Ten times the turns would be a hundred times the text, as each request repeats its history."""
+    return [request for _ in range(number) for request in conversation(turns)]
 
 
 def session(turns: int) -> str:
@@ -225,7 +231,7 @@ def simple_rows() -> Iterator[tuple[str, int, str, Callable[[int], Work]]]:
         lambda n: lambda: [ctxlab.add_model(f"m{i}", like=MODEL) for i in range(n)],
     )
     yield "why_miss", 30, "turns", lambda n: partial(ctxlab.why_miss, (c := conversation(n))[-2], c[-1])
-    yield "best_markers", 10, "turns", lambda n: partial(ctxlab.best_markers, conversation(n))
+    yield "best_markers", 3, "conversations", lambda n: partial(ctxlab.best_markers, conversations(n, 10))
     yield "described, run_session", 300, "turns", lambda n: lambda: ctxlab.run_session(turns(n), CLEAR)
     yield (
         "connect: simulated",
@@ -270,7 +276,7 @@ def _allowed_to_differ(verify: Work) -> Work:
 ROWS += simple_rows()
 
 
-@row("connect: recorded", 30, "calls")
+@row("connect: recorded", 100, "calls")
 def _(calls: int) -> Work:
     place, requests = recorded(calls)
     return lambda: send(ctxlab.connect(recordings=place), requests)
@@ -285,10 +291,12 @@ def _(calls: int) -> Work:
     return lambda: send(ctxlab.connect("simulated", replies=place), edited)
 
 
-@row("Meter: its figures and explain", 20, "calls")
-def _(calls: int) -> Work:
+# Each has a prompt of its own, and is compared with up to 50 before it. So a run under 50 is unduly quick.
+@row("Meter: its figures and explain", 300, "conversations")
+def _(number: int) -> Work:
     meter = Meter()
-    send(meter.client, [request for _ in range(calls // 2) for request in conversation(2)])
+    with ThreadPoolExecutor(20) as pool:  # The simulator takes 0.1 s over a cold request.
+        list(pool.map(partial(send, meter.client), [conversation(2) for _ in range(number)]))
     return lambda: (str(meter), meter.explain())
 
 
