@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Mapping
 from contextlib import ExitStack, suppress
 from inspect import iscoroutinefunction
 from itertools import count
@@ -14,6 +14,7 @@ import pytest
 
 if TYPE_CHECKING:
     from ctxlab.sources.budget import Budget
+    from ctxlab.sources.server import Server
     from ctxlab.testing import Meter
 
 BASELINES = "ctxlab-baselines"
@@ -51,19 +52,19 @@ class _CostTest(ExitStack):
 
     def __init__(self) -> None:
         from ctxlab.sources.diversion import diverted
-        from ctxlab.sources.fence import fenced, programs_cut_off
+        from ctxlab.sources.fence import fenced, programs_fenced
 
         super().__init__()
         self.meters: list[Meter] = []
         self.refusal: str | None = None  # Kept, since an agent or a thread may swallow the error.
         self.enter_context(diverted(self._stand_in_for))
         self.enter_context(fenced(self._refuse_post, lambda: any(m.source == "live" for m in self.meters)))
-        self._until_a_meter = self.enter_context(ExitStack())
-        self._until_a_meter.enter_context(programs_cut_off())
+        self._servers: list[Server] = []
+        self.enter_context(programs_fenced(self._servers))
 
     def add(self, meter: "Meter") -> None:
         self.meters.append(self.enter_context(meter))
-        self._until_a_meter.close()
+        self._servers.append(meter.server)
 
     def _refuse(self, why: str) -> NoReturn:
         self.refusal = f"Not sent: {why}"
@@ -97,6 +98,7 @@ _COST_TEST = pytest.StashKey[_CostTest]()
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_setup(item: pytest.Item) -> Generator[None]:
     """Here and not in the fixture, since other fixtures may come before it."""
+    _end_cost_test(item)  # A plugin that reruns a failed test sets it up again.
     if "ctxlab_meter" in getattr(item, "fixturenames", ()):
         item.stash[_COST_TEST] = _CostTest()
     yield
@@ -114,45 +116,51 @@ def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object
     try:
         return (yield)
     finally:
-        if test := item.stash.get(_COST_TEST, None):
-            del item.stash[_COST_TEST]
-            test.close()
+        _end_cost_test(item)
+
+
+def _end_cost_test(item: pytest.Item) -> None:
+    if test := item.stash.get(_COST_TEST, None):
+        del item.stash[_COST_TEST]
+        test.close()
 
 
 @pytest.fixture
-def ctxlab_meter(request: pytest.FixtureRequest) -> Iterator[Callable[..., "Meter"]]:
+def ctxlab_meter(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> Callable[..., "Meter"]:
     """Makes a `ctxlab.testing.Meter`, from the arguments of `ctxlab.connect`. The default is the simulator.
 
     Until the test ends, every client of the Python SDK sends through the newest meter, and the environment
     leads to its server and holds no real key. So the agent's own client, or a program that the test starts,
     is measured too, and cannot spend.
     """
-    from ctxlab.sources.fence import programs_cut_off
     from ctxlab.testing import Meter
 
     if _COST_TEST not in request.node.stash:  # It was asked for by `getfixturevalue`.
         request.node.stash[_COST_TEST] = _CostTest()
     test = request.node.stash[_COST_TEST]
-    with pytest.MonkeyPatch.context() as patch:
+    replaced: dict[str, str | None] = {}
 
-        def make(source: str = "simulated", **options: Any) -> Meter:
-            if "budget_usd" in options or "budget" in options:
-                raise ValueError("A test has no budget of its own. Pass --ctxlab-budget-usd to pytest.")
-            if source == "live":
-                if not request.config.getoption("ctxlab_live"):
-                    pytest.skip("a live test needs --ctxlab-live and --ctxlab-budget-usd")
-                options["budget"] = request.getfixturevalue("_ctxlab_budget")
-            patch.undo()  # A second meter must not lead to the first.
-            test.add(meter := Meter(source, **options))
-            wanted = meter.server.environment(os.environ)
-            for name in os.environ.keys() - wanted.keys():
-                patch.delenv(name)
-            for name, value in wanted.items() - os.environ.items():
-                patch.setenv(name, value)
-            return meter
+    def set_variables(values: Mapping[str, str | None]) -> None:
+        """With the test's own `monkeypatch`. A second one could be undone out of turn."""
+        for name, value in values.items():
+            monkeypatch.delenv(name, raising=False) if value is None else monkeypatch.setenv(name, value)
 
-        yield make
-    test.enter_context(programs_cut_off())  # The real key is back, and other fixtures are still to end.
+    def make(source: str = "simulated", **options: Any) -> Meter:
+        nonlocal replaced
+        if "budget_usd" in options or "budget" in options:
+            raise ValueError("A test has no budget of its own. Pass --ctxlab-budget-usd to pytest.")
+        if source == "live":
+            if not request.config.getoption("ctxlab_live"):
+                pytest.skip("a live test needs --ctxlab-live and --ctxlab-budget-usd")
+            options["budget"] = request.getfixturevalue("_ctxlab_budget")
+        set_variables(replaced)  # A second meter must not lead to the first.
+        test.add(meter := Meter(source, **options))
+        wanted = meter.server.environment(os.environ)
+        replaced = {name: os.environ.get(name) for name, _ in wanted.items() ^ os.environ.items()}
+        set_variables({name: wanted.get(name) for name in replaced})
+        return meter
+
+    return make
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ import anthropic
 import msgspec
 
 from ctxlab.accounting.conversations import Tracker
-from ctxlab.accounting.diagnose import Miss, around_difference, why_miss
+from ctxlab.accounting.diagnose import Miss, around_difference, why_miss, why_not_shared
 from ctxlab.accounting.parts import parse
 from ctxlab.accounting.policies import at_least
 from ctxlab.accounting.usage import cost, passes
@@ -97,11 +97,17 @@ class Meter:
     def __enter__(self) -> Self:
         if isinstance(self._shared, Paced):  # Only here is there an end at which to put the clock back.
             self._shared.skip = self._skip
+            self._exit.callback(setattr, self._shared, "skip", None)
         return self
 
     def _skip(self, seconds: float) -> None:
         import time_machine
 
+        if time_machine.traveller_stack:  # Perhaps the test's own, whose end would stop a newer one instead.
+            traveller = time_machine.traveller_stack[-1]
+            traveller.shift(seconds)
+            self._exit.callback(traveller.shift, -seconds)
+            return
         with suppress(RuntimeError):  # freezegun has stopped the clock, so no wait would change it.
             self._exit.enter_context(time_machine.travel(time.time() + seconds))
 
@@ -249,7 +255,8 @@ class Meter:
             conversations.place(exchanges[-1], detail, json.loads(each.request))
         for missed in every_miss(list(grouped(exchanges, attrgetter("thread")).values())):
             with suppress(ValueError):  # It cannot be counted offline.
-                why = why_miss(missed.earlier, missed.request, max(missed.pause, 0), self._sizes)
+                explain = why_not_shared if missed.is_opening else why_miss
+                why = explain(missed.earlier, missed.request, max(missed.pause, 0), self._sizes)
                 if why.lost_tokens:
                     yield missed, why
 

@@ -62,7 +62,8 @@ def test_the_simulator_takes_its_requests_and_later_conversations_read_the_first
     for usage in later:
         assert usage["cache_read_input_tokens"] > 0.7 * first["cache_creation_input_tokens"] > 5_000
     assert ctxlab.why_miss(*requests[:2]).where.startswith("messages.")
-    assert "system." not in " ".join(meter.explain())
+    said = " ".join(meter.explain())
+    assert "system." not in said and "first change" not in said and "greet" not in said
 
 
 SUITE = """\

@@ -145,6 +145,27 @@ def test_another_agent_or_a_new_question_is_no_miss():
     assert meter.explain()[0].startswith("No miss")
 
 
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_shared_block_before_the_question_is_priced_as_a_missing_breakpoint(cached):
+    def asked(**mark):
+        notes = {"type": "text", "text": "House rules. " * 100, **mark}
+        system = [{"type": "text", "text": LONG, **(marked if cached else {})}]
+        with Meter() as meter:
+            for topic in ("fence", "shed"):
+                question = {"type": "text", "text": f"{topic} " * 200, **marked}
+                meter.client.messages.create(
+                    **ask([notes, question], model="claude-sonnet-5-6", system=system)
+                )
+        return meter
+
+    marked = {"cache_control": {"type": "ephemeral"}}
+    before, after = asked(), asked(**marked)
+    said = before.explain()[0]
+    assert "breakpoint at their end, on messages.0.content.0, would save money" in said
+    assert f"added ${before.usd - after.usd:.4f}." in said and "shed" not in said and "change" not in said
+    assert after.explain()[0].startswith("No miss")
+
+
 def test_no_traffic_or_a_swallowed_refusal_is_no_pass(tmp_path):
     with Meter(replies=["Only."]) as meter:
         for check in (lambda: meter.check(max_usd=1), lambda: meter.save_baseline(tmp_path / "b.json")):
@@ -403,6 +424,51 @@ def test_no_fixture_and_no_post_of_a_tests_own_reaches_the_api(project, server):
     said = run_pytest(project, "--ctxlab-live", "--ctxlab-budget-usd=1").stdout
     assert "7 failed, 2 passed, 1 error" in said and "this test calls 127.0.0.1 itself" in said, said
     assert [body.get("system") for _, _, body in server.requests] == ["Left alone"]
+
+
+LEFT_BEHIND = """
+import os, socket, subprocess, sys, urllib.request, anthropic, pytest
+from unittest.mock import patch
+REQUEST = dict(model="claude-haiku-4-5", max_tokens=100, messages=[{"role": "user", "content": "Hi"}])
+AT_IMPORT, START, looked_up = dict(os.environ), subprocess.Popen.__init__, []
+PRINT = [sys.executable, "-S", "-c", "import os; print(os.environ)"]
+
+@pytest.fixture(scope="session")
+def tracing():
+    look_up = socket.getaddrinfo
+    with patch("socket.getaddrinfo", lambda *asked: looked_up.append(asked) or look_up(*asked)):
+        yield
+
+def test_an_old_copy_of_the_environment(tracing, ctxlab_meter):
+    meter = ctxlab_meter()
+    seen = subprocess.check_output(PRINT, env=AT_IMPORT, text=True)
+    assert "the-real-key" not in seen and meter.server.url in seen
+
+def test_setting_the_key_first(ctxlab_meter, monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "made-up")
+    first, second = ctxlab_meter(), ctxlab_meter()
+    assert os.environ["ANTHROPIC_API_KEY"] == second.server.key
+    assert first.server.url in subprocess.check_output(PRINT, env=first.server.environment({}), text=True)
+
+def test_nothing_is_left():
+    assert os.environ["ANTHROPIC_API_KEY"] == "the-real-key" and subprocess.Popen.__init__ is START
+    looked_up.clear()
+    assert anthropic.Anthropic().messages.create(**REQUEST).content[0].text == "ok" and looked_up
+"""
+RERUNS = """
+from _pytest.runner import runtestprotocol
+
+def pytest_runtest_protocol(item, nextitem):
+    if "ctxlab_meter" in item.fixturenames:
+        runtestprotocol(item, log=False, nextitem=nextitem)
+"""
+
+
+def test_a_cost_test_leaves_nothing_behind_even_if_a_plugin_reruns_it(project, server):
+    (project / "test_it.py").write_text(LEFT_BEHIND)
+    (project / "conftest.py").write_text(RERUNS)
+    said = run_pytest(project).stdout
+    assert "3 passed" in said and len(server.requests) == 1, said
 
 
 @pytest.mark.system

@@ -1,15 +1,20 @@
 """The current time in a prompt, in a rehearsal that is over before the clock would change."""
 
+import asyncio
 import subprocess
 import sys
 import time
 from datetime import datetime, timedelta, timezone
 
 import anthropic
+import httpx2
 import pytest
 import time_machine
 from loopback import ask
 
+from ctxlab.sources.pacing import Paced
+from ctxlab.sources.simulated import Simulated
+from ctxlab.sources.source import Ask
 from ctxlab.testing import Meter
 
 LONG = "Work with care. " * 300
@@ -87,3 +92,30 @@ def test_a_client_of_the_server_waits_for_the_minute_once():
         with time_machine.travel(datetime(2027, 3, 1, 9, 41, 57)):
             assert converse(client, system=CLOCKS["minutes"]) == [False] * 4
             assert datetime.now() < datetime(2027, 3, 1, 9, 43)
+
+
+def test_a_fixed_time_that_looks_current_turns_no_agent_red():
+    with time_machine.travel(datetime(2027, 3, 1, 9, 0, 5)), Meter() as meter:
+        read = [converse(meter.client, opens.__str__, turns=1) for opens in ["9:00", "8:30"] * 3]
+    assert read == [[False]] * 2 + [[True]] * 4
+
+
+def test_times_in_the_users_data_cost_one_wait_at_most():
+    paced, waits = Paced(Simulated()), []
+    with time_machine.travel(datetime(2027, 3, 1, 9, 0, 5), tick=False):
+        for name in ("Ann", "Bob", "Cy"):
+            request = httpx2.Request(
+                "POST", "http://ctxlab.invalid/v1/messages", json=ask(f"{name} at 14:30")
+            )
+            waits.append(round(sum(paced.answer(Ask(request, 0)))))
+    assert waits == [pytest.approx(55, abs=5), 0, 0]
+
+
+def test_the_clock_is_put_back_whatever_else_moves_it_and_stays_put():
+    with Meter() as meter:
+        with time_machine.travel(datetime(2001, 3, 1, 9, 41, 5), tick=False):
+            assert converse(meter.client, system=CLOCKS["minutes"]) == [False] * 4
+        assert not time_machine.escape_hatch.is_travelling()
+    with time_machine.travel(stopped := datetime(2001, 3, 1, 9, 41, 58), tick=False):
+        asyncio.run(meter.async_client.messages.create(**ask(f"Closed, at {CLOCKS['minutes']()}")))
+        assert time.time() == stopped.timestamp()

@@ -19,6 +19,7 @@ from ctxlab.accounting.usage import Usage, multiplier_of, price
 
 _LEVELS = ("tools", "system", "messages")
 _FIXED_PLACES, _MOVING_PLACES = 4, 2  # How many of each `best_markers` considers.
+_NOTHING_LOST = "Nothing was lost: by the rules, the second request reads all that it could."
 
 
 class Served(NamedTuple):
@@ -107,8 +108,7 @@ def why_miss(
     changed = change is not None and change.offset < stored
     where = change.where if change else None
     if not lost:
-        cause = "Nothing was lost: by the rules, the second request reads all that it could."
-        return Miss(cause, where, None, 0, 0.0, usage)
+        return Miss(_NOTHING_LOST, where, None, 0, 0.0, usage)
     # These would have caused a miss with no change at all, so undoing the change would not be enough.
     causes, minimum = [], before.model.min_cacheable
     if not markers or not after.prompt.markers:
@@ -130,9 +130,31 @@ def why_miss(
         if end > usage.cache_read and block.kind != "hidden"
     )
     level = min(unread.partition(".")[0], change.level if change else "messages", key=_LEVELS.index)
+    return Miss(cause, where, level, lost, _added(usage, lost, second, after.model), usage)
+
+
+def why_not_shared(
+    first: Mapping[str, Any], second: Mapping[str, Any], gap_seconds: float = 0.0, sizes: Sizes = None
+) -> Miss:
+    """`why_miss` for the openings of two conversations. Their own questions differ, which is no fault."""
+    miss = why_miss(first, second, gap_seconds, sizes)
+    if not (miss.level and miss.where and miss.where.startswith("messages.")):
+        return miss
+    earlier, after = set(Served.of(first, sizes).prompt.keys), Served.of(second, sizes)
+    shared = [index for index in _markable(after.prompt) if after.prompt.keys[index] in earlier]
+    tokens = after.prompt.ends[shared[-1]] if shared else 0
+    if tokens < after.model.min_cacheable or (lost := tokens - miss.usage.cache_read) <= 0:
+        return Miss(_NOTHING_LOST, None, None, 0, 0.0, miss.usage)
+    cause = (
+        f"An earlier conversation opens with the same {tokens:,} tokens. A cache breakpoint at their end, on "
+        f"{after.prompt.blocks[shared[-1]].where}, would save money, but they do not both have one."
+    )
+    return Miss(cause, None, miss.level, lost, _added(miss.usage, lost, second, after.model), miss.usage)
+
+
+def _added(usage: Usage, lost: int, request: Mapping[str, Any], model: Model) -> float:
     hit = usage.reading(usage.cache_read + lost)
-    usd = (price(usage, after.model) - price(hit, after.model)) * multiplier_of(second, after.model)
-    return Miss(cause, where, level, lost, usd, usage)
+    return (price(usage, model) - price(hit, model)) * multiplier_of(request, model)
 
 
 @dataclass(frozen=True)
@@ -200,14 +222,7 @@ def _places(served: list[Served]) -> dict[str, list[int]]:
     A marker pays only where requests that share a prefix part ways, so those are the candidates.
     """
     sharers = Counter((model.id, key) for model, prompt in served for key in prompt.keys)
-    markable = [
-        [
-            i
-            for i, block in enumerate(prompt.blocks)
-            if block.kind not in ("hidden", "thinking") and block.tokens and block.where[-1].isdigit()
-        ]
-        for _, prompt in served
-    ]
+    markable = [_markable(prompt) for _, prompt in served]
     fixed: Counter[str] = Counter()
     from_end: Counter[int] = Counter()
     for (model, prompt), indexes in zip(served, markable, strict=True):
@@ -233,6 +248,14 @@ def _places(served: list[Served]) -> dict[str, list[int]]:
         name = f"{back} before the last block" if back else "the last block"
         places[name] = [indexes[-1 - back] if back < len(indexes) else -1 for indexes in markable]
     return places
+
+
+def _markable(prompt: Prompt) -> list[int]:
+    return [
+        index
+        for index, block in enumerate(prompt.blocks)
+        if block.kind not in ("hidden", "thinking") and block.tokens and block.where[-1].isdigit()
+    ]
 
 
 def _remarked(request: Mapping[str, Any], markers: Mapping[str, TTL]) -> Json:

@@ -80,6 +80,7 @@ class Missed(NamedTuple):
     earlier: Json
     request: Json
     pause: float
+    is_opening: bool  # Then the earlier one opened another conversation.
 
 
 def diagnose(threads: list[Thread], conversations: Sequence[Sequence[Exchange]], text: bool) -> list[Thread]:
@@ -103,7 +104,7 @@ def every_miss(conversations: Sequence[Sequence[Exchange]]) -> Iterator[Missed]:
         _compare(earlier, now, False, smallest)
         cause, cached = now.logged.cause, earlier.logged.usage.cached if now.before else 0
         if now.logged.opening.cache_read < (cause.could_read if cause else cached) - smallest:
-            yield Missed(now.logged.line, earlier.request, now.request, _pause(earlier, now))
+            yield Missed(now.logged.line, earlier.request, now.request, _pause(earlier, now), not now.before)
 
 
 def _with_requests(

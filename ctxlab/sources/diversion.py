@@ -6,8 +6,8 @@ An agent often makes its client on import, with its own key and address, or hide
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import wraps
 from typing import Any
-from unittest.mock import patch
 
 from anthropic._base_client import AsyncAPIClient, SyncAPIClient  # Also the bases of the clouds' clients.
 
@@ -17,12 +17,34 @@ _patches, _lock = ExitStack(), threading.Lock()  # The SDK is patched only while
 
 
 @contextmanager
+def wrapped(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]:
+    """Meanwhile, a call of that function or method becomes `around(original, *arguments, **options)`.
+
+    Others may import or wrap the wrapper and keep it, as a session's fixture or a tracing library does.
+    So it passes calls straight on afterwards, and what they put in its place is left there.
+    """
+    original, is_own, is_on = getattr(owner, name), name in vars(owner), True
+
+    @wraps(original)
+    def wrapper(*arguments: Any, **options: Any) -> Any:
+        return around(original, *arguments, **options) if is_on else original(*arguments, **options)
+
+    setattr(owner, name, wrapper)
+    try:
+        yield
+    finally:
+        is_on = False
+        if vars(owner).get(name) is wrapper:
+            setattr(owner, name, original) if is_own else delattr(owner, name)
+
+
+@contextmanager
 def diverted(stand_in_for: Callable[[Any], Any]) -> Iterator[None]:
     """`stand_in_for(client)` gives the client that is to send its request, which may be itself."""
     with _lock:
         if not _diversions:
             for kind in (SyncAPIClient, AsyncAPIClient):
-                _patches.enter_context(patch.object(kind, "request", _diverting(kind.request)))
+                _patches.enter_context(wrapped(kind, "request", _divert))
         _diversions.append(stand_in_for)
     try:
         yield
@@ -43,10 +65,7 @@ def in_place_of(client: Any, stand_in: Any) -> Any:
     )
 
 
-def _diverting(send: Callable[..., Any]) -> Callable[..., Any]:
-    def request(client: Any, *arguments: Any, **options: Any) -> Any:
-        for stand_in_for in tuple(_diversions):
-            client = stand_in_for(client)
-        return send(client, *arguments, **options)
-
-    return request
+def _divert(send: Callable[..., Any], client: Any, /, *arguments: Any, **options: Any) -> Any:
+    for stand_in_for in tuple(_diversions):
+        client = stand_in_for(client)
+    return send(client, *arguments, **options)

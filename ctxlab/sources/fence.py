@@ -5,16 +5,16 @@ import os
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import wraps
+from functools import partial
 from http.client import HTTPConnection
 from typing import Any
-from unittest.mock import patch
 from urllib.parse import urlsplit
 
+from ctxlab.sources.diversion import wrapped
 from ctxlab.sources.live import BUDGETED
-from ctxlab.sources.server import ADDRESS, pointed_at
+from ctxlab.sources.server import ADDRESS, Server, pointed_at
 
 API = "https://api.anthropic.com"
 
@@ -59,35 +59,37 @@ def fenced(refuse: Callable[[str], None], is_live: Callable[[], bool]) -> Iterat
         watched.append((library.AsyncHTTPTransport, "handle_async_request", handle))
     with ExitStack() as patches:
         for owner, name, first in watched:
-            patches.enter_context(patch.object(owner, name, _after(first, getattr(owner, name))))
+            patches.enter_context(wrapped(owner, name, partial(_after, first)))
         yield
 
 
 @contextmanager
-def programs_cut_off() -> Iterator[None]:
-    """A program started meanwhile gets no real key, and an address where nothing listens.
+def programs_fenced(servers: Sequence[Server]) -> Iterator[None]:
+    """A program started meanwhile gets no real key, even from a copy of the environment made on import.
 
+    It is pointed at the newest of `servers`, or while there is none, at an address where nothing listens.
     `os.environ` is left alone, since a client that a wider fixture makes may be meant for other tests too.
     """
-    start = subprocess.Popen.__init__
-    with socket.socket() as deaf:
-        deaf.bind((ADDRESS, 0))
+    signature = inspect.signature(subprocess.Popen.__init__)
 
-        @wraps(start)
-        def cut_off(*arguments: Any, **options: Any) -> None:
-            call = inspect.signature(start).bind(*arguments, **options)
-            given = os.environ if call.arguments.get("env") is None else call.arguments["env"]
-            inherited = {os.fsdecode(name): os.fsdecode(value) for name, value in given.items()}
+    def start_fenced(start: Callable[..., None], /, *arguments: Any, **options: Any) -> None:
+        call = signature.bind(*arguments, **options)
+        given = os.environ if call.arguments.get("env") is None else call.arguments["env"]
+        inherited = {os.fsdecode(name): os.fsdecode(value) for name, value in given.items()}
+        keys = inherited.get("ANTHROPIC_API_KEY"), inherited.get("ANTHROPIC_AUTH_TOKEN")
+        if not servers:
             call.arguments["env"] = pointed_at(f"http://{ADDRESS}:{deaf.getsockname()[1]}", "none", inherited)
-            start(*call.args, **call.kwargs)
+        elif not any(server.key in keys for server in servers):
+            call.arguments["env"] = servers[-1].environment(inherited)
+        start(*call.args, **call.kwargs)
 
-        with patch.object(subprocess.Popen, "__init__", cut_off):
-            yield
+    with socket.socket() as deaf, wrapped(subprocess.Popen, "__init__", start_fenced):
+        deaf.bind((ADDRESS, 0))
+        yield
 
 
-def _after(first: Callable[..., None], original: Callable[..., Any]) -> Callable[..., Any]:
-    def both(*arguments: Any, **options: Any) -> Any:
-        first(*arguments, **options)
-        return original(*arguments, **options)
-
-    return both
+def _after(
+    first: Callable[..., None], original: Callable[..., Any], /, *arguments: Any, **options: Any
+) -> Any:
+    first(*arguments, **options)
+    return original(*arguments, **options)

@@ -9,6 +9,7 @@ import json
 import re
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
@@ -28,9 +29,12 @@ TIME = re.compile(
     r"|[0-9]{9})(?![0-9])"
 )
 _ZONE_SECONDS = 900  # Time zones differ by whole quarters of an hour.
+_HALF_A_DAY = 43_200
 _OLDEST_SECONDS = 30  # From reading the clock to sending the request.
 _MARGIN = 0.02  # Seconds. Some ways of reading the clock lag a little.
 _CONTEXT = 20  # The characters before a time, by which it is known again.
+# Waits for a real minute, in each field. One in ten fixed times, as in a day's tickets, looks current.
+_MOST_WAITS = {"tools": 2, "system": 2, "first message": 1}
 _TURNS_REMEMBERED = 1_000
 
 type _Label = tuple[str, str]  # The field that a time is in, and the text before it.
@@ -41,8 +45,14 @@ class _Clock:
     """A place in the prompt that has held the current time."""
 
     first: str  # What it said then.
+    seen_at: float  # On this process's clock.
     changes_at: float  # On the monotonic clock.
     is_read_each_turn: bool = False
+
+    def has_run_on_to(self, said: str) -> bool:
+        """Otherwise it is another fixed time in the same place, such as another shop's opening hour."""
+        later_by = (_seconds(said) - _seconds(self.first)) % _HALF_A_DAY
+        return 0 < later_by <= time.time() - self.seen_at + 60 + _OLDEST_SECONDS
 
 
 class _Reading(NamedTuple):
@@ -60,7 +70,7 @@ class Paced:
         self._simulator = simulator
         # Moves this process's clock on by some seconds, which spares its own agents a wait for the minute.
         self.skip: Callable[[float], None] | None = None
-        self._skipped = 0.0
+        self._skipped, self._waits_left = 0.0, Counter(_MOST_WAITS)
         self._clocks: dict[_Label, _Clock] = {}
         self._turns = Tracker[dict[_Label, _Reading]](_TURNS_REMEMBERED)
         self._minutes, self._lock = count(1), threading.Lock()
@@ -82,6 +92,8 @@ class Paced:
             with self._lock:
                 self._turns.add(place, reply.body["content"], readings)
             yield max(0, *(self._clocks[label].changes_at - time.monotonic() for label in times))
+            for label in times:
+                self._clocks[label].changes_at = 0  # freezegun stops the monotonic clock too.
         return reply
 
     def _watched_times(self, fields: dict[str, str], can_skip: bool) -> dict[_Label, str]:
@@ -89,19 +101,27 @@ class Paced:
         for name, text in fields.items():
             for found in TIME.finditer(text):
                 times.setdefault(_label(name, found), found[0])
-        for label, said in times.items():
-            now = time.time() - (0 if can_skip else self._skipped)
-            if label not in self._clocks and (wait := _until_it_changes(said, now)) is not None:
-                if wait > 1 + _MARGIN and can_skip and self.skip:
-                    self.skip(wait)
-                    self._skipped, wait = self._skipped + wait, 0
-                self._clocks[label] = _Clock(said, time.monotonic() + wait)
+        seen_at = time.time()
+        now = seen_at - (0 if can_skip else self._skipped)
+        new = {
+            label: _until_it_changes(said, now) for label, said in times.items() if label not in self._clocks
+        }
+        waits = {label: wait for label, wait in new.items() if wait is not None}
+        if for_the_minute := {label: wait for label, wait in waits.items() if wait > 1 + _MARGIN}:
+            if can_skip and self.skip:
+                self.skip(seconds := max(for_the_minute.values()))
+                self._skipped, waits = self._skipped + seconds, dict.fromkeys(waits, 0)
+            else:
+                waits |= {label: 0 for label in for_the_minute if self._waits_left[label[0]] <= 0}
+                self._waits_left.subtract({field for field, _ in for_the_minute})
+        for label, wait in waits.items():
+            self._clocks[label] = _Clock(times[label], seen_at, time.monotonic() + wait)
         return {label: said for label, said in times.items() if label in self._clocks}
 
     def _reading(self, label: _Label, said: str, field: str, earlier: _Reading | None) -> _Reading:
         clock, around = self._clocks[label], hash(TIME.sub("", field))
         if earlier is None:  # Conversations start at different times, unless the clock was read only once.
-            return _Reading(said, around, 0 if said == clock.first else next(self._minutes))
+            return _Reading(said, around, next(self._minutes) if clock.has_run_on_to(said) else 0)
         clock.is_read_each_turn |= said != earlier.said and around == earlier.around
         return _Reading(said, around, next(self._minutes) if clock.is_read_each_turn else earlier.moved_by)
 
@@ -120,11 +140,22 @@ def _label(name: str, found: re.Match[str]) -> _Label:
     return name, re.sub("[0-9]", "0", before.rpartition('"')[2])
 
 
+def _on_the_dial(said: str) -> list[int]:
+    return [int(part) for part in re.split("[.+-]", said)[0].split(":")]
+
+
+def _seconds(said: str) -> int:
+    """Since midnight, or since 1970."""
+    if ":" not in said:
+        return int(said)
+    hours, minutes, *seconds = _on_the_dial(said)
+    return 3_600 * hours + 60 * minutes + sum(seconds)
+
+
 def _until_it_changes(said: str, now: float) -> float | None:
     """In seconds. None if it is not the current time in any zone."""
     if ":" in said:
-        _, minutes, *seconds = (int(part) for part in re.split("[.+-]", said)[0].split(":"))
-        age, unit = (now - 60 * minutes - sum(seconds)) % _ZONE_SECONDS, 1 if seconds else 60
+        age, unit = (now - _seconds(said)) % _ZONE_SECONDS, 60 if len(_on_the_dial(said)) == 2 else 1
     else:
         age, unit = now - int(said), 1
     return max(unit - age, 0) + _MARGIN if 0 <= age < unit + _OLDEST_SECONDS else None
