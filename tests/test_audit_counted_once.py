@@ -12,6 +12,7 @@ from ctxlab.accounting.usage import Usage
 from ctxlab.audit import workers
 from ctxlab.audit.projects import project_of
 from ctxlab.audit.report import audit
+from ctxlab.audit.text import as_text
 
 TIME = START.timestamp()
 CALL = Usage(input=100_000, output=1_000)  # $0.525.
@@ -101,6 +102,9 @@ def test_what_only_the_ledger_shows_is_added_on_the_day_of_its_run(tmp_path, mon
     report = audit(tmp_path)
     assert [day["usd"] for day in report["by_day"].values()] == pytest.approx([1.05 + 0.073, 1.05 + 0.1])
     assert (report["sums"]["usd"], reasons(report), report["threads"][0]["requests"]) == (0.173, "", 4)
+    assert "$0.17 of the bill is for calls that the logs give only as a total" in as_text(report)
+    periods = report["change"]["before"], report["change"]["after"]
+    assert [period["mean_context"] for period in periods] == [CALL.prompt] * 2
 
 
 def test_forks_pay_only_for_their_own_part_of_the_ledger_that_they_inherit(tmp_path):

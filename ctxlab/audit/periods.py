@@ -93,7 +93,8 @@ def _period(exchanges: Sequence[Exchange], missed: float) -> _Period:
     parts = {"longer_contexts": weighed - output - missed, "more_misses": missed, "more_output": output}
     days = [day_of(each.at) for each in exchanges]
     facts = {"from": min(days), "to": max(days), "requests": count, "usd": usd}
-    facts["mean_context"] = round(usage.prompt / count)
+    contexts = [each.usage.prompt for each in exchanges if not each.is_sum]  # A sum is of many prompts.
+    facts["mean_context"] = round(sum(contexts) / (len(contexts) or 1))
     projects = grouped(exchanges, attrgetter("project"))
     paid = {name: sum(each.usd or 0 for each in own) for name, own in projects.items()}
     means = {name: part / count for name, part in parts.items()}

@@ -165,11 +165,13 @@ def read_threads(bill: Bill, text: bool = False) -> list["Thread"]:
 
 
 def exchanges_by_thread(bill: Bill, depth: Depth) -> Iterator[list[Exchange]]:
-    """Read the bill's files again, one at a time. No two threads of a session get the same name.
+    """Read the bill's files again, a few at a time. No two threads of a session get the same name.
 
     A resumed conversation's file repeats the earlier ones. The file that ends last is read first and takes
     every response that it holds, so the conversation is one thread however many files it is in.
     """
+    from ctxlab.audit.spread import read_together, related
+
     names = Counter[tuple[str, str]]()
     files, reported = grouped(bill.exchanges, attrgetter("file")), {each[:2] for each in bill.skipped}
     readers = {file: reader_of(Path(file)) for file in files}
@@ -183,10 +185,11 @@ def exchanges_by_thread(bill: Bill, depth: Depth) -> Iterator[list[Exchange]]:
                 return same.pop(index)
         return None
 
-    latest_first = sorted(files, key=lambda file: -max(each.at or 0 for each in files[file]))
-    for file in with_progress("Explaining", latest_first, len(files)):
-        lines = Lines(Path(file))
-        for whole in _conversations(readers[file](lines, depth)):
+    groups = related(files, readers)
+    for paths in with_progress("Explaining", groups, len(groups)):
+        group = [Lines(Path(path)) for path in paths]
+        logs = read_together(group, readers[paths[0]], depth, files)
+        for whole in (conversation for log in logs for conversation in _conversations(log)):
             if exchanges := _paid_part(whole, take):
                 first = exchanges[0]
                 names[first.session, first.thread] += 1
@@ -194,7 +197,7 @@ def exchanges_by_thread(bill: Bill, depth: Depth) -> Iterator[list[Exchange]]:
                     first.thread += f"-{repeat}"
                 yield exchanges
         # Adding up passes over the inside of a long tool result, so damage there shows only now.
-        bill.skipped += [each for each in lines.skipped if each[:2] not in reported]
+        bill.skipped += [each for lines in group for each in lines.skipped if each[:2] not in reported]
     bill.skipped.sort()
 
 

@@ -59,6 +59,8 @@ def as_text(report: Json) -> str:
 def items(report: Json, in_full: int = 1) -> Iterator[Element]:
     """The bill, its cause and the change, then the evidence. `in_full` is how many threads to detail."""
     yield from _opening(report)
+    if reasons := report["lower_bound_because"]:
+        yield f"The bill is a lower bound. {' '.join(reasons)}"
     priced = "replay" in report and report["replay"]["logged_usd"]
     if priced:
         yield Heading("Why")
@@ -92,6 +94,11 @@ def _opening(report: Json) -> Iterator[Element]:
         f"{scope}{days}. {report['evidence'].capitalize()} usage, "
         f"at API list prices. {total['cache_hit_rate']:.0%} of the input was read from the cache."
     )
+    if usd := report["sums"]["usd"]:
+        yield (
+            f"{dollars(usd)} of the bill is for calls that the logs give only as a total, such as Claude "
+            "Code's compactions and titles, so no cause or saving below covers it."
+        )
 
 
 def _advice(replay: Json) -> Iterator[Element]:
@@ -134,8 +141,6 @@ def _totals(report: Json) -> Iterator[Element]:
         named = [(f"{name} ({row['project']})", row) for name, row in sessions.items()]
         yield tables.totals(f"The most expensive of {len(sessions):,} sessions", named[: 2 * TOP])
         yield Hint("--session ID explains one in detail. The start of its id is enough.")
-    if reasons := report["lower_bound_because"]:
-        yield f"The bill is a lower bound. {' '.join(reasons)}"
     for each in report["skipped"][:TOP]:
         yield f"Skipped {each['file']}{f', line {each["line"]}' if each['line'] else ''}: {each['why']}"
     if len(report["skipped"]) > TOP:

@@ -19,6 +19,7 @@ from ctxlab.audit.exchange import Ledger
 MAX_LINE = 64 * 2**20  # Twice the largest request that the API accepts.
 LONG_LINE = 3_000
 _ARRAY = re.compile(rb"\s*\[\s*\{")
+_ROTATED = re.compile(r"(?:(?<=json)|(?<=jsonl)|(?<=\.log))[.-][\d_-]+$")
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F][0-9a-fA-F]{2}")
 
 type _File = BinaryIO | gzip.GzipFile
@@ -54,8 +55,8 @@ class Lines:
 
     @property
     def name(self) -> str:
-        """The session of a log that names none."""
-        return Path(self.path.name.removesuffix(".gz")).stem
+        """The session of a log that names none. Rotation, as to calls.jsonl.1, does not change it."""
+        return Path(_ROTATED.sub("", self.path.name.removesuffix(".gz"))).stem
 
     def skip(self, why: str, line: int = 0) -> None:
         self.skipped.append(Skipped(str(self.path), line or self.count, why))

@@ -19,7 +19,6 @@ from ctxlab.audit.exchange import (
     seconds,
     words_of,
 )
-from ctxlab.audit.readers.conversations import Conversations
 from ctxlab.audit.readers.lines import Lines
 
 
@@ -32,7 +31,6 @@ def recognises(record: Json) -> bool:
 
 
 def exchanges(lines: Lines, depth: Depth) -> Iterator[Exchange]:
-    conversations = Conversations(depth)
     for record in lines.records(dict[str, Any]):
         if _free(record.get("response", record)):
             continue
@@ -44,8 +42,7 @@ def exchanges(lines: Lines, depth: Depth) -> Iterator[Exchange]:
         if exchange.at is None and record.get("timestamp"):
             lines.skip("its timestamp is neither an ISO date nor a number, so it is counted as undated")
         if depth != "totals":
-            exchange.detail = Detail(response, exchange.at, lines.count)
-            conversations.place(exchange, exchange.detail, request)
+            exchange.detail = Detail(response, exchange.at, lines.count, sent=request)
         yield exchange
 
 
@@ -72,9 +69,12 @@ def _call(record: Json, lines: Lines) -> tuple[Exchange, Json, Any]:
             )
     message, project = bedrock.as_message(logged), record.get("project")
     response, at, format = checked(message), seconds(record.get("timestamp")), "requests"
+    caller = ""
     if bedrock.is_invocation(logged):
         format, request = "Bedrock", _at(logged, "input", "inputBodyJson")
-        project = "".join(str(_at(logged, "identity", "arn")).split("/")[1:2])  # The role or the user.
+        # Bedrock starts a new file every few minutes, so a file is no session.
+        caller = str(_at(logged, "identity", "arn")).partition("/")[2]
+        project = caller.partition("/")[0]  # The role or the user.
     elif not request:
         format = "responses"
 
@@ -83,9 +83,10 @@ def _call(record: Json, lines: Lines) -> tuple[Exchange, Json, Any]:
     simulated = record.get("source") == "simulated" or "simulated" in str(response.get("id"))
     named = response.get("id") or request_id
     # With no id, equal lines of one file are different calls, and a copy of the file adds none.
-    mark = _digest([at, said, response["usage"], named or [lines.name, lines.count, record.get("session")]])
+    place = [lines.path.name.removesuffix(".gz"), lines.count, record.get("session")]
+    mark = _digest([at, said, response["usage"], named or place])
     key = mark if simulated or not named else str(named)  # Each simulated client counts its ids from 1.
-    session = str(record.get("session") or lines.name)
+    session = str(record.get("session") or caller or lines.name)
     exchange = Exchange(key, mark, str(lines.path), session, at, *billed(response))
     exchange.format, exchange.said, exchange.project = format, said, str(project or "")
     exchange.simulated, exchange.anonymous = simulated, key != response.get("id")

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from ctxlab.accounting.content import Json
 from ctxlab.audit.exchange import Depth, Detail, Exchange, billed, checked
-from ctxlab.audit.readers.conversations import Conversations
 from ctxlab.audit.readers.lines import Lines, NotALog, Skipped
 
 
@@ -24,7 +23,6 @@ def exchanges(lines: Lines, depth: Depth) -> Iterator[Exchange]:
         calls = Recordings(lines.path, on_damage=damaged).calls()
     except DamagedRecording as error:
         raise NotALog(str(error)) from None
-    conversations = Conversations(depth)
     for call in calls:
         if call.status != 200 or "usage" not in call.response:
             continue
@@ -39,6 +37,5 @@ def exchanges(lines: Lines, depth: Depth) -> Iterator[Exchange]:
             continue
         exchange.format, exchange.said = "recording", mark  # Each was paid for: a replay is not recorded.
         if depth != "totals":
-            exchange.detail = Detail(response, at)
-            conversations.place(exchange, exchange.detail, call.has_request and call.request)
+            exchange.detail = Detail(response, at, sent=call.request if call.has_request else None)
         yield exchange

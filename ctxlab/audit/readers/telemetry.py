@@ -17,7 +17,6 @@ from ctxlab.audit.exchange import (
 )
 from ctxlab.audit.ledger import price_of_sum, with_lifetimes
 from ctxlab.audit.readers import span_names as names
-from ctxlab.audit.readers.conversations import Conversations
 from ctxlab.audit.readers.lines import Lines
 from ctxlab.audit.readers.span_counts import Counts, Exporter
 from ctxlab.audit.repeats import without_wrappers
@@ -63,11 +62,7 @@ def exchanges(lines: Lines, depth: Depth) -> Iterator[Exchange]:
             exchange.detail = None
         yield from found
         return
-    conversations = Conversations(depth)
-    for exchange in without_wrappers(found, lines.parents):
-        if not exchange.is_sum:
-            conversations.place_by_counts(exchange)
-            yield exchange
+    yield from (each for each in without_wrappers(found, lines.parents) if not each.is_sum)
 
 
 def _spans(lines: Lines) -> Iterator[_Span]:
