@@ -225,7 +225,7 @@ def test_misses_are_listed_by_cost_without_those_that_lost_nothing_and_long_paus
     assert [miss["request"] for miss in report["threads"][0]["cache_misses"]] == [9, 3]
     assert report["misses"]["first"]["request"] == 3
     assert report["misses"]["long_pauses"] == {"count": 1, "tokens": 55_000, "usd": pytest.approx(0.31625)}
-    assert "$0.32 came from 1 pause of over an hour" in as_text(report)
+    assert "1 longer pause cost $0.32" in as_text(report)
 
 
 def test_an_advisor_is_named_and_its_passes_are_in_every_sum(tmp_path):

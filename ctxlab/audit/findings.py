@@ -132,9 +132,8 @@ def misses(found: Json, total: float) -> Iterator[str]:
     yield words
     if (pauses := found["long_pauses"])["count"]:
         yield (
-            f"Of that, {dollars(pauses['usd'])} came from {counted(pauses['count'], 'pause')} of over an "
-            "hour, longer than any cache lasts. Compact before a long break, or start a new conversation "
-            "after it."
+            f"No cache lasts over an hour, and {counted(pauses['count'], 'longer pause')} cost "
+            f"{dollars(pauses['usd'])}. Compact before a long break, or start a new conversation after it."
         )
 
 
@@ -151,7 +150,7 @@ def saving(option: Json, replay: Json) -> str:
     if not option["fits_window"]:
         words.append("That is more than the model's window.")
     if (compactions := option["compactions"]) > replay["compactions"]:
-        words.append(f"It takes {counted(compactions, 'compaction')} instead of {replay['compactions']:,}.")
+        words.append(f"It adds {counted(compactions - replay['compactions'], 'compaction')}.")
         if option["lost_calls"] is None:
             words.append("Each can lose detail that the agent needs.")
     if (option["lost_calls"] is not None and option["peak_context"] != replay["peak_context"]) or option[
@@ -178,10 +177,10 @@ def _lost(option: Json, calls: int) -> str:
     if not high:
         unseen = "The agent may still need more than the values it copies, so try it on real tasks."
         return f"None of the {counted(calls, 'tool call')} loses a value that it used. {unseen}"
-    about, span = ("About ", f"; {low:,} to {high:,}") if low < high else ("", "")
+    about, span = ("About ", f" ({low:,} at best, {high:,} at worst)") if low < high else ("", "")
     return (
-        f"{about}{lost:,} of {counted(calls, 'tool call')} ({option['lost_share']:.1%}{span}) would no "
-        "longer find a value that they used."
+        f"{about}{lost:,} of {counted(calls, 'tool call')} ({option['lost_share']:.1%}) would no longer "
+        f"find a value that they used, such as an id or a file name{span}."
     )
 
 

@@ -121,6 +121,7 @@ def bills_figure(priced: pd.DataFrame) -> Figure:
     style.in_dollars(bill.yaxis)
 
     pays = " and ".join(counts for counts, way in best_ways(priced).items() if way == "delegated")
+    pays = pays.replace(f" to {priced['files'].max():,} files", " files or more")
     title = f"Delegating keeps the parent's prompt flat, and {f'pays at {pays}' if pays else 'does not pay'}"
     cut = "" if priced["fits"].all() else ". Nothing is drawn where the window is full"
     return style.finish(made, title, f"{style.origin(priced)}, 5-minute cache{cut}")

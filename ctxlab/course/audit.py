@@ -120,10 +120,9 @@ def overview(session: Session) -> tuple[Any, ...]:
 
 def cause_and_change(session: Session) -> tuple[Any, ...]:
     report = session.report
-    why = [findings.largest_part(report), *findings.misses(report["misses"], session.usd)]
-    return views.say("**Why.** {why}", why=" ".join(why)), *how_to(
-        report["replay"]["recommended"], report["replay"], "Try first: "
-    )
+    why = views.say("**Why.** {why}", why=findings.largest_part(report))
+    misses = sentences(" ".join(findings.misses(report["misses"], session.usd)))
+    return why, *misses, *how_to(report["replay"]["recommended"], report["replay"], "Try first: ")
 
 
 def late_against_early(session: Session) -> float | None:

@@ -36,7 +36,7 @@ request["tools"] = [
     *(tool | {"defer_loading": tool["name"] not in common} for tool in request["tools"]),
 ]"""
 _ASK_THE_API = (
-    "What was not counted may be its largest part. Put its size in place of the 0 in this cell's first line. "
+    "What was not counted may be its largest part. Put its size in place of the 0 in `sizes = 0`. "
     "On a live run, the free counting endpoint gives the real size of the whole request:",
     """\
 if source == "live":

@@ -218,8 +218,11 @@ def advice(month: Mapping[str, float], session: Sequence[Turn]) -> tuple[Shown, 
         )
     best = min(month, key=lambda name: round(month[name], 6))
     verdict = "**Use {best}.** Thirty days then cost {usd:$}, against {uncached:$} with no cache."
+    prefix = sum(block.tokens for block in session[0].blocks if block.kind == "system")
     if last.context < facts.min_cacheable:
         verdict = "**Nothing is cached:** every prompt is under the minimum of {minimum:,} tokens."
+    elif best == "no cache" and prefix < facts.min_cacheable:
+        verdict = "**Caching does not pay:** the shared prefix is under the minimum of {minimum:,} tokens."
     elif best == "no cache":
         verdict = "**Caching does not pay at this traffic.**"
     verdict += " Thirty days cost {uncached:$}." * (best == "no cache")

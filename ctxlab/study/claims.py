@@ -74,7 +74,7 @@ def _calculated() -> Iterator[tuple[str, bool, str]]:
         1 - total_usd(filtered) / total_usd(unfiltered)
         for unfiltered, filtered in (_worked_example("claude-sonnet-5-6", ttl) for ttl in (None, "5m"))
     )
-    today = f"On Sonnet 5.6 filtering saves {uncached:.0%} uncached and {cached:.0%} cached"
+    today = f"Less with caching. On Sonnet 5.6, with no replies resent: {cached:.0%} against {uncached:.0%}"
     yield (
         "Filtering test logs saves the same share with and without caching",
         abs(uncached - cached) < 0.05,

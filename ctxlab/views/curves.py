@@ -109,7 +109,7 @@ def _draw_lines(ax: Axes, shown: Panel, looks: dict[str, Any]) -> None:
     else:
         if 0 < (4 if shown.x == "tokens" else 10) * ax.dataLim.x0 < ax.dataLim.x1:
             ax.set_xscale("log")
-            ax.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+            ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         if shown.x != "tokens" and len(values) <= MOST_TICKS:
             ax.set_xticks(values)
         style.in_tokens(ax.xaxis)

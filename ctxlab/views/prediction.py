@@ -12,6 +12,7 @@ from ctxlab.views.text import without_math
 
 class Prediction(Panel):
     def __init__(self, question: str, options: Sequence[str]) -> None:
+        self.question = question
         self.choice = widgets.RadioButtons(options=list(options), value=None, layout={"width": "auto"})
         remember(self.choice, question)
         still = "\n".join([f"Predict: {question}", *(f"  ( ) {option}" for option in options)])
@@ -19,8 +20,9 @@ class Prediction(Panel):
             [widgets.HTML(_text(f"Predict: {question}", "b")), self.choice], {"text/plain": still}
         )
 
-    def reveal(self, result: str | None, label: str = "Result") -> Panel | Shown:
+    def reveal(self, result: str | None, label: str | None = None) -> Panel | Shown:
         """Set the reader's guess beside `result`: the option that the data picked, or None if they cannot."""
+        label = label or f"{self.question} Result"  # The question is a screen or more back by now.
         if result is None:
             return say("{label}: this run does not settle it.", label=label)
         if result not in self.choice.options:

@@ -35,13 +35,13 @@ def test_one_turn_is_cheapest_uncached_and_the_hour_buys_nothing_at_this_pace(le
 
 
 def test_the_break_even_formulas_agree_with_the_accounting(lesson):
-    assert set(lesson.limits["5m uses"]) == {2} and set(lesson.limits["1h uses"]) == {3}
+    assert [set(lesson.limits[f"{ttl}: uses to pay"]) for ttl in ("5m", "1h")] == [{2}, {3}]
     assert set(lesson.limits.loc[["claude-opus-5", "claude-sonnet-5", "claude-haiku-4-5"], "read price"]) == {
         0.1
     }
     request = ctxlab.described(1, lesson.model, output=0)
     for ttl in ("5m", "1h"):
-        per_day = 24 * 60 / lesson.limits.loc[lesson.model, f"{ttl} gap"]
+        per_day = 24 * 60 / lesson.limits.loc[lesson.model, f"{ttl}: longest gap, minutes"]
         assert usd_in_traffic(request, per_day, ttl=ttl) == pytest.approx(
             usd_in_traffic(request, 0, ttl=None)
         )
@@ -55,7 +55,12 @@ def test_a_cache_that_always_misses_costs_a_quarter_more(lesson):
 def test_layered_breakpoints(lesson):
     usd = lesson.layered["dollars"]
     assert (usd.idxmax(), usd.idxmin()) == ("question", "handbook + orders")
-    assert lesson.best["spread out"].markers == (("system.0", "1h"), ("system.1", "5m"))
+
+
+def test_a_prefix_under_the_minimum_is_named_as_the_reason(lesson):
+    sizes = {"prefix_tokens": 2_000, "opening_tokens": 10_000, "reply_tokens": 300, "new_input_tokens": 0}
+    verdict = lesson.business_case("claude-haiku-4-5", 5_000, 1, 60, **sizes)[0].text
+    assert "prefix is under the minimum of 4,096 tokens" in verdict
 
 
 def test_the_gallery(lesson):

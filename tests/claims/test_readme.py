@@ -27,7 +27,7 @@ def test_a_finding_is_what_its_lesson_computes(lesson, in_the_readme, in_the_les
 def test_what_compaction_does_to_the_real_sessions():
     row = published().set_index("policy").loc["compact at 100k"]
     assert row["saved_usd"] / (row["usd"] + row["saved_usd"]) == pytest.approx(1 / 3, abs=0.04)
-    assert f"by a third, and takes a value from {row['lost_share']:.0%} of tool calls" in README
+    assert f"by a third, but {row['lost_share']:.0%} of tool calls lose" in README
 
 
 def test_every_lesson_is_listed_here_and_in_the_first():
