@@ -265,7 +265,7 @@ def uncached(sizes, day=0):
 
 def test_counts_whose_conversations_cannot_be_told_apart_get_no_price_for_a_cache():
     interleaved = [first + 3_000 * turn for turn in range(12) for first in (20_000, 21_000, 30_000)]
-    for sizes in (random.Random(0).sample(range(20_000, 90_000), 40), interleaved):
+    for sizes in (random.Random(0).sample(range(20_000, 90_000), 40), interleaved, [12_000] * 50):
         report = audit(uncached(sizes))
         assert report["replay"]["may_be_unrelated"] and report["replay"]["recommended"] is None
         assert all(option["model"] for option in report["replay"]["options"])

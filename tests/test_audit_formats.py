@@ -307,3 +307,11 @@ def test_claude_code_s_request_is_put_together_only_if_all_of_it_is_in_the_log(t
     more = {"type": "text", "text": "More", "cache_control": {"type": "ephemeral"}}
     assert first["messages"] == [hello] and second["messages"] == [hello, {"role": "user", "content": [more]}]
     assert second["messages"][0] is first["messages"][0] and others == [None, None]
+
+
+def test_cache_counts_under_a_gateway_s_own_name_make_the_bill_a_lower_bound(audited):
+    usage = {"input_tokens": 50, "output_tokens": 10, "total_tokens": 90_060, "cache_read_tokens": 90_000}
+    [why] = audited([{"model": MODEL, "usage": usage}])["lower_bound_because"]
+    assert why.endswith("does not know: cache_read_tokens.")
+    both = usage | {"cache_read_input_tokens": 90_000}
+    assert audited([{"model": MODEL, "usage": both}])["lower_bound_because"] == []

@@ -182,3 +182,25 @@ def test_real_openinference_exports_of_other_models_are_counted_and_unpriced(sha
         total = audit(shared / "exports" / "openinference" / f"{name}_agent.json")["total"]
         assert (total["requests"], total["input"] + total["cache_read"], total["output"]) == counts
         assert total["usd"] is None and total["usd_is_lower_bound"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "why"),
+    [
+        ({"llm.model": MODEL, "llm.usage.prompt_tokens": 90_000}, "llm.usage.prompt_tokens"),
+        ({"model_name": MODEL, "tokens.in": 90_000}, "tokens.in"),
+        ({"gen_ai.request.model": MODEL, "llm.usage.total_tokens": 90_000}, "no token counts"),
+        ({"gen_ai.request.model": MODEL}, "no token counts"),
+        (CHAT | {"gen_ai.usage.input_tokens": 900}, "only part"),
+        (CHAT | {"gen_ai.usage.output_tokens": 900}, "only part"),
+        (gen_ai(9, 90) | {"gen_ai.usage.total_tokens": 90_099}, "only part"),
+    ],
+)
+def test_a_call_that_cannot_be_priced_whole_is_not_passed_over_among_good_ones(audited, fields, why):
+    report = audited(span(gen_ai(1_000, 10)), span(fields, "b"))
+    assert report["total"]["requests"] == 2 and why in reasons(report)
+
+
+def test_a_tool_s_span_with_a_token_count_is_no_model_call(audited):
+    report = audited(span(gen_ai(1_000, 10)), span({"result_tokens": 500, "car.model": "Fiesta"}, "b"))
+    assert (report["total"]["requests"], reasons(report)) == (1, "")

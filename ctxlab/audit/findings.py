@@ -29,7 +29,8 @@ NOTHING_TO_TRY = "On the same model, none of the settings that were replayed is 
 CANNOT_TELL_APART = (
     "No cache or context policy is priced for requests whose conversations cannot be told apart: the log "
     "holds only their token counts. Add the `request` to each line, or a `session` for each conversation "
-    "(`gen_ai.conversation.id` in OpenTelemetry)."
+    "(`gen_ai.conversation.id` in OpenTelemetry). Until then, their threads and their fixed prefix are "
+    "guesses."
 )
 WORTHWHILE = 0.005  # Dollars. Less is printed as nothing.
 HOOK, DROP_UNUSED = "the test-output hook", "drop what is never called"

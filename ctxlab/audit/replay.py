@@ -199,4 +199,10 @@ def _cap(replayed: Replayed, change: Change) -> CapEach | None:
 def _uncertain(threads: Sequence[Thread]) -> list[Thread]:
     """The threads that may be no conversations. Counts show one only where a whole session keeps growing."""
     sessions = grouped((thread for thread in threads if thread.is_guess), attrgetter("session")).values()
-    return [each for found in sessions for each in found if len(found) > 1 or len(each.requests) == 1]
+    return [each for found in sessions for each in found if len(found) > 1 or not _grows(each)]
+
+
+def _grows(thread: Thread) -> bool:
+    """At most of its requests. A retry repeats a size, but so does every call of a batch job."""
+    sizes = [request.usage.prompt for request in thread.requests]
+    return len(set(sizes)) > max(len(sizes) / 2, 1)

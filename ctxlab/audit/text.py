@@ -174,12 +174,13 @@ def _thread(thread: Json, evidence: str) -> Iterator[Element]:
     yield tables.context(thread)
     at, priced = thread["at_request"], thread["usd"] is not None
     conversation = [block for block in at["pieces"] if block["kind"] != "system"]
-    yield (
-        f"The context of request {at['request']} reached back to request "
-        f"{min((block['first_request'] for block in conversation), default=at['request'])} and held "
-        f"{sum(block['kind'] == 'tool_result' for block in conversation):,} of the {at['results_so_far']:,} "
-        "tool results so far."
-    )
+    if at["results_so_far"]:
+        yield (
+            f"The context of request {at['request']} reached back to request "
+            f"{min((block['first_request'] for block in conversation), default=at['request'])} and held "
+            f"{sum(block['kind'] == 'tool_result' for block in conversation):,} of the "
+            f"{at['results_so_far']:,} tool results so far."
+        )
     if at["chosen"]:
         largest = sorted(at["pieces"], key=lambda block: -block["tokens"])
         yield tables.blocks("Its largest blocks", largest[: 2 * TOP], priced)

@@ -1,5 +1,6 @@
 """JSON lines of {"timestamp", "request", "response"}, of bare responses, or of Bedrock's invocations."""
 
+import re
 from collections.abc import Iterator
 from hashlib import blake2b
 from typing import Any
@@ -13,6 +14,7 @@ from ctxlab.audit.exchange import (
     Depth,
     Detail,
     Exchange,
+    LoggedUsage,
     billed,
     blocks_in,
     checked,
@@ -20,6 +22,9 @@ from ctxlab.audit.exchange import (
     words_of,
 )
 from ctxlab.audit.readers.lines import Lines
+
+_KNOWN = frozenset(LoggedUsage.__struct_fields__)
+_MAY_BE_BILLED = re.compile(r"(?i).*cach.*token")  # The other counts that gateways add repeat the API's own.
 
 
 def recognises(record: Json) -> bool:
@@ -91,9 +96,14 @@ def _call(record: Json, lines: Lines) -> tuple[Exchange, Json, Any]:
     exchange.format, exchange.said, exchange.project = format, said, str(project or "")
     exchange.simulated, exchange.anonymous = simulated, key != response.get("id")
     exchange.request_id = str(request_id) if request_id else None
+    exchange.doubts = tuple(
+        f"Some responses have a token count that ctxlab does not know: {name}."
+        for name in sorted(message["usage"].keys() - _KNOWN)
+        if not exchange.usage.cached and _MAY_BE_BILLED.match(name) and message["usage"][name]
+    )
     if message is not logged:
         if exchange.usage.written and not response["usage"].get("cache_creation"):
-            exchange.doubts = (UNKNOWN_LIFETIME,)
+            exchange.doubts += (UNKNOWN_LIFETIME,)
         # Converse has its own shape of request, so its conversations are followed by their counts.
         request = (
             {**request, "model": exchange.model} if request and _at(request, "anthropic_version") else None

@@ -20,6 +20,7 @@ FEW_TOKENS = 50
 TWO_WAYS = (
     "Some spans do not say whether their input count includes the cached tokens. It is taken to include them."
 )
+PART_MISSING = "Some spans give only part of a call's token counts."
 UNSPLIT_COMPACTION = "Some spans do not say how much of a compaction was cached. It is priced as cache reads."
 UNLOGGED_OPTIONS = "Some calls could use fast mode or an advisor, whose cost their spans do not show."
 _MAY_BE_READ = re.compile(r"(?i)(?!.*(writ|creat)).*cach")
@@ -65,6 +66,13 @@ class Counts:
         adds_up = self["total"] == self["input"] + self.cached + self["output"]
         return "input" in self.known and self.cached > 0 and (self["input"] < self.cached or adds_up)
 
+    @property
+    def is_partial(self) -> bool:
+        """Whether it has only one side of a call, or a total that its other counts do not reach."""
+        has_input = bool(self.known.keys() & {"input", "uncached"})
+        most = sum(count for meaning, count in self.known.items() if meaning != "total")
+        return has_input != ("output" in self.known) or self["total"] > most
+
 
 class Exporter:
     """What is known of one exporter, from its source or from all of its spans in a file."""
@@ -87,6 +95,7 @@ class Exporter:
             output = max(counts["output"], raw.get("output_tokens") or 0)  # A stream's may be from its start.
             return raw | {"output_tokens": output}, [] if whole else [UNKNOWN_LIFETIME]
         doubts = [f"Some spans have a token count that ctxlab does not know: {n}." for n in counts.unknown]
+        doubts += [PART_MISSING] * counts.is_partial
         if "uncached" in counts.known:
             uncached = counts["uncached"]
         elif counts.leaves_cache_out or self.includes_cache is False:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from ctxlab.accounting import models
 from ctxlab.accounting.content import Json
 from ctxlab.audit.bill import grouped
 from ctxlab.audit.exchange import (
@@ -108,6 +109,14 @@ def _first(fields: Json, keys: tuple[str, ...]) -> str:
     return str(next(filter(None, map(fields.get, keys)), "")).strip('"')  # MLflow writes each value as JSON.
 
 
+def _model(fields: Json, counts: Counts) -> str:
+    """A span with token counts may name its model under any attribute that has the word in its name."""
+    if not (counts.known or counts.unknown):  # A bare "model" alone is no sign of a call.
+        return _first(fields, tuple(name for name in names.MODEL if "." in name))
+    others = (value for name, value in fields.items() if "model" in name.lower() and isinstance(value, str))
+    return _first(fields, names.MODEL) or next(filter(models.find, others), "")
+
+
 def _span(scope: str, item: Json, fields: Json, is_event: bool, lines: Lines) -> _Span | None:
     context, body = item.get("context") or {}, item.get("body")
     trace, own = item.get("traceId") or context.get("trace_id"), item.get("spanId") or context.get("span_id")
@@ -129,7 +138,7 @@ def _span(scope: str, item: Json, fields: Json, is_event: bool, lines: Lines) ->
         failed = (status.get("code") or status.get("status_code")) in _FAILED or fields.get(
             "success"
         ) is False
-        is_model = is_call or (counts.unknown and _first(fields, names.MODEL))
+        is_model = is_call or ((counts.unknown or not kind) and _model(fields, counts))
         if is_event or failed or not is_model or (counts.known and not counts.unknown):
             return None
     is_sum = bool(kind) and not is_call
@@ -144,7 +153,7 @@ def _span(scope: str, item: Json, fields: Json, is_event: bool, lines: Lines) ->
 def _exchange(span: _Span, exporter: Exporter, lines: Lines) -> Exchange:
     fields, (usage, doubts) = span.fields, exporter.usage(span.counts)
     options = {"service_tier": fields.get("anthropic.response.service_tier"), "speed": fields.get("speed")}
-    response = checked({"model": _first(fields, names.MODEL), "usage": options | usage})
+    response = checked({"model": _model(fields, span.counts), "usage": options | usage})
     model, counts, usd = billed(response)
     estimate = float(fields.get("cost_usd") or 0) if span.claude_code and UNKNOWN_LIFETIME in doubts else 0
     if estimate and (split := with_lifetimes(counts, response["usage"], model, estimate)):
@@ -152,7 +161,7 @@ def _exchange(span: _Span, exporter: Exporter, lines: Lines) -> Exchange:
         model, counts, usd = billed(response)
         doubts.remove(UNKNOWN_LIFETIME)
     if not any(counts):
-        doubts.append(NO_COUNTS)
+        doubts = doubts or [NO_COUNTS]
     elif usd is None:
         doubts.clear()
     elif span.is_sum:
