@@ -119,3 +119,9 @@ def test_the_clock_is_put_back_whatever_else_moves_it_and_stays_put():
     with time_machine.travel(stopped := datetime(2001, 3, 1, 9, 41, 58), tick=False):
         asyncio.run(meter.async_client.messages.create(**ask(f"Closed, at {CLOCKS['minutes']()}")))
         assert time.time() == stopped.timestamp()
+
+
+@pytest.mark.parametrize("hour", [11, 23])
+def test_a_time_is_caught_across_noon_and_midnight(hour):
+    with time_machine.travel(datetime(2027, 3, 1, hour, 59, 5)), Meter() as meter:
+        assert converse(meter.client, system=lambda: time.strftime("%Y-%m-%d %I:%M %p")) == [False] * 4

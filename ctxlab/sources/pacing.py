@@ -28,6 +28,7 @@ TIME = re.compile(
     r"[0-9](?<![0-9]{2})(?:[0-9]?:[0-5][0-9](?::[0-5][0-9](?:\.[0-9]+)?)?(?:[+-][0-9]{2}:[0-9]{2})?"
     r"|[0-9]{9})(?![0-9])"
 )
+_TURNS_OVER = re.compile(r"[0-9]+|[AaPp]\.?[Mm]\b")  # What may change along with a time.
 _ZONE_SECONDS = 900  # Time zones differ by whole quarters of an hour.
 _HALF_A_DAY = 43_200
 _OLDEST_SECONDS = 30  # From reading the clock to sending the request.
@@ -119,7 +120,7 @@ class Paced:
         return {label: said for label, said in times.items() if label in self._clocks}
 
     def _reading(self, label: _Label, said: str, field: str, earlier: _Reading | None) -> _Reading:
-        clock, around = self._clocks[label], hash(TIME.sub("", field))
+        clock, around = self._clocks[label], hash(_TURNS_OVER.sub("", field))
         if earlier is None:  # Conversations start at different times, unless the clock was read only once.
             return _Reading(said, around, next(self._minutes) if clock.has_run_on_to(said) else 0)
         clock.is_read_each_turn |= said != earlier.said and around == earlier.around
