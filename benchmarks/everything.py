@@ -291,12 +291,13 @@ def _(calls: int) -> Work:
     return lambda: send(ctxlab.connect("simulated", replies=place), edited)
 
 
-# Each has a prompt of its own, and is compared with up to 50 before it. So a run under 50 is unduly quick.
-@row("Meter: its figures and explain", 300, "conversations")
+@row("Meter: its figures and explain", 20, "conversations")
 def _(number: int) -> Work:
-    meter = Meter()
+    """One agent, whose prompt changes for each conversation, so that there are misses to explain."""
+    meter, system = Meter(), text(3_000)
+    runs = [[request | {"system": f"{n} {system}"} for request in conversation(2)] for n in range(number)]
     with ThreadPoolExecutor(20) as pool:  # The simulator takes 0.1 s over a cold request.
-        list(pool.map(partial(send, meter.client), [conversation(2) for _ in range(number)]))
+        list(pool.map(partial(send, meter.client), runs))
     return lambda: (str(meter), meter.explain())
 
 
