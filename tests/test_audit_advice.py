@@ -575,3 +575,15 @@ def test_tool_results_are_ranked_by_dollars_whatever_the_model(tmp_path):
     agent(3, growth=6_000, session="cheap", model="claude-haiku-4-5").save(tmp_path)
     agent(3, growth=5_000, session="dear").save(tmp_path)
     assert [row["session"] for row in audit(tmp_path)["dearest_results"]] == ["dear"] * 2 + ["cheap"] * 2
+
+
+def test_between_conversations_the_breakpoint_is_blamed_and_not_the_question():
+    first = audit(sent(one_shots(RULES, {}, **MARKER)))["misses"]["first"]
+    assert "A cache breakpoint at their end, on system.0, would save money" in first["why"]
+
+
+def test_a_line_whose_request_was_not_kept_is_still_a_call_of_its_own():
+    reply = {"model": "claude-sonnet-5-6", "usage": {"input_tokens": 1_000, "output_tokens": 10}}
+    kept = {"model": reply["model"], "messages": [{"role": "user", "content": "Hello"}]}
+    lines = [{"timestamp": 1_796_115_600, "request": each, "response": reply} for each in (kept, None)]
+    assert audit(lines)["total"]["requests"] == 2

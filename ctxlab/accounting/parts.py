@@ -178,7 +178,7 @@ def parse(request: Mapping[str, Any], sizes: Sizes = None) -> Request:
         _parts_of_each(tools, _tool_parts, _KEPT_TOOLS),
         _system_parts(body.get("system") or []),
         message_parts,
-        _marker(body.get("cache_control"), "cache_control"),
+        _breakpoint(body.get("cache_control"), "cache_control"),
         body,
         _by_name(sizes),
     )
@@ -289,7 +289,7 @@ def _tool_part(tool: Any, where: str) -> Part:
 
 def _unmarked(block: Any, where: str) -> tuple[Json, TTL | None]:
     data = _canonical(_field(plain(block), Mapping, where))
-    return data, _marker(data.pop("cache_control", None), f"{where}.cache_control")
+    return data, _breakpoint(data.pop("cache_control", None), f"{where}.cache_control")
 
 
 def _canonical(value: Any) -> Any:
@@ -307,7 +307,7 @@ def _canonical(value: Any) -> Any:
     }
 
 
-def _marker(control: Any, where: str) -> TTL | None:
+def _breakpoint(control: Any, where: str) -> TTL | None:
     if control is None:
         return None
     ttl = _field(control, Mapping, where).get("ttl") or "5m"

@@ -21,6 +21,7 @@ from ctxlab.accounting.diagnose import (
     best_markers,
     first_difference,
     why_miss,
+    why_not_shared,
 )
 from ctxlab.accounting.parts import parse, shown_system
 from ctxlab.accounting.prompt import TTL
@@ -221,7 +222,7 @@ def _cause(earlier: _Request, now: _Request, kept: Json, changed: list[str]) -> 
         # Counting each new version of a long system prompt would take most of the audit's time.
         why, misplaced = f"The first change is to {changed[0]}, as in the request before.", False
     else:
-        miss = why_miss(earlier.request, now.request, pause, sizes=0)
+        miss = (why_miss if continues else why_not_shared)(earlier.request, now.request, pause, sizes=0)
         misplaced = miss.level is not None
         why = miss.cause if misplaced else "Nothing in the requests explains it."
     difference = first_difference(first, second)

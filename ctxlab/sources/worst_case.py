@@ -62,10 +62,10 @@ def worst_case(request: Mapping[str, Any]) -> float:
     }
     if request.get("thread"):  # The server decides what to cache.
         lifetimes.add("1h")
-    dearest = "cache_write_1h" if "1h" in lifetimes else "cache_write_5m" if lifetimes else "input"
-    usd = passes * usage.price(Usage(**{dearest: prompt}, output=output), model)
+    most_expensive = "cache_write_1h" if "1h" in lifetimes else "cache_write_5m" if lifetimes else "input"
+    usd = passes * usage.price(Usage(**{most_expensive: prompt}, output=output), model)
     if any(str(item.get("type")).startswith("compact_") for item in objects):
-        usd += passes * usage.price(Usage(**{dearest: prompt}, output=max(output, _SUMMARY)), model)
+        usd += passes * usage.price(Usage(**{most_expensive: prompt}, output=max(output, _SUMMARY)), model)
     searches = sum(
         tool.get("max_uses") or 100 for tool in tools if str(tool.get("type")).startswith("web_search")
     )

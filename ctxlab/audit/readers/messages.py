@@ -80,7 +80,7 @@ def _call(record: Json, lines: Lines) -> tuple[Exchange, Json, Any]:
         # Bedrock starts a new file every few minutes, so a file is no session.
         caller = str(_at(logged, "identity", "arn")).partition("/")[2]
         project = caller.partition("/")[0]  # The role or the user.
-    elif not request:
+    elif "request" not in record:
         format = "responses"
 
     said = _digest([request, [words_of(block) for block in blocks_in(response.get("content"))]])
