@@ -106,6 +106,7 @@ def test_a_lesson_runs_live_and_keeps_what_it_paid_for(lesson, server, tmp_path)
     [
         ("07", {"histories": "1"}, "8 before any thinking", 0.9 * 8 / 8, 1.1 * 8 / 8),
         ("08", {"case_count": "40", "order_count": "60"}, "1 before any thinking", 0.1, 1),
+        ("12", {"conversations": "1"}, "1 before any thinking", 0.5 / 8, 1.5 / 8),
     ],
 )
 def test_a_live_run_costs_what_the_introduction_says(number, sizes, typed, low, high, server, tmp_path):

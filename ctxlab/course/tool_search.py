@@ -168,8 +168,8 @@ request = {{
 _DEFINITIONS = 55_000
 
 
-def _break_even(tasks_a_day: int, searches: int) -> int | None:
-    return break_even(400, CLAUDE, tasks_a_day, Task(searches=searches))
+def _break_even(searches: int) -> int | None:
+    return break_even(400, CLAUDE, 10_000, Task(searches=searches))
 
 
 idle_tools = Exercise(
@@ -184,13 +184,10 @@ idle_tools = Exercise(
 )
 
 many_searches = Exercise(
-    expected=lambda: _break_even(10_000, 8),
+    expected=lambda: _break_even(8),
     hint="In the calculator, set 400 tokens a tool, ten steps, eight searches and 10,000 tasks a day.",
     working="Each search is a pass, and writes five definitions that the loaded agent only has to read.",
-    misses=lambda: {
-        _break_even(10_000, 2): "That is for two searches, not eight.",
-        _break_even(1_000, 8): "That is for 1,000 tasks a day, when a few of them find the cache cold.",
-    },
+    misses=lambda: {_break_even(2): "That is for two searches, not eight."},
 )
 
 two_measures = Exercise(
