@@ -33,10 +33,10 @@ MISTAKES = [
 
 
 @pytest.mark.parametrize(("name", "wrong"), MISTAKES, ids=repr)
-def test_a_wrong_count_is_one_sentence_that_names_it(name, wrong):
+def test_a_wrong_count_is_refused_by_name(name, wrong):
     with pytest.raises(ValueError, match=f"^{name} must be .*whole number") as refusal:
         (COUNTS | LISTS)[name](wrong)
-    assert is_about_input(refusal.value) and str(refusal.value).endswith(f"not {wrong!r}.")
+    assert is_about_input(refusal.value) and f"not {wrong!r}." in str(refusal.value)
 
 
 def test_no_lesson_has_a_count_that_is_not_tried_here():

@@ -1,18 +1,15 @@
-"""What lesson 02 says about runs and files that are not the shipped ones.
-
-The loopback server's answers are scripted: these tests are of the reporting, and measure no model.
-"""
+"""A lesson's parameters are checked before anything runs."""
 
 import pytest
 
-from ctxlab.course import evidence, rot
+from ctxlab.course import parameters, rot
 
 LOCAL = "smollm3-3b"
 
 
 def test_a_key_pasted_for_a_variables_name_is_not_shown():
     with pytest.raises(ValueError, match="name of an environment variable") as raised:
-        evidence.key_in("sk-dummy-pasted")
+        parameters.key_in("sk-dummy-pasted")
     assert "sk-dummy" not in str(raised.value)
 
 

@@ -62,6 +62,7 @@ def test_every_lesson_and_page_is_in_the_menu(site):
 
 def test_the_front_page_offers_lessons_and_questions_before_installation(site):
     front = read(site / "index.html").partition("<article")[2]
+    front = re.sub(r"</?span[^>]*>", "", front)
     assert front.index("notebooks/02_") < front.index("questions/") < front.index("make lab")
 
 

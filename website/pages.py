@@ -89,7 +89,8 @@ def _add(path: Path, root: Path, sources: Path) -> None:
                 prose = re.sub(r"(?<=\]\(#)[^\s()]+", lambda to: default_slugify(unquote(to[0])), cell.source)
                 blocks.append(_LINK.sub(relinked, prose))
             elif cell.cell_type == "code":
-                blocks += [_block("python", cell.source), *(_raw(output_html(out)) for out in cell.outputs)]
+                shown = filter(str.strip, map(output_html, cell.outputs))
+                blocks += [_block("python", cell.source), *map(_raw, shown)]
         target.write_text("\n\n".join(blocks), encoding="utf-8")
 
 

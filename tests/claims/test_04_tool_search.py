@@ -40,7 +40,8 @@ def test_search_saves_more_tokens_than_dollars(lesson):
 
 def test_the_rule_of_thumb(lesson):
     each = tool_search.average_tool()
-    assert "Under about 5,000 tokens of definitions, load them all. Over about 20,000" in lesson.prose
+    assert "Under about 5,000 tokens of definitions, it saves little or costs more" in lesson.prose
+    assert "Over about 20,000, search saved money" in lesson.prose
     for cache in ("off", "cold", "warm"):
         assert 5_000 < each * break_even(each, SONNET.id, cache) < 20_000
         assert compare(100, each, SONNET.id, cache)["usd_saved_share"] < 0.85
