@@ -129,8 +129,12 @@ def test_a_stretch_ends_where_the_window_is_full():
 
 def ruled(parts):
     """What the rule to paste says to do, for each number of files that it names."""
-    lines = re.findall(r"- (\d+)(?: to (\d+))? files?: (.*)\.", parts[-1].text.replace(",", ""))
-    return {files: do for first, last, do in lines for files in range(int(first), int(last or first) + 1)}
+    lines = re.findall(r"- (\d+)(?: to (\d+))?( or more)? files?: (.*)\.", parts[-1].text.replace(",", ""))
+    return {
+        files: do
+        for first, last, more, do in lines
+        for files in range(int(first), int(last or first) + (100 if more else 1))
+    }
 
 
 ACTIONS = {

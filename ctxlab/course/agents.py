@@ -3,12 +3,13 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
 
+from ctxlab.accounting import models
 from ctxlab.accounting.cache import SECONDS
 from ctxlab.accounting.policies import at_least
 from ctxlab.accounting.session import Row, described, run_session, total_usd
@@ -18,8 +19,6 @@ from ctxlab.course.parameters import key_in as key_in
 from ctxlab.experiments.settings import settings as settings
 from ctxlab.views import style
 from ctxlab.views.results import Shown, code, say, table
-
-COUNTS_BELOW, COUNTS_ABOVE = 80, 40  # How far the rule reaches on each side of the reader's number of files.
 
 
 @dataclass(frozen=True)
@@ -87,15 +86,19 @@ def savings(priced: pd.DataFrame) -> pd.Series:
     return ways["inline"] - ways["delegated"]
 
 
+def _cheaper(priced: pd.DataFrame) -> dict[Any, str]:
+    return {
+        files: "neither" if pd.isna(saved) else "delegated" if saved > 0 else "inline"
+        for files, saved in savings(priced).items()
+    }
+
+
 def best_ways(priced: pd.DataFrame) -> dict[str, str]:
     """Each stretch of counts and its cheaper way, such as {"1 to 5 files": "inline"}, or "neither" fits.
 
     A stretch ends at the last count that was priced, because the answer can change again after it.
     """
-    best: dict[Any, str] = {
-        files: "neither" if pd.isna(saved) else "delegated" if saved > 0 else "inline"
-        for files, saved in savings(priced).items()
-    }
+    best = _cheaper(priced)
     return {_counts(list(files)): way for way, files in groupby(best, best.__getitem__)}
 
 
@@ -103,6 +106,28 @@ def _counts(files: list[int]) -> str:
     if len(files) > 1:
         return f"{files[0]:,} to {files[-1]:,} files"
     return "1 file" if files == [1] else f"{files[0]:,} files"
+
+
+def _open_ended(stretches: str, priced: pd.DataFrame) -> str:
+    return stretches.replace(f" to {priced['files'].max():,} files", " or more files")
+
+
+def _bills_until_full(files: int, model: str, job: Job, cached: bool) -> pd.DataFrame:
+    """The bills at `files`, and on both sides of each change in the cheaper way, until neither way fits.
+
+    Pricing thousands of counts would be slow, so this prices a spread and halves each gap that has a change.
+    """
+    too_many = max(files, models.model(model).window // max(job.file + job.call, 1)) + 2
+    counts = {*range(1, 21), *(round(20 * 1.25**step) for step in range(60)), files, too_many - 1, too_many}
+    if job.seconds_a_turn:  # The saving drops at the count where the parent's cache expires.
+        turns_to_expire = int(SECONDS["5m"] // job.seconds_a_turn)
+        counts.update(range(turns_to_expire - 3, turns_to_expire + 1))
+    counts, priced = {count for count in counts if 1 <= count <= too_many}, []
+    while counts:
+        priced.append(bills(counts, model, job, cached=cached))
+        best = _cheaper(pd.concat(priced))
+        counts = {(a + b) // 2 for a, b in pairwise(best) if best[a] != best[b] and b - a > 1}
+    return pd.concat(priced)
 
 
 def bills_figure(priced: pd.DataFrame) -> Figure:
@@ -121,7 +146,7 @@ def bills_figure(priced: pd.DataFrame) -> Figure:
     style.in_dollars(bill.yaxis)
 
     pays = " and ".join(counts for counts, way in best_ways(priced).items() if way == "delegated")
-    pays = pays.replace(f" to {priced['files'].max():,} files", " files or more")
+    pays = _open_ended(pays, priced)
     title = f"Delegating keeps the parent's prompt flat, and {f'pays at {pays}' if pays else 'does not pay'}"
     cut = "" if priced["fits"].all() else ". Nothing is drawn where the window is full"
     return style.finish(made, title, f"{style.origin(priced)}, 5-minute cache{cut}")
@@ -130,8 +155,7 @@ def bills_figure(priced: pd.DataFrame) -> Figure:
 def advice(files: int, model: str, job: Job, *, cached: bool = True) -> tuple[Shown, ...]:
     """The reader's job both ways, and a rule to paste. Both come from one table, so they cannot disagree."""
     at_least(1, files=files)
-    counts = range(max(1, files - COUNTS_BELOW), files + COUNTS_ABOVE + 1)
-    priced = bills(counts, model, job, cached=cached)
+    priced = _bills_until_full(files, model, job, cached)
     saved, mine = savings(priced)[files], priced[priced["files"] == files].set_index("way")
     verdict = {
         (True, True): "Delegating **saves {usd:$3}**" if saved > 0 else "Delegating **costs {usd:$3} more**",
@@ -144,13 +168,13 @@ def advice(files: int, model: str, job: Job, *, cached: bool = True) -> tuple[Sh
     actions = {"inline": "read them yourself", "delegated": "use a subagent", "neither": "split the task"}
     rule = [
         f"When a task means reading files of about {job.file:,} tokens:",
-        *(f"- {stretch}: {actions[way]}." for stretch, way in best_ways(priced).items()),
+        *(f"- {_open_ended(stretch, priced)}: {actions[way]}." for stretch, way in best_ways(priced).items()),
         f"Give a subagent every fact that it needs, and ask for a report of at most {job.report:,} tokens.",
     ]
     return (
         say(verdict + " on your job.", usd=abs(saved)),
         table(shown, {"bill (simulated)": "$3"}),
-        say("A rule for the parent's system prompt. It covers only the counts that it names."),
+        say("A rule for the parent's system prompt. It says to split a task that overflows the window."),
         code("\n".join(rule)),
     )
 
@@ -164,18 +188,6 @@ carrying = Exercise(
     misses=lambda: {
         30 * usd(input=SPARED): "That is the uncached price. The files are in the cache.",
         usd(cache_read=SPARED): "That is one turn. The context is sent on all 30.",
-    },
-)
-
-fan_out = Exercise(
-    expected=lambda: 3 + 3**2 + 3**3,
-    hint="Count the subagents in each layer that the depth limit allows, and add the layers.",
-    working="3 + 9 + 27. Depth alone bounds little, so the tree also needs the other two limits.",
-    misses=lambda: {
-        27: "That is the bottom layer alone.",
-        12: "The main agent is depth 0, so there are three layers under it.",
-        40: "That includes the main agent, which is not a subagent.",
-        20: "Twenty is how many may run at once. One that finishes frees its place.",
     },
 )
 

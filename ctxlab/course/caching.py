@@ -3,17 +3,15 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 import ctxlab
 from ctxlab.accounting import models
-from ctxlab.accounting.cache import SECONDS, cache_agrees
+from ctxlab.accounting.cache import cache_agrees
 from ctxlab.accounting.content import Json
-from ctxlab.accounting.request import prompt_of
-from ctxlab.accounting.session import Lifetimes, Turn, described, run_session, usd_in_traffic
+from ctxlab.accounting.session import Lifetimes, Turn, run_session, usd_in_traffic
 from ctxlab.accounting.usage import Usage
 from ctxlab.agent.catalogue import all_tools, load_catalogue
 from ctxlab.agent.loop import text_tool
@@ -23,8 +21,6 @@ from ctxlab.views import style
 from ctxlab.views.results import Shown, code, say
 from ctxlab.views.text import dollars
 
-_NAMES = ("fable-5-2", "opus-5-6", "sonnet-5-6", "haiku-5-5", "opus-5", "sonnet-5", "haiku-4-5")
-MODELS = [f"claude-{name}" for name in _NAMES]
 # Where the breakpoints go: on the shared prefix, and on the end of the conversation.
 PLACEMENTS: dict[str, Lifetimes] = {
     "no cache": None,
@@ -50,12 +46,6 @@ def claude(model: str) -> models.Model:
     if not facts.input:
         raise ValueError(f"This lesson is about prices, and {model} has none. Choose a Claude model.")
     return facts
-
-
-def cached_tokens(request: Json) -> list[int]:
-    """The length of the prefix that each breakpoint ends."""
-    prompt = prompt_of(request)
-    return [prompt.ends[index] for index, _ in prompt.markers]
 
 
 def breakers(model: str, run: str) -> dict[str, tuple[Json, Json]]:
@@ -124,30 +114,6 @@ def cost_figure(by_prefix: pd.DataFrame, by_turns: pd.DataFrame, model: str) -> 
     )
 
 
-def gap_figure(model: str, break_even: Mapping[str, float]) -> Figure:
-    """`break_even` is the longest average gap that pays for each lifetime, in minutes."""
-    gaps, request = np.geomspace(0.5, 500, 60), described(1, model, output=0)
-    costs = pd.DataFrame({"uncached": usd_in_traffic(request, 0, ttl=None)}, index=gaps)
-    for lifetime in SECONDS:
-        costs[lifetime] = [usd_in_traffic(request, 24 * 60 / gap, ttl=lifetime) for gap in gaps]
-    ratios = costs.div(costs["uncached"], axis=0)
-    made, ax = style.figure()
-    ax.set_xscale("log")
-    _lines(ax, ratios)
-    for ttl, minutes in break_even.items():
-        ax.plot(minutes, 1, "o", color=_LOOK[ttl][0])
-        ax.annotate(
-            f"{minutes:.0f} min", (minutes, 1), xytext=(-6, 7), textcoords="offset points", ha="right"
-        )
-    ax.set(xlabel="average minutes between requests", ylabel="price of the prefix, against uncached")
-    style.in_tokens(ax.xaxis)
-    style.in_percent(ax.yaxis)
-    style.name_lines(ax)
-    short, long = break_even["5m"], break_even["1h"]
-    title = f"A 5-minute cache pays up to an average gap of {short:.0f} minutes, a 1-hour cache to {long:.0f}"
-    return style.finish(made, title, f"Calculated: {model}; requests arrive at random and share one prefix")
-
-
 def gallery_figure(rows: pd.DataFrame, source: str, model: str) -> Figure:
     made, ax = style.figure(size=(8.5, 3.9))
     left = rows["read"] * 0
@@ -208,14 +174,17 @@ def chat(model: str) -> Json:
     }
 
 
-def advice(month: Mapping[str, float], session: Sequence[Turn]) -> tuple[Shown, Figure, Shown | None]:
-    """The cheapest placement in words, every bill as a figure, and the code for the cheapest."""
+def advice(session: Sequence[Turn], per_day: float) -> tuple[Shown, Figure, Shown | None]:
+    """The cheapest placement in words, each one's monthly bill as a figure, and the code for the cheapest."""
     facts, last = claude(session[0].model), run_session(session, ttl=None)[-1]
     if not last.fits:
         raise ValueError(
             f"By its last turn this conversation is {last.context:,} tokens long, "
             f"and the window of {facts.id} holds {facts.window:,}."
         )
+    month = {
+        name: 30 * per_day * usd_in_traffic(session, per_day, ttl=ttl) for name, ttl in PLACEMENTS.items()
+    }
     best = min(month, key=lambda name: round(month[name], 6))
     verdict = "**Use {best}.** Thirty days then cost {usd:$}, against {uncached:$} with no cache."
     prefix = sum(block.tokens for block in session[0].blocks if block.kind == "system")
@@ -269,19 +238,9 @@ ten_requests = Exercise(
     },
 )
 
-forced_tool = Exercise(
-    expected=lambda: "messages",
-    hint='Answer "tools", "system" or "messages". why_miss will tell you, given the two requests.',
-    working="tool_choice sits after the system prompt, so the two earlier entries survive.",
-    misses=lambda: {
-        "tools": "The definitions have not changed, only the instruction on how to use them.",
-        "system": "The instruction that tool_choice adds comes after the system prompt.",
-    },
-)
-
 slow_customer = Exercise(
     expected=lambda: "1h",
-    hint='Answer "uncached", "5m" or "1h". Try conversation(turns=6, gap=480).',
+    hint='Answer "uncached", "5m" or "1h". Try bill(turns=6, gap=480).',
     working="Eight minutes outlasts a 5-minute entry, so that cache writes everything on every turn.",
     misses=lambda: {
         "5m": "Its writes are cheaper, but each entry has expired before the next turn.",

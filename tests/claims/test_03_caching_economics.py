@@ -1,11 +1,15 @@
+import re
+
 import pytest
 from executed import figures_in
 from monthly_bill import played_out
 
 import ctxlab
 from ctxlab.accounting.models import model
+from ctxlab.accounting.request import prompt_of
 from ctxlab.accounting.session import usd_in_traffic
 from ctxlab.course import caching
+from ctxlab.paths import PACKAGE
 
 USUAL = {"opening_tokens": 0, "reply_tokens": 300, "new_input_tokens": 700}
 NAMES = ("model", "conversations_a_day", "prefix_tokens", "turns", "seconds_per_turn")
@@ -34,27 +38,56 @@ def test_one_turn_is_cheapest_uncached_and_the_hour_buys_nothing_at_this_pace(le
     assert (lesson.by_turns["1h"] > lesson.by_turns["5m"]).all()
 
 
-def test_the_break_even_formulas_agree_with_the_accounting(lesson):
-    assert [set(lesson.limits[f"{ttl}: uses to pay"]) for ttl in ("5m", "1h")] == [{2}, {3}]
-    assert set(lesson.limits.loc[["claude-opus-5", "claude-sonnet-5", "claude-haiku-4-5"], "read price"]) == {
-        0.1
-    }
-    request = ctxlab.described(1, lesson.model, output=0)
-    for ttl in ("5m", "1h"):
-        per_day = 24 * 60 / lesson.limits.loc[lesson.model, f"{ttl}: longest gap, minutes"]
-        assert usd_in_traffic(request, per_day, ttl=ttl) == pytest.approx(
-            usd_in_traffic(request, 0, ttl=None)
-        )
+def test_the_prices_and_minimums_in_the_prose(lesson):
+    sonnet, opus, haiku = (model(f"claude-{name}") for name in ("sonnet-5-6", "opus-5", "haiku-4-5"))
+    write, hour, read = (
+        rate / sonnet.input for rate in (sonnet.cache_write_5m, sonnet.cache_write_1h, sonnet.cache_read)
+    )
+    for typed in (
+        f"write costs {write:g} times the input price and a read {read:g} times",
+        f"Two uses then cost {write + read:.2f}",
+        f"1-hour write costs {hour:g} times",
+        f"read at {opus.cache_read / opus.input:g} times, such as Opus 5",
+        f"{sonnet.min_cacheable} tokens on Sonnet 5.6, but {haiku.min_cacheable:,} on Haiku 4.5",
+        f"costs ${sonnet.input:g} a million",
+    ):
+        assert typed in lesson.prose
+
+
+@pytest.mark.parametrize("name", ["claude-sonnet-5-6", "claude-opus-5"])
+@pytest.mark.parametrize(("ttl", "reads"), [("5m", 1), ("1h", 2)])
+def test_the_reads_that_repay_a_write(name, ttl, reads):
+    def saves(uses):
+        session = ctxlab.described(uses, name, output=0)
+        cached, uncached = (sum(row.usd for row in ctxlab.run_session(session, ttl=t)) for t in (ttl, None))
+        return cached < uncached
+
+    assert saves(reads + 1) and not saves(reads)
+
+
+def test_the_longest_gaps_in_further_results_agree_with_the_accounting():
+    page = (PACKAGE.parent / "docs" / "further-results.md").read_text(encoding="utf-8")
+    rows = re.findall(r"^ *(claude-\S+) +\d+ +[\d.]+ +2 +([\d.]+) +3 +([\d.]+)$", page, re.M)
+    assert len(rows) == 7
+    for name, *gaps in rows:
+        request = ctxlab.described(1, name, output=0)
+        for ttl, minutes in zip(("5m", "1h"), gaps, strict=True):
+            cached = usd_in_traffic(request, 24 * 60 / float(minutes), ttl=ttl)
+            assert cached == pytest.approx(usd_in_traffic(request, 0, ttl=None), rel=0.002)
 
 
 def test_a_cache_that_always_misses_costs_a_quarter_more(lesson):
-    assert lesson.bills["5m"] == pytest.approx(1.25 * lesson.bills["uncached"])
-    assert lesson.bills["uncached"] > lesson.bills["1h"]
+    assert lesson.day["5m"] == pytest.approx(1.25 * lesson.day["uncached"])
+    assert lesson.day["uncached"] > lesson.day["1h"]
 
 
-def test_layered_breakpoints(lesson):
-    usd = lesson.layered["dollars"]
-    assert (usd.idxmax(), usd.idxmin()) == ("question", "handbook + orders")
+def test_automatic_caching_costs_the_support_bot_more_than_none(lesson):
+    def usd(**caching_fields):
+        create = ctxlab.connect("simulated", clock=ctxlab.Clock()).messages.create
+        asked = [lesson.question(f"Order {n}?") | {"system": caching.handbook()} for n in range(3)]
+        return sum(ctxlab.cost(create(**request, **caching_fields)) for request in asked)
+
+    assert usd(cache_control={"type": "ephemeral"}) > 1.2 * usd()
 
 
 def test_a_prefix_under_the_minimum_is_named_as_the_reason(lesson):
@@ -64,10 +97,25 @@ def test_a_prefix_under_the_minimum_is_named_as_the_reason(lesson):
 
 
 def test_the_gallery(lesson):
-    tools, system, everything = caching.cached_tokens(lesson.pairs["nothing"][0])
+    prompt = prompt_of(lesson.pairs["nothing"][0])
+    tools, system, everything = (prompt.ends[index] for index, _ in prompt.markers)
     read = lesson.gallery["read"].tolist()
     assert read == pytest.approx([everything, system, system, system, tools, 0, 0], abs=20)
-    assert lesson.warmed < lesson.together / 3
+
+
+def test_the_causes_that_the_figure_leaves_out(lesson):
+    first, second = lesson.pairs["nothing"]
+    source = {"type": "text", "media_type": "text/plain", "data": "Shoes can be returned."}
+    cited = {
+        "role": "user",
+        "content": [{"type": "document", "source": source, "citations": {"enabled": True}}],
+    }
+    for change, level in [
+        ({"model": "claude-opus-5-6"}, "tools"),
+        ({"messages": [*second["messages"], cited]}, "system"),
+        ({"tool_choice": {"type": "none"}}, "messages"),
+    ]:
+        assert ctxlab.why_miss(first, second | change).level == level
 
 
 def test_other_conversations_turns_renew_the_prefix(lesson):
@@ -102,8 +150,9 @@ def test_an_appended_change_keeps_the_cache_and_diagnostics_name_an_edit(lesson)
     edits, appended = (list(lesson.changes.values())[start::2] for start in (0, 1))
     assert [each["diagnostics"] for each in edits] == ["system_changed", "tools_changed", "unavailable"]
     for edit, change in zip(edits, appended, strict=True):
+        assert edit["read"] == 0
         assert (
-            change["read"] > 7_000 and not change["diagnostics"] and change["dollars"] < edit["dollars"] / 5
+            change["read"] > 7_000 and not change["diagnostics"] and change["dollars"] < edit["dollars"] / 10
         )
 
 
@@ -156,8 +205,5 @@ def test_the_solutions(lesson):
     assert figures_in(caching.ten_requests.working) == [facts.cache_write_5m, facts.cache_read]
     rows = ctxlab.run_session(ctxlab.described(10, facts.id, base=50_000, output=0, gap=240))
     assert caching.ten_requests.expected() == pytest.approx(sum(row.usd for row in rows))
-    first, second = lesson.pairs["nothing"]
-    miss = ctxlab.why_miss(first, second | {"tool_choice": {"type": "none"}})
-    assert miss.level == caching.forced_tool.expected()
-    bills = lesson.conversation(turns=6, gap=480)
+    bills = lesson.bill(turns=6, gap=480)
     assert sorted(bills, key=bills.get) == [caching.slow_customer.expected(), "uncached", "5m"]

@@ -10,6 +10,7 @@ import ctxlab
 from ctxlab.accounting.models import model
 from ctxlab.course import agents
 from ctxlab.experiments import delegation, verifiers
+from ctxlab.paths import PACKAGE
 
 JOB = {
     "files": 12, "file_tokens": 4_000, "parent_tokens": 30_000, "subagent_tokens": 10_000,
@@ -74,7 +75,7 @@ def test_the_recorded_handoffs_against_a_count_of_the_replies(lesson):
         }
 
     counted = lesson.handoffs[lesson.handoffs.apply(names_only_the_depot, axis=1)]["arm"].value_counts()
-    assert counted.to_dict() == {"inline": 40, "fact included": 40, "parent's own prompt": 35}
+    assert counted.to_dict() == {"inline": 40, "fact included": 40}
     assert right(lesson.handoffs) == counted.to_dict() and len(lesson.cases) == 40
     assert "recorded run it got 0 of 40 right without the city, and 40 of 40 with it" in lesson.prose
     assert lesson.output.count(" passed: ") == 4 and "FAILED" not in lesson.output
@@ -86,19 +87,19 @@ def test_no_subagent_pretended_to_know_the_city(lesson):
     assert {reply.stop_reason for reply in blind["message"]} == {"end_turn"}
 
 
-def test_what_the_recorded_parent_did(lesson):
-    own = lesson.handoffs.query('arm == "parent\'s own prompt"')
+def test_what_further_results_says_of_the_recorded_parent():
+    rows = delegation.handoffs(ctxlab.connect("recorded"), "smollm3-3b", delegation.cases(40))
+    own = rows.query('arm == "parent\'s own prompt"')
+    page = (PACKAGE.parent / "docs" / "further-results.md").read_text(encoding="utf-8")
 
     def passed_on(row):
         calls = [str(b.input) for reply in row.replies for b in reply.content if b.type == "tool_use"]
         return row.fact.split()[-1].rstrip(".") in " ".join(calls)
 
-    assert (
-        f"passed on the city in {own.apply(passed_on, axis=1).sum()} of 40 cases and got 35" in lesson.prose
-    )
+    assert f"passed on the city in {own.apply(passed_on, axis=1).sum()} of 40 cases and got 35" in page
     misses = own.query("outcome != 'correct'")["message"]
     assert sorted(reply.stop_reason for reply in misses) == ["end_turn", *["tool_use"] * 4]
-    effect = ctxlab.paired(lesson.handoffs, "arm", on="case", baseline="inline").set_index("arm")
+    effect = ctxlab.paired(rows, "arm", on="case", baseline="inline").set_index("arm")
     assert effect.at["fact left out", "high"] < 0 <= effect.at["parent's own prompt", "high"]
 
 
@@ -132,7 +133,7 @@ def test_how_the_two_verifiers_are_paid_for(lesson):
 def test_every_fix_is_a_hyphen_and_the_schema_misses_a_missing_phone(lesson):
     schema = lesson.verified.query("arm == 'schema check' and outcome == 'correct'")
     fixes = [(json_in(replies[0]), json_in(replies[-1])) for replies in schema["replies"] if len(replies) > 1]
-    assert f"all {len(fixes)} fixes were of one fault" in lesson.prose
+    assert f"All {len(fixes)} fixes were of one fault" in lesson.prose
     assert all(first | {"reference": first["reference"].replace("-", "")} == last for first, last in fixes)
     assert ("PO-47A", "PO47A") in [(first["reference"], last["reference"]) for first, last in fixes]
     kinds = [order["kind"] for order in lesson.orders]
@@ -144,10 +145,7 @@ def test_every_fix_is_a_hyphen_and_the_schema_misses_a_missing_phone(lesson):
         for row in lesson.verified.query("arm == 'schema check' and outcome == 'wrong'").itertuples()
         if f"{row.text} {{" in lesson.output
     ]
-    assert [(kind, "phone" in draft, "grams" in draft) for kind, draft in shown] == [
-        ("phone", False, True),
-        ("phone", False, False),
-    ]
+    assert [(kind, "phone" in draft, "grams" in draft) for kind, draft in shown] == [("phone", False, True)]
 
 
 def test_the_arms_on_screen_are_those_that_were_recorded(lesson):
@@ -155,7 +153,8 @@ def test_the_arms_on_screen_are_those_that_were_recorded(lesson):
         return [[reply.id for reply in replies] for replies in rows["replies"]]
 
     client = ctxlab.connect("recorded")
-    assert ids(lesson.handoffs) == ids(delegation.handoffs(client, lesson.model, lesson.cases))
+    designed = delegation.handoffs(client, lesson.model, lesson.cases)
+    assert ids(lesson.handoffs) == ids(designed[designed["arm"].isin(lesson.ways)])
     rounds = verifiers.generate_and_verify(client, lesson.model, lesson.orders, verifiers.LENSES)
     assert ids(lesson.verified) == ids(rounds.query("round == 4"))
 
@@ -179,7 +178,7 @@ def test_the_arms_take_a_readers_own_cases(lesson, server):
         "rivals": ["5"],
     }
     rows = ctxlab.evaluate(server.connect(), [case], lesson.ways, lesson.names_the_answer)
-    assert rows["outcome"].tolist() == ["correct", "wrong", "correct", "correct"]
+    assert rows["outcome"].tolist() == ["correct", "wrong", "correct"]
 
     arm = lesson.checks["schema check"]
     arm.__globals__["schema_check"].__globals__["schema"] = {"properties": {"total": {"type": "integer"}}}
@@ -226,11 +225,11 @@ def test_every_range_in_which_delegating_pays_is_stated(lesson):
 @pytest.mark.parametrize(
     ("changes", "said"),
     [
-        ({"subagent_tokens": 150_000}, "1 to 52 files: read them yourself"),
+        ({"subagent_tokens": 150_000}, "1 to 233 files: read them yourself.\n- 234 or more files: split"),
         ({"model": "claude-haiku-4-5", "parent_tokens": 180_000}, "Only delegating fits"),
         ({"model": "claude-haiku-4-5", "subagent_tokens": 180_000}, "Only reading inline fits"),
         ({"model": "claude-haiku-4-5", "file_tokens": 50_000}, "Neither way fits"),
-        ({"model": "claude-haiku-4-5", "parent_tokens": 300_000}, "1 to 52 files: split the task"),
+        ({"model": "claude-haiku-4-5", "parent_tokens": 300_000}, "1 or more files: split the task"),
         # 33,000 + 40 × 4,150 + 600 + 9 × 150 is past the window, and one file fewer is not.
         (
             {"model": "claude-haiku-4-5", "subagent_tokens": 199_000, "parent_tokens": 33_000},
@@ -242,11 +241,25 @@ def test_a_job_that_never_pays_or_does_not_fit(lesson, changes, said):
     assert said in advice(lesson, **changes)
 
 
+@pytest.mark.parametrize(
+    ("name", "job"),
+    [
+        ("claude-sonnet-5-6", agents.Job(later_turns=0, seconds_a_turn=7)),
+        ("claude-haiku-5-5", agents.Job(parent=90_000, subagent=60_000, file=7_000, seconds_a_turn=3)),
+        ("claude-haiku-4-5", agents.Job(parent=500, subagent=60_000, file=2_000, later_turns=20)),
+    ],
+)
+def test_the_rule_is_what_pricing_every_count_gives(name, job):
+    *stretches, (last, way) = agents.best_ways(agents.bills(range(1, 251), name, job)).items()
+    named = re.findall(r"^- (.*):", agents.advice(12, name, job)[-1].text, re.M)
+    assert way == "neither"
+    assert named == [*dict(stretches), last.replace("to 250", "or more")]
+
+
 def test_the_figures_in_the_solutions(lesson):
     tokens, usd, turns = figures_in(agents.carrying.working)
     assert usd == model(lesson.CLAUDE).cache_read and f"costs ${usd:.2f} a million" in lesson.prose
     assert agents.carrying.expected() == pytest.approx(tokens * usd * turns / 1e6)
-    assert sum(figures_in(agents.fan_out.working)) == agents.fan_out.expected()
 
 
 @pytest.mark.system
