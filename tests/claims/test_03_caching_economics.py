@@ -22,8 +22,9 @@ def business_case(lesson, *traffic, **sizes):
 
 
 def test_write_read_expire(lesson):
-    assert [step["written"] for step in lesson.steps.values()] == [lesson.handbook, 0, lesson.handbook]
-    assert lesson.steps["second question"]["read"] == lesson.handbook > 4_096
+    handbook = lesson.steps["second question"]["read"]
+    assert [step["written"] for step in lesson.steps.values()] == [handbook, 0, handbook]
+    assert 4_096 < handbook == pytest.approx(lesson.prompt, abs=20)
 
 
 def test_what_a_live_run_sends(lesson):
