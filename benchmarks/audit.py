@@ -172,9 +172,9 @@ def growth(few: int) -> None:
 def whole_report(folder: Path, runs: int) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         home, command = own_home(scratch), [*AUDIT, str(folder)]
-        rounds = [(timed(command, home)[1], timed([*command, "--totals"], home)[1]) for _ in range(runs)]
+        rounds = [(timed(command, home)[0], timed([*command, "--totals"], home)[0]) for _ in range(runs)]
         whole, adding = map(median, zip(*rounds, strict=True))
-        print(f"The whole audit takes {whole:.1f} s of CPU, {whole / adding:.1f} times as long as --totals.")
+        print(f"The whole audit takes {whole:.1f} s, {whole / adding:.1f} times as long as --totals.")
         command += ["--html", f"{scratch}/page.html"]
         (wall, cpu, report), memory = timed(command, home), peak_megabytes(command, home)
         print(

@@ -72,6 +72,14 @@ class History:
         first, added = len(self.originals), list(blocks)
         self._turn_starts.append(first)
         self.originals += added
+        policy = self.policy
+        if policy.cap or policy.clear or policy.clear_thinking or self.fixed == len(self.numbers):
+            self._look_through(added, first)
+        self.numbers += range(first, len(self.originals))
+        self.prompt.extend(added)
+
+    def _look_through(self, added: list[Block], first: int) -> None:
+        """Cap the new results in place, and note what the prefix holds and what may be cleared later."""
         thinking, cap, clear = [], self.policy.cap, self.policy.clear
         for index, block in enumerate(added):
             if block.kind == "tool_result":
@@ -89,8 +97,6 @@ class History:
                 self.fixed += 1
         if thinking:
             self._thinking.append(thinking)
-        self.numbers.extend(range(first, len(self.originals)))
-        self.prompt.extend(added)
 
     def add_own(self, kind: str, tokens: int) -> int:
         """Append something the policy gave rise to (a summary, notes, output read again), and number it."""

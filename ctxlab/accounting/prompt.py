@@ -34,20 +34,17 @@ class Prompt:
         self.ends: list[int] = []
         self.keys: list[int] = []
         self.positions: list[int] = []
+        self.tokens = 0
         self.extend(blocks)
-
-    @property
-    def tokens(self) -> int:
-        return self.ends[-1] if self.ends else 0
 
     @property
     def markers(self) -> list[tuple[int, TTL]]:
         return [(index, block.marker) for index, block in enumerate(self.blocks) if block.marker]
 
     def extend(self, blocks: Iterable[Block]) -> None:
-        end, key, position, kind = 0, 0, 0, ""
+        end, key, position, kind = self.tokens, 0, 0, ""
         if self.blocks:
-            end, key, position, kind = self.ends[-1], self.keys[-1], self.positions[-1], self.blocks[-1].kind
+            key, position, kind = self.keys[-1], self.positions[-1], self.blocks[-1].kind
         for block in blocks:
             end += block.tokens
             key = hash((key, block.identity))
@@ -58,7 +55,9 @@ class Prompt:
             self.ends.append(end)
             self.keys.append(key)
             self.positions.append(position)
+        self.tokens = end
 
     def truncate(self, length: int) -> None:
         """Keep the first `length` blocks. To edit a block, truncate to it and extend again."""
         del self.blocks[length:], self.ends[length:], self.keys[length:], self.positions[length:]
+        self.tokens = self.ends[-1] if self.ends else 0

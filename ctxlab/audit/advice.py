@@ -10,7 +10,7 @@ from ctxlab.audit.causes import MOST_SEARCHED
 from ctxlab.audit.findings import WORTHWHILE
 from ctxlab.audit.levers import ACTIONS, API, BREAKPOINTS, CLAUDE_CODE, WARM_FIRST, Change
 from ctxlab.audit.prefix import SEARCH_TOOL
-from ctxlab.audit.replay import AS_LOGGED, REREAD, Replay, Scenario
+from ctxlab.audit.replay import AS_LOGGED, REREAD, Mapper, Replay, Scenario
 from ctxlab.audit.threads import Thread
 from ctxlab.audit.workers import with_progress
 
@@ -27,10 +27,10 @@ FEWEST_TO_DROP = 200  # Requests. A tool that is not called in fewer may just no
 MOST_REPLAYED = 30_000  # Requests. Beyond this, a sample of the threads stands for them all.
 
 
-def advise(threads: Sequence[Thread], tried: Change | None = None) -> Json:
+def advise(threads: Sequence[Thread], tried: Change | None = None, mapper: Mapper = map) -> Json:
     """The `prefix` of a report, and its `replay`: every option with its saving, and the one to try first."""
     every = -(-sum(len(thread.requests) for thread in threads) // MOST_REPLAYED) or 1
-    replay = Replay(threads, every=every)
+    replay = Replay(threads, every=every, mapper=mapper)
     if tried:
         tried.check(replay.claude_code)
     fixes = list(_fixes(replay))

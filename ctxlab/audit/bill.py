@@ -35,6 +35,7 @@ class Bill:
     exchanges: list[Exchange] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
     compactions: dict[str, tuple[str, float | None]] = field(default_factory=dict)  # As in `Lines`.
+    overlapping: set[str] = field(default_factory=set)  # The files with a response that another has too.
 
     def of_session(self, start: str) -> "Bill":
         """The part of the one session whose id begins this way."""
@@ -62,6 +63,7 @@ class Bill:
             [each for each in self.exchanges if wanted(each.session, each.at)],
             list(self.skipped),
             {key: place for key, place in self.compactions.items() if wanted(*place)},
+            self.overlapping,
         )
 
 

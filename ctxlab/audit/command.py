@@ -44,16 +44,16 @@ def _report(options: argparse.Namespace) -> Json:
         from ctxlab.audit.levers import change_of
 
         tried = change_of(options.tried)
-    bill = read_bill(*options.paths, workers=min(os.cpu_count() or 1, MOST_WORKERS))
+    workers = min(os.cpu_count() or 1, MOST_WORKERS)
+    bill = read_bill(*options.paths, workers=workers)
     if options.session:
         bill = bill.of_session(options.session)
     if options.since or options.until:
         bill = bill.between(options.since, options.until)
     if options.totals:
         return bill_report(bill)
-    return full_report(
-        bill, thread=options.thread, turn=options.turn, text=options.text, split=options.split, tried=tried
-    )
+    chosen = {name: getattr(options, name) for name in ("thread", "turn", "text", "split")}
+    return full_report(bill, **chosen, tried=tried, workers=workers)
 
 
 def _day(written: str) -> date:

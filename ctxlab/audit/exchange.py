@@ -254,7 +254,10 @@ def blocks_in(content: Any) -> list[Json]:
 
 def words_of(block: Any) -> str:
     if isinstance(block, dict):
-        block = next((block[key] for key in ("text", "thinking", "input", "content") if key in block), block)
+        for key in ("text", "thinking", "input", "content"):
+            if key in block:
+                block = block[key]
+                break
     return block if isinstance(block, str) else _as_json(block)
 
 

@@ -13,7 +13,7 @@ from ctxlab.accounting.content import plain
 from ctxlab.audit.bill import Bill, grouped
 from ctxlab.audit.exchange import Depth, Exchange, Ledger, LoggedBlock
 from ctxlab.audit.readers.lines import MAX_LINE, Lines, NotALog, Skipped
-from ctxlab.audit.repeats import counted_once, without_wrappers
+from ctxlab.audit.repeats import counted_once, overlapping, without_wrappers
 from ctxlab.audit.workers import read_all, reader_of, shares_of, with_progress
 
 if TYPE_CHECKING:
@@ -97,6 +97,8 @@ def read_bill(*paths: Path | str, workers: int = 1) -> Bill:
     if parents or any(map(attrgetter("is_sum"), sightings)):
         sightings = without_wrappers(sightings, parents)
     bill.exchanges = counted_once(sightings)
+    if len(bill.exchanges) < len(sightings):
+        bill.overlapping = overlapping(sightings)
     if ledgers:
         from ctxlab.audit.ledger import reconcile
 
@@ -143,7 +145,7 @@ def _name_projects(exchanges: Sequence[Exchange]) -> None:
 
 
 def read_threads(bill: Bill, text: bool = False) -> list["Thread"]:
-    """The threads of every session in the bill, the main ones first and then the most expensive."""
+    """The threads of every session in the bill, `in_order`."""
     from ctxlab.audit.causes import diagnose
     from ctxlab.audit.first_change import with_changed_blocks
     from ctxlab.audit.prefix import Itemiser
@@ -160,8 +162,12 @@ def read_threads(bill: Bill, text: bool = False) -> list["Thread"]:
         else:
             to_compare.append(thread)
             their_exchanges.append(exchanges)
-    threads += diagnose(to_compare, their_exchanges, text)
-    return sorted(threads, key=lambda each: (each.name != "main", -each.usd, -len(each.requests)))
+    return in_order(threads + diagnose(to_compare, their_exchanges, text))
+
+
+def in_order(threads: Iterable["Thread"]) -> list["Thread"]:
+    """The main ones first, and then the most expensive."""
+    return sorted(threads, key=lambda t: (t.name != "main", -t.usd, -len(t.requests), t.full_name))
 
 
 def exchanges_by_thread(bill: Bill, depth: Depth) -> Iterator[list[Exchange]]:

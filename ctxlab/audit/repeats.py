@@ -56,6 +56,13 @@ def counted_once(sightings: Sequence[Exchange]) -> list[Exchange]:
     return [same[0] for same in calls]
 
 
+def overlapping(sightings: Sequence[Exchange]) -> set[str]:
+    """The files that have the id of a response in common with another."""
+    one_with = {each.id: each.file for each in sightings}
+    pairs = {(each.file, one_with[each.id]) for each in sightings}
+    return {file for pair in pairs if pair[0] != pair[1] for file in pair}
+
+
 def _with_one_id(sightings: list[Exchange]) -> Iterable[_Call]:
     """Some gateways give every response the same id. Then two formats are matched by the prompts' sizes."""
     formats = [_told_apart(each) for each in grouped(sightings, attrgetter("format")).values()]

@@ -1,10 +1,10 @@
 """Price logged work again under a change or a policy, and count the calls that it leaves without a value."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from operator import attrgetter
 from statistics import median
-from typing import Literal, NamedTuple
+from typing import Any, Literal
 
 from ctxlab.accounting.policies import MIN_COMPACTION_TRIGGER, Compact, Policy, check_policy
 from ctxlab.accounting.session import Row
@@ -17,11 +17,12 @@ from ctxlab.audit.findings import NOTABLE
 from ctxlab.audit.levers import Change
 from ctxlab.audit.lost import Tally, count_calls, why_not_traced
 from ctxlab.audit.prefix import Prefix
-from ctxlab.audit.replayed import FAILED, MCP, TESTS, CapEach, Outcome, Replayed, Rules
+from ctxlab.audit.replayed import FAILED, MCP, TESTS, CapEach, Outcome, Replayed, Repriced, Rules
 from ctxlab.audit.summaries import retention
 from ctxlab.audit.threads import Thread
 
 type Scenario = Literal["best", "middle", "worst"]
+type Mapper = Callable[..., Iterable[Any]]  # The built-in `map`, or one that uses other processes.
 
 # A log without text cannot show what the agent would have fetched again. For each case, a guess: the share of
 # the tool output that was taken away. Each case also has its own restart after a compaction.
@@ -29,14 +30,6 @@ REREAD: dict[Scenario, float] = {"best": 0.0, "middle": 0.5, "worst": 1.0}
 AS_LOGGED = Change()
 LARGEST_PREFIX = 60_000  # In published Claude Code logs, a larger first prompt holds history too.
 BASH_PREVIEW, MCP_NOTICE = 2_250, 1_400  # Characters, as Claude Code 2.1.358 writes them.
-
-
-class Repriced(NamedTuple):
-    usd: float
-    peak_context: int
-    fits: bool
-    compactions: int  # Those in the log included.
-    lost: Tally
 
 
 def rows_under(thread: Thread, policy: Policy) -> list[Row]:
@@ -53,7 +46,10 @@ class Replay:
     cost more. Of those it replays one in `every`.
     """
 
-    def __init__(self, threads: Sequence[Thread], whole: bool = False, every: int = 1) -> None:
+    def __init__(
+        self, threads: Sequence[Thread], whole: bool = False, every: int = 1, mapper: Mapper = map
+    ) -> None:
+        self._map = mapper
         self.claude_code = sum(each.usd * (1 if each.claude_code else -1) for each in threads) > 0
         self.threads = [t for t in threads if whole or (t.priced and t.claude_code == self.claude_code)]
         self.threads = self.threads[::every]
@@ -75,8 +71,9 @@ class Replay:
         if (change, case) not in self._outcomes:
             if change.fixes not in self._versions:
                 self._versions[change.fixes] = [each.fixed(change.fixes) for each in self.as_logged]
-            parts = [each.outcome(self._rules(each, change, case)) for each in self._versions[change.fixes]]
-            self._outcomes[change, case] = self.total(parts)
+            threads = self._versions[change.fixes]
+            rules = [self._rules(each, change, case) for each in threads]
+            self._outcomes[change, case] = self._total(list(self._map(Replayed.repriced, threads, rules)))
         return self._outcomes[change, case]
 
     def saved(self, change: Change, case: Scenario = "middle") -> float:
@@ -103,6 +100,9 @@ class Replay:
         return [Rules(self._fitted(each, policy)) for each in self.as_logged]
 
     def total(self, parts: Sequence[Outcome]) -> Repriced:
+        return self._total([part.repriced for part in parts])
+
+    def _total(self, parts: Sequence[Repriced]) -> Repriced:
         # A lone request, such as the one that wrote a summary, is as long as it is under any change.
         grown = [part for part, each in zip(parts, self.threads, strict=True) if len(each.requests) > 1]
         return Repriced(
@@ -110,12 +110,12 @@ class Replay:
             max((part.peak_context for part in grown or parts), default=0),
             all(part.fits for part in parts),
             sum(part.compactions for part in parts),
-            Tally.of(call for part in parts for call in part.lost),
+            Tally(*map(sum, zip(*(part.lost for part in parts), strict=True))),
         )
 
     def check(self) -> dict[str, float]:
         """How far from the logged input bill the replay is, and how far the cache rules would be alone."""
-        by_rules = sum(each.usd_by_rules_alone() for each in self.as_logged)
+        by_rules = sum(self._map(Replayed.usd_by_rules_alone, self.as_logged))
         paid = (request for thread in self.threads for request in thread.requests if request.multiplier)
         input_usd = sum(price(r.usage._replace(output=0), r.model) * r.multiplier for r in paid) or 1
         return {

@@ -3,18 +3,20 @@
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import count, pairwise
 from typing import NamedTuple
 
 from ctxlab.accounting import models
 from ctxlab.accounting.cache import SECONDS
+from ctxlab.accounting.models import Model
 from ctxlab.accounting.policies import CapOutput, Compact, Policy
 from ctxlab.accounting.prompt import TTL, Block
 from ctxlab.accounting.session import KEEP_EVERYTHING, Observed, Row, Session, Turn, on_model, run_session
 from ctxlab.accounting.usage import Usage, price
 from ctxlab.audit.exchange import LoggedBlock
 from ctxlab.audit.levers import BREAKPOINTS, WARM_FIRST
-from ctxlab.audit.lost import Follower, LostCall, LostValue
+from ctxlab.audit.lost import Follower, LostCall, LostValue, Tally
 from ctxlab.audit.threads import Step, Thread
 
 TESTS, MCP = "a test run", "an MCP tool"
@@ -44,12 +46,21 @@ class Rules(NamedTuple):
     counts_losses: bool = True
 
 
-class Outcome(NamedTuple):
+class Repriced(NamedTuple):
     usd: float
     peak_context: int
     fits: bool
     compactions: int  # Those in the log included.
+    lost: Tally
+
+
+class Outcome(NamedTuple):
+    repriced: Repriced
     lost: tuple[LostCall, ...]
+
+    @property
+    def usd(self) -> float:
+        return self.repriced.usd
 
 
 class Replayed:
@@ -57,21 +68,29 @@ class Replayed:
 
     def __init__(self, thread: Thread) -> None:
         self.thread, requests = thread, thread.requests
-        self.turns = _with_observed_reads(thread, _turns(thread))
         self.prefix = requests[0].added[0].tokens
         self.peak = max(request.usage.prompt for request in requests)
-        self.models = {turn.model for turn in self.turns}
-        self.ttls = {turn.observed.ttl for turn in self.turns if turn.observed}
+        self.models = {request.model for request in requests if request.usd is not None}
+        self.ttls = {ttl if r.usage.cached else None for r, ttl in zip(requests, thread.ttls(), strict=True)}
         self.largest_results: dict[str, int] = {}
-        for block in (block for turn in self.turns for block in turn.blocks if block.kind == "tool_result"):
-            self.largest_results[block.where] = max(block.tokens, self.largest_results.get(block.where, 0))
+        for logged in (each for request in requests for each in request.added if each.kind == "tool_result"):
+            kind = _kind_of_result(logged)
+            self.largest_results[kind] = max(logged.tokens, self.largest_results.get(kind, 0))
         self.has_calls = any(request.calls for request in requests)
-        # Fees and the server's own extra passes, which no change here would touch.
-        self._other_usd = [(request.usd or 0) - _usd(request, request.usage) for request in requests]
         self._mixed_ttl_usd = [_mixed_ttl_usd(request) for request in requests]
         if any(self._mixed_ttl_usd):
             self.ttls |= SECONDS.keys()
         self._outcomes: dict[Rules, Outcome] = {}
+        self._tokens: dict[Hashable, list[Row]] = {}
+
+    @cached_property
+    def turns(self) -> list[Turn]:
+        return _with_observed_reads(self.thread, _turns(self.thread))
+
+    @cached_property
+    def _other_usd(self) -> list[float]:
+        """Fees and the server's own extra passes, which no change here would touch."""
+        return [(request.usd or 0) - _usd(request, request.usage) for request in self.thread.requests]
 
     def fixed(self, fixes: tuple[str, ...]) -> "Replayed":
         """The thread as it would have been logged with these cache fixes."""
@@ -99,6 +118,9 @@ class Replayed:
             self._outcomes[rules] = self._outcome(rules)
         return self._outcomes[rules]
 
+    def repriced(self, rules: Rules) -> Repriced:
+        return self.outcome(rules).repriced
+
     def _outcome(self, rules: Rules) -> Outcome:
         # What is lost is counted on the logged work alone, so that fetching again cannot hide or add to it.
         logged_work = self.outcome(rules._replace(refetch=False)) if rules.refetch else None
@@ -106,13 +128,15 @@ class Replayed:
             return logged_work
         rows, paid, lost = self._run(rules, logged_work.lost if logged_work else ())
         logged = sum(request.compacted for request in self.thread.requests)
-        return Outcome(
+        lost = logged_work.lost if logged_work else lost
+        repriced = Repriced(
             sum(paid),
             max(row.context for row in rows),
             all(row.fits for row in rows),
             sum("compact" in row.edit for row in rows) + logged - len(self._replaced(rules.policy.compact)),
-            logged_work.lost if logged_work else lost,
+            Tally.of(lost),
         )
+        return Outcome(repriced, lost)
 
     def rows(self, rules: Rules) -> list[Row]:
         """Their dollars add up to the outcome's."""
@@ -125,6 +149,25 @@ class Replayed:
     def _run(
         self, rules: Rules, refetch: Sequence[LostCall] = ()
     ) -> tuple[list[Row], list[float], tuple[LostCall, ...]]:
+        if rules.model and rules.policy == KEEP_EVERYTHING:
+            rows, lost = self._on_another_model(rules, models.model(rules.model)), tuple[LostCall, ...]()
+        else:
+            rows, lost = self._replay(rules, refetch)
+        return rows, self._paid(rows, rules), lost
+
+    def _on_another_model(self, rules: Rules, model: Model) -> list[Row]:
+        """Models that count and cache alike are billed for the same tokens, so one replay serves them all."""
+        alike = rules._replace(model=None), model.tokenizer, model.min_cacheable
+        if alike not in self._tokens:
+            self._tokens[alike], _ = self._replay(rules)
+        return [
+            row._replace(model=model.id, usd=price(row.usage, model), fits=row.context <= model.window)
+            for row in self._tokens[alike]
+        ]
+
+    def _replay(
+        self, rules: Rules, refetch: Sequence[LostCall] = ()
+    ) -> tuple[list[Row], tuple[LostCall, ...]]:
         """One pass of the policy gives both the bill and the losses."""
         turns = _without_compactions(self.turns, self._replaced(rules.policy.compact))
         turns = _with_shorter_prefix(turns, rules.dropped) if rules.dropped else turns
@@ -138,7 +181,7 @@ class Replayed:
             rows.append(session.request(index + 1, turn))
             if follows:
                 follower.follow(index, request)
-        return rows, self._paid(rows, rules), tuple(follower.lost)
+        return rows, tuple(follower.lost)
 
     def _replaced(self, rule: Compact | None) -> dict[int, float]:
         """The logged compactions that a lower trigger takes the place of, and what each one's call cost."""

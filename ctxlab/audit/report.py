@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from ctxlab.accounting.content import Json
 from ctxlab.audit.bill import UNDATED, Bill, grouped, subtotals, totals
 from ctxlab.audit.exchange import SUMMARISER
-from ctxlab.audit.read import Logs, opened, read_threads
+from ctxlab.audit.read import Logs, opened
 
 if TYPE_CHECKING:
     from ctxlab.audit.levers import Change
@@ -83,22 +83,25 @@ def full_report(
     text: bool = False,
     split: date | None = None,
     tried: "Change | None" = None,
+    workers: int = 1,
 ) -> Json:
     """The totals, their causes and the replay. The report of one session also has its `threads`."""
     # Imported here because totals, which need none of this, are often all that is wanted.
     from ctxlab.audit import advice, explain, periods
+    from ctxlab.audit.parallel import Workers
 
-    threads, report = read_threads(bill, text), bill_report(bill)
-    sessions = list(report["by_session"])
-    if (thread or turn is not None) and len(sessions) != 1:
-        raise ValueError(f"These paths hold {len(sessions)} sessions. Choose one with --session ID.")
-    report["change"] = periods.change(bill.exchanges, threads, split)
-    if thread:
-        names = [each.name for each in threads]
-        if thread not in names:
-            raise ValueError(f"This session has no thread {thread!r}. It has: {', '.join(names[:20])}.")
-        threads = [threads[names.index(thread)]]
-    report |= explain.pooled(threads) | advice.advise(threads, tried)
+    with Workers(workers) as processes:
+        threads, report = processes.read_threads(bill, text), bill_report(bill)
+        sessions = list(report["by_session"])
+        if (thread or turn is not None) and len(sessions) != 1:
+            raise ValueError(f"These paths hold {len(sessions)} sessions. Choose one with --session ID.")
+        report["change"] = periods.change(bill.exchanges, threads, split)
+        if thread:
+            names = [each.name for each in threads]
+            if thread not in names:
+                raise ValueError(f"This session has no thread {thread!r}. It has: {', '.join(names[:20])}.")
+            threads = [threads[names.index(thread)]]
+        report |= explain.pooled(threads) | advice.advise(threads, tried, processes.map)
     if len(sessions) == 1:
         summaries = [explain.summary(each, turn if each is threads[0] else None) for each in threads]
         report |= {"session": sessions[0], "threads": summaries}

@@ -40,12 +40,14 @@ class _Found(msgspec.Struct, array_like=True):
 
 
 def with_progress[T](doing: str, items: Iterable[T], total: int) -> Iterable[T]:
-    """On a terminal, show how far a long job has come."""
+    """On a terminal, show how far a long job has come in the main process."""
     if not sys.stderr.isatty():
         return items
+    from multiprocessing import parent_process
+
     from tqdm import tqdm  # Loading it takes a tenth of the time that a small total does.
 
-    return tqdm(items, doing, total, leave=False, delay=PROGRESS_AFTER)
+    return items if parent_process() else tqdm(items, doing, total, leave=False, delay=PROGRESS_AFTER)
 
 
 def reader_of(path: Path) -> Reader:
