@@ -21,7 +21,7 @@ from ctxlab.audit.report import full_report
 def team(tmp_path):
     """Sessions that stand alone, one that was resumed, an API log, and damage that totals pass over."""
     for number in range(6):
-        uses = {step: step - 20 for step in range(30, 50)}
+        uses = {step: step - 20 for step in range(30, 60 + 10 * number)}
         claude_code_log(60 + 10 * number, uses, session=number).save(tmp_path)
     whole = agent(80, session="last")
     whole.save(tmp_path)
@@ -39,7 +39,7 @@ def team(tmp_path):
 @pytest.mark.parametrize("workers", [1, 3])
 def test_the_report_is_the_same_however_the_sessions_are_shared_out(team, monkeypatch, workers):
     assert read_bill(team).skipped == []
-    tried = Change(compact=110_000, read_cap=500)
+    tried = Change(compact=100_000)
     whole = full_report(read_bill(team), tried=tried)
     assert len(whole["skipped"]) == 2 and whole["replay"]["tried"]["lost_calls"]
 

@@ -139,7 +139,7 @@ class Exchange(msgspec.Struct, gc=False, array_like=True):
     anonymous: bool = False  # The log does not have the response's id, so `id` is another.
     said: str = ""  # A checksum of the request and the reply, where one line holds them whole.
     is_sum: bool = False  # It stands for any number of calls, so it is in the bill and in no thread.
-    doubts: tuple[str, ...] = ()  # Why it may have cost more, as sentences for the report.
+    caveats: tuple[str, ...] = ()  # Why it may have cost more, as sentences for the report.
     detail: Detail | None = None
 
     def take_counts(self, other: "Exchange") -> bool:

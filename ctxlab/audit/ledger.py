@@ -150,7 +150,7 @@ def _settle(run: _Run, bill: Bill) -> bool:
 
 
 def _unseen(run: _Run, model: str, sums: Sums) -> Exchange:
-    ledger, usd, doubts = run.ledger, None, []
+    ledger, usd, caveats = run.ledger, None, []
     hour = min(max(sums.hour, 0), sums.written) if ledger.has_lifetimes else 0
     usage = Usage(sums.input, sums.written - hour, hour, sums.read, sums.output)
     if models.find(model):
@@ -162,12 +162,12 @@ def _unseen(run: _Run, model: str, sums: Sums) -> Exchange:
             if 0 <= hour <= usage.written:
                 usage, usd = usage.plus(Usage(0, -hour, hour)), usd + hour * premium
             else:
-                doubts.append(UNKNOWN_LIFETIME)
-        doubts += [COSTS_MORE] * (sums.usd > usd + ROUNDING)
+                caveats.append(UNKNOWN_LIFETIME)
+        caveats += [COSTS_MORE] * (sums.usd > usd + ROUNDING)
     at = max((each.at for each in run.shown if each.at is not None), default=ledger.at)
     name = next((each.model for each in run.shown if _family(each.model) == model), model)
     exchange = Exchange(f"{ledger.id} {model}", "", ledger.file, ledger.session, at, name, usage, usd)
-    exchange.project, exchange.doubts = ledger.project, tuple(doubts)
+    exchange.project, exchange.caveats = ledger.project, tuple(caveats)
     exchange.claude_code = exchange.is_sum = True
     return exchange
 

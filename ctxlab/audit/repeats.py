@@ -105,7 +105,7 @@ def _joined_by_counts(calls: list[_Call]) -> list[_Call]:
             is_certain = match[0].claude_code and match[0].session == call[0].session
             match += call
             for each in () if is_certain else match:
-                each.doubts += (SAME_COUNTS,)
+                each.caveats += (SAME_COUNTS,)
     return joined
 
 
@@ -175,5 +175,5 @@ def _without_loose_sums(exchanges: list[Exchange], above: Callable[[str], Exchan
         spare[each.format] += -each.usage.output if each.is_sum else each.usage.output
     if min(spare.values()) < 0:
         for each in loose:
-            each.doubts += (MAY_REPEAT,)
+            each.caveats += (MAY_REPEAT,)
     return [each for each in exchanges if not (each.is_sum and each.usage.output)]

@@ -44,12 +44,12 @@ def bill_report(bill: Bill) -> Json:
     summarisers = {(e.session, e.thread) for e in exchanges if e.thread.startswith(SUMMARISER)}
     compactions = Counter(session for session, _ in bill.compactions.values())
     unlogged = (compactions - Counter(session for session, _ in summarisers)).total()
-    doubts = sorted({doubt for each in set(map(attrgetter("doubts"), exchanges)) for doubt in each})
+    caveats = sorted({caveat for each in set(map(attrgetter("caveats"), exchanges)) for caveat in each})
     shortfalls = {
         "No request was found. The calls may be in another file, or on other days.": not exchanges,
         "The log may hold only part of some output counts.": total["output_is_lower_bound"],
         f"Compactions whose own call is not in the logs: {unlogged:,}.": unlogged > 0,
-        **dict.fromkeys(doubts, True),
+        **dict.fromkeys(caveats, True),
         f"Unpriced, so counted in tokens only: {', '.join(unpriced)}. Add prices to models.toml.": unpriced,
         f"Lines or files skipped: {len(bill.skipped):,}.": bill.skipped,
     }

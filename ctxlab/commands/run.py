@@ -163,7 +163,7 @@ def _fingerprint(notebook: Any) -> int:
 
 
 def execute(lesson: Path, target: Path, parameters: dict[str, Any], timeout: int, pages: set[str]) -> str:
-    """Run one notebook into `target` and its HTML twin. Returns what went wrong, or nothing."""
+    """Run one notebook into `target` and an HTML page beside it. Returns what went wrong, or nothing."""
     import nbformat
 
     html = target.with_suffix(".html")

@@ -96,14 +96,14 @@ def _call(record: Json, lines: Lines) -> tuple[Exchange, Json, Any]:
     exchange.format, exchange.said, exchange.project = format, said, str(project or "")
     exchange.simulated, exchange.anonymous = simulated, key != response.get("id")
     exchange.request_id = str(request_id) if request_id else None
-    exchange.doubts = tuple(
+    exchange.caveats = tuple(
         f"Some responses have a token count that ctxlab does not know: {name}."
         for name in sorted(message["usage"].keys() - _KNOWN)
         if not exchange.usage.cached and _MAY_BE_BILLED.match(name) and message["usage"][name]
     )
     if message is not logged:
         if exchange.usage.written and not response["usage"].get("cache_creation"):
-            exchange.doubts += (UNKNOWN_LIFETIME,)
+            exchange.caveats += (UNKNOWN_LIFETIME,)
         # Converse has its own shape of request, so its conversations are followed by their counts.
         request = (
             {**request, "model": exchange.model} if request and _at(request, "anthropic_version") else None

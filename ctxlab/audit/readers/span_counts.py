@@ -94,24 +94,24 @@ class Exporter:
             )
             output = max(counts["output"], raw.get("output_tokens") or 0)  # A stream's may be from its start.
             return raw | {"output_tokens": output}, [] if whole else [UNKNOWN_LIFETIME]
-        doubts = [f"Some spans have a token count that ctxlab does not know: {n}." for n in counts.unknown]
-        doubts += [PART_MISSING] * counts.is_partial
+        caveats = [f"Some spans have a token count that ctxlab does not know: {n}." for n in counts.unknown]
+        caveats += [PART_MISSING] * counts.is_partial
         if "uncached" in counts.known:
             uncached = counts["uncached"]
         elif counts.leaves_cache_out or self.includes_cache is False:
             uncached = counts["input"]
         else:
             uncached = max(counts["input"] - counts.cached, 0)
-            doubts += [TWO_WAYS] * bool(counts.cached and not self.includes_cache)
+            caveats += [TWO_WAYS] * bool(counts.cached and not self.includes_cache)
         hour = counts["1h"] + counts["compaction 1h"]
         usage = Usage(uncached, max(counts.written - hour, 0), hour, counts["read"], counts["output"])
         if counts.written and not counts.known.keys() & {"5m", "1h"}:
-            doubts.append(UNKNOWN_LIFETIME)
+            caveats.append(UNKNOWN_LIFETIME)
         if not usage.cache_read:
             read = max((n for name, n in counts.unknown.items() if _MAY_BE_READ.match(name)), default=0)
             usage = usage.plus(Usage(input=-min(read, uncached), cache_read=min(read, uncached)))
         if "fast-mode" in counts.betas or "advisor" in counts.betas:
-            doubts.append(UNLOGGED_OPTIONS)
+            caveats.append(UNLOGGED_OPTIONS)
 
         uncached, written, hour, read, output = (
             counts[f"compaction {part}"] for part in ("uncached", "written", "1h", "read", "output")
@@ -121,11 +121,11 @@ class Exporter:
         if extra := counts["extra input"]:
             read = extra * self.uses_cache
             compaction = Usage(input=extra - read, cache_read=read, output=counts["extra output"])
-            doubts += [UNSPLIT_COMPACTION] * self.uses_cache
+            caveats += [UNSPLIT_COMPACTION] * self.uses_cache
         answer = usage.to_api() | {"server_tool_use": {"web_search_requests": counts["searches"]}}
         if any(compaction):
             answer["iterations"] = [compaction.to_api() | {"type": "compaction"}, usage.to_api()]
-        return answer, doubts
+        return answer, caveats
 
 
 @lru_cache(maxsize=4_096)

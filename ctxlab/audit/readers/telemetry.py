@@ -151,22 +151,22 @@ def _span(scope: str, item: Json, fields: Json, is_event: bool, lines: Lines) ->
 
 
 def _exchange(span: _Span, exporter: Exporter, lines: Lines) -> Exchange:
-    fields, (usage, doubts) = span.fields, exporter.usage(span.counts)
+    fields, (usage, caveats) = span.fields, exporter.usage(span.counts)
     options = {"service_tier": fields.get("anthropic.response.service_tier"), "speed": fields.get("speed")}
     response = checked({"model": _model(fields, span.counts), "usage": options | usage})
     model, counts, usd = billed(response)
-    estimate = float(fields.get("cost_usd") or 0) if span.claude_code and UNKNOWN_LIFETIME in doubts else 0
+    estimate = float(fields.get("cost_usd") or 0) if span.claude_code and UNKNOWN_LIFETIME in caveats else 0
     if estimate and (split := with_lifetimes(counts, response["usage"], model, estimate)):
         response["usage"] |= split.to_api()
         model, counts, usd = billed(response)
-        doubts.remove(UNKNOWN_LIFETIME)
+        caveats.remove(UNKNOWN_LIFETIME)
     if not any(counts):
-        doubts = doubts or [NO_COUNTS]
+        caveats = caveats or [NO_COUNTS]
     elif usd is None:
-        doubts.clear()
+        caveats.clear()
     elif span.is_sum:
         usd = price_of_sum(counts, model)
-        doubts.append(ONLY_A_SUM)
+        caveats.append(ONLY_A_SUM)
 
     # Claude Code gives a subagent a conversation id of its own.
     session = _first(fields, ("session.id",) if span.claude_code else names.CONVERSATION) or lines.name
@@ -177,7 +177,7 @@ def _exchange(span: _Span, exporter: Exporter, lines: Lines) -> Exchange:
     exchange = Exchange(key, mark, str(lines.path), session, span.at, model, counts, usd)
     exchange.format = "events" if span.is_event else f"spans of {span.scope}"
     exchange.request_id, exchange.anonymous, exchange.simulated = request_id, not named, "simulated" in key
-    exchange.project, exchange.doubts = _first(fields, ("service.name",)), tuple(doubts)
+    exchange.project, exchange.caveats = _first(fields, ("service.name",)), tuple(caveats)
     exchange.is_sum, exchange.detail = span.is_sum, Detail(response, span.at, span.line)
     if span.claude_code:
         source = _first(fields, ("query_source", "query_source_safe"))
