@@ -20,6 +20,7 @@ from ctxlab.study.cards import markup
 from ctxlab.study.questions import bank
 from website.build import build
 from website.check import problems_in
+from website.search import add_words
 
 pytestmark = pytest.mark.filterwarnings("ignore:::myst_parser")
 ROOT = Path(__file__).parents[1]
@@ -184,14 +185,40 @@ def test_a_page_from_run_asks_no_other_host_whatever_the_notebook_shows(phone, t
     expect(phone.get_by_text("Here")).to_be_visible()
 
 
+def search(page, address, query):
+    page.goto(f"{address}/search.html?q={query}")
+    expect(page.get_by_text("Search finished")).to_be_visible()
+    return [link.get_attribute("href") for link in page.locator("#search-results a").all()]
+
+
 @pytest.mark.system
 def test_search_puts_the_lessons_first_and_shows_no_excerpt(phone, address):
-    phone.goto(f"{address}/search.html?q=compaction")
-    expect(phone.get_by_text("Search finished")).to_be_visible()
-    pages = [link.get_attribute("href").split("/")[0] for link in phone.locator("#search-results a").all()]
-    assert pages[0] == "notebooks" and "questions" in pages
-    assert pages == sorted(pages, key=lambda folder: folder != "notebooks")
+    pages = search(phone, address, "compaction")
+    assert {page[:12] for page in pages[:3]} == {"notebooks/07", "notebooks/09", "notebooks/12"}
+    assert "questions/compaction.html" in pages
+    expect(phone.locator("#search-results a").first).to_contain_text("Lesson 07: ")
     expect(phone.locator("#search-results .context")).to_have_count(0)
+
+
+@pytest.mark.system
+def test_search_starts_with_the_page_that_is_most_about_the_query(phone, address):
+    best = {
+        "cache": "notebooks/03",
+        "Prompt caching": "notebooks/03",
+        "tool search": "notebooks/04",
+        "subagent": "notebooks/08",
+        "turn 50": "notebooks/12",
+        "plan mode": "questions/working-in-claude-code",  # Some lessons have "plan" and "model".
+    }
+    assert {query: search(phone, address, query)[0][: len(page)] for query, page in best.items()} == best
+
+
+def test_a_folded_answer_adds_nothing_to_a_pages_rank(tmp_path):
+    page = "<article><h1>Caching</h1><p>Which rules?</p><details>The second.</details></article>"
+    (tmp_path / "a.html").write_text(f"<nav>Menu</nav>{page}", encoding="utf-8")
+    (tmp_path / "searchindex.js").write_text("", encoding="utf-8")
+    add_words(tmp_path)
+    assert '"text": "cach which rule"' in read(tmp_path / "searchindex.js")
 
 
 @pytest.mark.system

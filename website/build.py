@@ -11,6 +11,7 @@ from sphinx.util.docutils import docutils_namespace
 from ctxlab.commands.page import uncoloured
 from website.check import problems_in
 from website.pages import write_sources
+from website.search import add_words
 
 HERE = Path(__file__).parent
 
@@ -26,5 +27,6 @@ def build(root: Path, folder: Path) -> list[str]:
         sources = Path(scratch, "sources").resolve()
         write_sources(root.resolve(), sources)
         Sphinx(sources, HERE, folder, Path(scratch, "trees"), "html", status=None, warning=warnings).build()
+    add_words(folder)
     complaints = uncoloured(warnings.getvalue()).replace(f"{sources}/", "").splitlines()
     return complaints + problems_in(folder)
