@@ -146,6 +146,15 @@ def test_a_logged_compaction_starts_the_history_afresh(probe, server, tmp_path):
     )
 
 
+def test_a_trigger_counts_what_a_logged_compaction_left_unlogged(probe, tmp_path):
+    """From its compaction on, each prompt has 20,000 tokens that no line of the log shows."""
+    log = claude_code_log(14, {13: 7}, summaries={6: "All is well."})
+    for line in [line for line in log.lines if line["type"] == "assistant"][5:]:
+        line["message"]["usage"]["input_tokens"] += 20_000
+    path, clear = log.save(tmp_path), {"clear": Policy(clear=ClearToolResults(25_000, keep=2))}
+    assert probe(path, clear, turns=[12])["in_context"].tolist() == [0]
+
+
 def test_the_rows_go_into_the_table_and_the_figure(probe):
     rows = probe([*LOG, *api_log(12, USES, session=1, tool="tool{}".format)], turns=[4, 8])
     assert "share a conversation" in ctxlab.compare(rows, by="turn").text

@@ -239,6 +239,12 @@ def test_the_advice_keeps_more_cuts_less_or_tells_the_summary_what_to_hold():
     assert ctxlab.losses(log, keep(3), at_most=1).advice == keep(3)
 
 
+def test_advice_that_saves_nothing_says_so():
+    log = api_log(40, {step: step - 9 for step in range(10, 40)}, place=0.05)
+    assert "does not pay" in ctxlab.losses(log, keep(3)).summary
+    assert "does not pay" not in ctxlab.losses(log, Policy(cap=CapOutput(50))).summary
+
+
 def test_plot_rings_the_best_policies_and_draws_losses_against_turn():
     policies = {"all": Policy(), "$5 or $6": keep(3, clear_at_least=12_000), "every turn": keep(3)}
     rows = ctxlab.tradeoff(api_log(40, USES), policies)

@@ -19,6 +19,7 @@ from ctxlab.views.text import dollars, without_math
 
 AGE_EDGES = (0, 3, 10, 30, 100, float("inf"))
 AGES = ("1 to 3", "4 to 10", "11 to 30", "31 to 100", "over 100")
+WORTH_SAVING = 0.01  # Of the bill.
 SHOWN = 10  # Rows of a table.
 COLUMNS = [
     "conversation", "turn", "line", "tool", "values", "kind", "held_by", "held_turn", "held_line", "age",
@@ -158,6 +159,8 @@ def _summary(rows: Sequence[Json], changed: bool, at_most: float) -> Iterator[st
                 f"after {dollars(row['refetch_usd'])} for fetching again."
             )
         yield words
+    if changed and advised["saved_usd"] - advised["refetch_usd"] < WORTH_SAVING * advised["usd"]:
+        yield "So on these logs, a policy of this kind that loses so little does not pay."
     if advised["lost_share"] > at_most:
         yield f"No setting that was tried loses {at_most:.1%} or less."
     if given["note"]:

@@ -115,4 +115,6 @@ def _fitted(transcript: Transcript, conversation: Conversation) -> Transcript:
     counted = sum(rough[n] for n in grew)
     scale = sum(prompts[n] - prompts[n - 1] for n in grew) / counted if counted else 1.0
     scale = min(max(scale, _SCALES[0]), _SCALES[1])
-    return replace(transcript, scale=scale, prefix_tokens=max(prompts[0] - round(rough[0] * scale), 0))
+    starts = (n for n in {0, *transcript.restarts} if n < len(prompts))
+    unlogged = {n: max(prompts[n] - round(rough[n] * scale), 0) for n in starts}
+    return replace(transcript, scale=scale, unlogged_tokens=unlogged)

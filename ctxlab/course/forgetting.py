@@ -8,7 +8,7 @@ import pandas as pd
 
 from ctxlab.accounting import models
 from ctxlab.accounting.policies import MIN_COMPACTION_TRIGGER, ClearToolResults, Compact, Policy, check_counts
-from ctxlab.audit.losses import Losses
+from ctxlab.audit.losses import WORTH_SAVING, Losses
 from ctxlab.audit.probe import probe
 from ctxlab.audit.read import Logs
 from ctxlab.audit.tradeoff import published, replay_of, row_of
@@ -19,8 +19,6 @@ from ctxlab.experiments.plan import rounded_up
 from ctxlab.views.results import Shown, code, say, table
 
 __all__ = ["key_in", "published", "support_log"]
-
-WORTH_SAVING = 0.01  # Of the bill.
 
 
 class Agent:

@@ -88,8 +88,8 @@ class Plan:
 
     def __repr__(self) -> str:
         return (
-            f"{self.trials:,} trials, {self.requests:,} to send: about {self.tokens:,} prompt tokens and "
-            f"${rounded_up(self.usd):,.2f}. The budget also needs "
+            f"{self.trials:,} trials, {self.requests:,} to send: about {self.tokens:,} prompt tokens, and "
+            f"${rounded_up(self.usd):,.2f} if every reply is as long as it may be. The budget also needs "
             f"${rounded_up(self.largest_reservation_usd):,.2f} spare, "
             "for the worst case of the largest request."
         ) + " Later steps cost more: each round prints its own plan." * self.first_steps_only

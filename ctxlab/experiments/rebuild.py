@@ -1,7 +1,7 @@
 """Live through a conversation again under a policy, with a model writing each summary and note."""
 
 import tempfile
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -39,8 +39,9 @@ class Transcript:
     system: str = ""
     tools: Sequence[Json] = ()
     restarts: Collection[int] = ()  # Turns whose messages replaced all before them, in a logged compaction.
-    # So that a trigger fires where it would have: the prompt's fixed part, and real tokens to a rough one.
-    prefix_tokens: int = 0
+    # So that a trigger fires where it would have: what the prompt holds besides its messages, at turn 0 and
+    # after each restart, and real tokens to a rough one.
+    unlogged_tokens: Mapping[int, int] = field(default_factory=dict)
     scale: float = 1.0
 
     def size(self, block: Json) -> int:
@@ -83,7 +84,7 @@ class Rebuild:
     writings: list[Json] = field(default_factory=list)  # A sweep's row for each summary or note.
 
     def contexts(self, turns: Collection[int]) -> Steps[dict[int, Context]]:
-        transcript, policy = self.transcript, self._on_messages_alone()
+        transcript, policy = self.transcript, self._on_messages_alone(0)
         found: dict[int, Context] = {}
         messages: list[Json] = []
         history, summary = History(policy), ""
@@ -92,6 +93,7 @@ class Rebuild:
             memory = memory_tool(folder) if policy.memory else None
             for turn in sorted(needed):
                 if turn in transcript.restarts:
+                    policy = self._on_messages_alone(turn)
                     messages, history, summary = [], History(policy), ""
                 before, latest = messages, transcript.turns[turn]
                 messages = before + latest
@@ -115,9 +117,10 @@ class Rebuild:
                     found[turn] = Context(edit(messages, policy, transcript.size), summary, _notes_in(folder))
         return found
 
-    def _on_messages_alone(self) -> Policy:
+    def _on_messages_alone(self, start: int) -> Policy:
         """The API's triggers count the tools and the system prompt too."""
-        policy, prefix = self.policy, self.transcript.prefix_tokens
+        policy, unlogged = self.policy, self.transcript.unlogged_tokens
+        prefix = unlogged.get(start, unlogged.get(0, 0))
         if (clear := policy.clear) and clear.trigger_unit == "input_tokens":
             policy = replace(policy, clear=replace(clear, trigger=max(clear.trigger - prefix, 0)))
         if compact := policy.compact:
