@@ -5,7 +5,7 @@ import re
 import tomllib
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -93,6 +93,11 @@ class Model:
             if not 0 <= getattr(self, name) < math.inf:
                 raise ValueError(f"the {name} price must be zero or more")
 
+    @cached_property
+    def prices(self) -> tuple[float, ...]:
+        """In the order of the fields of `Usage`."""
+        return self.input, self.cache_write_5m, self.cache_write_1h, self.cache_read, self.output
+
     @property
     def is_claude(self) -> bool:
         return self.status != "other"
@@ -132,11 +137,12 @@ def find(name: str) -> Model | None:
 
 
 def _look_up(known: dict[str, Model], name: str) -> Model | None:
-    return (
-        known.get(name)
-        or known.get(api_id(name))
-        or known.get(_DATE_OR_ALIAS.sub("", api_id(name).removesuffix("[1m]")))
-    )
+    return known.get(name) or known.get(api_id(name)) or known.get(_undated(name))
+
+
+@lru_cache(maxsize=256)
+def _undated(name: str) -> str:
+    return _DATE_OR_ALIAS.sub("", api_id(name).removesuffix("[1m]"))
 
 
 @cache

@@ -1,6 +1,6 @@
 """Token counts by billing class, and what they cost."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from math import sumprod
 from typing import Any, NamedTuple, Self
 
@@ -109,10 +109,9 @@ def rates(model: Model | str, prompt: int = 0) -> Rates:
 
 
 def _rates(facts: Model, prompt: int) -> tuple[float, ...]:
-    listed = facts.input, facts.cache_write_5m, facts.cache_write_1h, facts.cache_read, facts.output
     if (tier := facts.long_prompt) and prompt > tier.above:
-        return *(rate * tier.input for rate in listed[:-1]), facts.output * tier.output
-    return listed
+        return *(rate * tier.input for rate in facts.prices[:-1]), facts.output * tier.output
+    return facts.prices
 
 
 def price(usage: Usage, model: Model | str) -> float:
@@ -120,7 +119,8 @@ def price(usage: Usage, model: Model | str) -> float:
 
     Price each request by itself: a sum of several could cross the long-prompt threshold.
     """
-    return sumprod(usage, _rates(models.model(model), usage.prompt)) / 1e6
+    facts = models.model(model)
+    return sumprod(usage, _rates(facts, usage.prompt) if facts.long_prompt else facts.prices) / 1e6
 
 
 def split_by_class(usd: float, usage: Usage, listed: Rates) -> dict[str, float]:
@@ -164,24 +164,26 @@ def priced_passes(response: Mapping[str, Any]) -> list[Pass]:
     return [Pass(*each) for each in _priced(response)]
 
 
-def _priced(response: Mapping[str, Any]) -> Iterator[tuple[str, str, Usage, float]]:
+def _priced(response: Mapping[str, Any]) -> list[tuple[str, str, Usage, float]]:
     """Plain tuples, and no search for refusals unless one could matter: an audit prices millions of these."""
-    answered = []
+    priced, answered = [], []
     for entry in _entries(response):
         name, usage = entry.get("model") or response["model"], Usage.from_api(entry)
         kind, facts = entry.get("type") or "message", models.model(name)
         if not usage.output and facts.id not in answered and facts.id in _excused_models(response):
-            yield kind, name, usage, 0.0
+            priced.append((kind, name, usage, 0.0))
             continue
         if usage.output and kind == "message":  # A refusal that comes after this is partway through.
             answered.append(facts.id)
-        yield kind, name, usage, price(usage, facts) * multiplier_of(response["usage"], facts)
+        priced.append((kind, name, usage, price(usage, facts) * multiplier_of(response["usage"], facts)))
+    return priced
 
 
 def billed_for(response: Mapping[str, Any]) -> tuple[Usage, float]:
     """The counts of all the passes behind a response, and their dollars with any fees."""
-    (_, _, total, usd), *others = _priced(response)
-    for _, _, usage, more in others:
+    priced = _priced(response)
+    _, _, total, usd = priced[0]
+    for _, _, usage, more in priced[1:]:
         total, usd = total.plus(usage), usd + more
     if tools := response["usage"].get("server_tool_use"):
         usd += (tools.get("web_search_requests") or 0) * WEB_SEARCH_USD

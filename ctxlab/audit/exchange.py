@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from math import inf
-from typing import Annotated, Any, Literal, NamedTuple, cast
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict, cast
 from zlib import crc32
 
 import msgspec
@@ -32,31 +32,31 @@ _as_json = json.JSONEncoder(ensure_ascii=False).encode  # `dumps` would make an 
 Count = Annotated[int, msgspec.Meta(ge=0, le=10**12)] | None
 
 
-class _Writes(msgspec.Struct, gc=False):
-    ephemeral_5m_input_tokens: Count = None
-    ephemeral_1h_input_tokens: Count = None
+class _Writes(TypedDict, total=False):
+    ephemeral_5m_input_tokens: Count
+    ephemeral_1h_input_tokens: Count
 
 
-class _ServerTools(msgspec.Struct, gc=False):
-    web_search_requests: Count = None
+class _ServerTools(TypedDict, total=False):
+    web_search_requests: Count
 
 
-class _Counts(msgspec.Struct, gc=False, omit_defaults=True):
-    model: str | None = None
-    type: str | None = None
-    input_tokens: Count = None
-    output_tokens: Count = None
-    cache_creation_input_tokens: Count = None
-    cache_read_input_tokens: Count = None
-    cache_creation: _Writes | None = None
+class _Counts(TypedDict, total=False):
+    model: str | None
+    type: str | None
+    input_tokens: Count
+    output_tokens: Count
+    cache_creation_input_tokens: Count
+    cache_read_input_tokens: Count
+    cache_creation: _Writes | None
 
 
-class LoggedUsage(_Counts, gc=False):
-    iterations: list[_Counts] | None = None
-    server_tool_use: _ServerTools | None = None
-    service_tier: str | None = None
-    speed: str | None = None
-    inference_geo: str | None = None
+class LoggedUsage(_Counts, total=False):
+    iterations: list[_Counts] | None
+    server_tool_use: _ServerTools | None
+    service_tier: str | None
+    speed: str | None
+    inference_geo: str | None
 
 
 class Source(NamedTuple):
@@ -118,7 +118,7 @@ class Detail:
         return self.reply or ({"role": "assistant", "content": content} if content else None)
 
 
-class Exchange(msgspec.Struct, gc=False, array_like=True):
+class Exchange(msgspec.Struct, gc=False, array_like=True, omit_defaults=True):
     id: str  # The response's. A gateway may give the same one to many.
     mark: str  # Tells such responses apart, and is the same in a copy.
     file: str
@@ -192,7 +192,7 @@ def share_output(responses: Sequence[Exchange], tokens: int) -> float:
 
 def checked(response: Mapping[str, Any]) -> Json:
     """A response whose counts are numbers. Raises ValueError if they are not."""
-    usage = msgspec.to_builtins(msgspec.convert(response.get("usage"), LoggedUsage, strict=False))
+    usage = msgspec.convert(response.get("usage"), LoggedUsage, strict=False)
     return {**response, "model": str(response.get("model") or "unnamed model"), "usage": usage}
 
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib import import_module
 from itertools import islice
@@ -14,7 +15,7 @@ from ctxlab.audit.exchange import Depth, Exchange, Ledger
 from ctxlab.audit.readers.lines import MAX_LINE, Lines, NotALog, Skipped
 
 SHARE = 16 * 2**20  # Bytes of a Claude Code log that one worker reads at a time.
-LONG_READ = 96 * 2**20  # Bytes. Below this, starting workers takes longer than it saves.
+LONG_READ = 32 * 2**20  # Bytes. Below this, starting workers takes longer than it saves.
 BATCH = 4 * 2**20  # Bytes of small files that a worker is given at once.
 MAX_LEADING_JUNK = 1_000  # Lines. A file that has shown no record by then is not a log.
 READERS = (
@@ -89,9 +90,17 @@ def read_all(shares: Sequence[Lines], sizes: dict[Path, int], workers: int) -> I
         return
     from concurrent.futures import ProcessPoolExecutor
 
-    with ProcessPoolExecutor(workers) as pool:
-        for packed in pool.map(_packed, _batches(shares, sizes)):
-            yield from map(_sharing_names, msgspec.msgpack.decode(packed, type=list[_Found]))
+    own: list[_Found] = []
+    with ProcessPoolExecutor(workers - 1) as pool:
+        jobs = deque((batch, pool.submit(_packed, batch)) for batch in _batches(shares, sizes))
+        while jobs:
+            # Instead of waiting, this process reads from the far end, and that needs no packing.
+            if not jobs[0][1].done() and jobs[-1][1].cancel():
+                own += map(_read, reversed(jobs.pop()[0]))
+            else:
+                packed = jobs.popleft()[1].result()
+                yield from map(_sharing_names, msgspec.msgpack.decode(packed, type=list[_Found]))
+    yield from reversed(own)
 
 
 def _batches(shares: Sequence[Lines], sizes: dict[Path, int]) -> Iterator[list[Lines]]:

@@ -144,7 +144,7 @@ class _Responses:
         self._previous = sighting
         response = {
             "model": message.model or "unnamed model",
-            "usage": msgspec.to_builtins(_decode_usage(message.usage)),
+            "usage": _decode_usage(message.usage),
             "stop_reason": message.stop_reason,
             "stop_details": message.stop_details,
             "content": self._fallbacks.get(key),
@@ -217,7 +217,7 @@ def _checksum(session: str, message: Message) -> str:
 
 
 def _usage(raw: msgspec.Raw) -> Usage:
-    return Usage.from_api(msgspec.to_builtins(_decode_usage(raw)))
+    return Usage.from_api(_decode_usage(raw))
 
 
 @cache

@@ -23,7 +23,7 @@ from ctxlab.audit.exchange import (
 )
 from ctxlab.audit.readers.lines import Lines
 
-_KNOWN = frozenset(LoggedUsage.__struct_fields__)
+_KNOWN = frozenset(LoggedUsage.__annotations__)
 _MAY_BE_BILLED = re.compile(r"(?i).*cach.*token")  # The other counts that gateways add repeat the API's own.
 
 
