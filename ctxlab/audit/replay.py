@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from operator import attrgetter
 from statistics import median
 from typing import Any, Literal
@@ -30,6 +31,8 @@ REREAD: dict[Scenario, float] = {"best": 0.0, "middle": 0.5, "worst": 1.0}
 AS_LOGGED = Change()
 LARGEST_PREFIX = 60_000  # In published Claude Code logs, a larger first prompt holds history too.
 BASH_PREVIEW, MCP_NOTICE = 2_250, 1_400  # Characters, as Claude Code 2.1.358 writes them.
+
+_policy = lru_cache(1_024)(Policy)  # Thousands of short threads need the same few, and checking one is slow.
 
 
 def rows_under(thread: Thread, policy: Policy) -> list[Row]:
@@ -130,12 +133,12 @@ class Replay:
         """As much of a policy as this thread's log can price."""
         thread = replayed.thread
         if (thread.session, thread.name) in self._uncertain:
-            return Policy()
+            return _policy()
         # A lone request has no later ones to make room for. Of a log that begins in mid-conversation, what a
         # compaction would leave is unknown.
         starts_midway = thread.claude_code and replayed.prefix > max(LARGEST_PREFIX, 2 * self._usual_prefix)
         if len(thread.requests) == 1:
-            return Policy(cap=policy.cap)
+            return _policy(cap=policy.cap)
         return replace(policy, compact=None) if starts_midway else policy
 
     def _rules(self, replayed: Replayed, change: Change, case: Scenario) -> Rules:
@@ -155,8 +158,10 @@ class Replay:
         reach = replayed.peak * (2 if model else 1)  # Another model may count more tokens.
         trigger = change.compact and change.compact - self.calibration.headroom * self.claude_code
         restart = self.calibration.cases[list(REREAD).index(case)]
-        wanted = Policy(
-            cap=_cap(replayed, change) if measured or REREAD[case] < 1 else None,
+        wanted = _policy(
+            cap=_cap(replayed, change)
+            if replayed.largest_results and (measured or REREAD[case] < 1)
+            else None,
             clear=change.clearing() if change.clear and change.clear < reach else None,
             compact=restart.policy(trigger) if trigger and trigger < reach else None,
             truncate=change.truncation() if change.truncate and change.truncate < reach else None,
