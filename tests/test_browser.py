@@ -31,8 +31,8 @@ def test_a_prediction_a_plan_a_slider_and_a_solution(reader):
 
     result = reader.set(document_tokens="2,500", claude_model="claude-opus-5-6")
     expect(result).to_contain_text(re.compile(r"for claude-opus-5-6.* about 2[45],\d{3} prompt tokens"))
-    # One write and nine reads of the page, and ten replies that use all the room left for thinking.
-    by_hand = (2_500 * 5 + 9 * 2_500 * 0.2 + 10 * 4_000 * 20) / 1e6
+    # One write and nine reads of the page, and ten replies that use all their room, thinking included.
+    by_hand = (2_500 * 5 + 9 * 2_500 * 0.2 + 10 * (1_024 + 4_000) * 20) / 1e6
     assert dollars_in(result)[0] == pytest.approx(by_hand, abs=0.03)
 
     reader.page.locator(".noUi-handle").focus()
