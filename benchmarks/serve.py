@@ -73,16 +73,16 @@ def ctxlab_server(source: str, **options: Any) -> Iterator[Server]:
         yield server
 
 
-def added_ms(bare_url: str, own_url: str, turns: int, new_text: bool = False) -> float:
+def added_ms(bare_url: str, own: Server, turns: int, new_text: bool = False) -> float:
     """Each request adds a turn to the one before, and goes to both servers."""
-    connections = [HTTPConnection(url.removeprefix("http://")) for url in (bare_url, own_url)]
+    connections = [HTTPConnection(url.removeprefix("http://")) for url in (bare_url, own.url)]
     elapsed: list[list[float]] = [[], []]
     processor: list[list[float]] = [[], []]
     for added in range(RUNS):
         sent = body(turns - RUNS // 2 + added, TOKENS // turns, new_text)
         for index, connection in enumerate(connections):
             start, processor_start = time.perf_counter(), time.process_time()
-            connection.request("POST", wire.MESSAGES, sent)
+            connection.request("POST", wire.MESSAGES, sent, {"x-api-key": own.key})
             usage = json.load(connection.getresponse())["usage"]
             elapsed[index].append(1e3 * (time.perf_counter() - start))
             processor[index].append(1e3 * (time.process_time() - processor_start))
@@ -118,8 +118,8 @@ async def streams_lost(name: str, url: str, key: str) -> int:
 def main() -> int:
     with bare_server() as bare_url, TemporaryDirectory() as folder:
         with ctxlab_server("simulated") as server:
-            slowest = max(added_ms(bare_url, server.url, turns) for turns in (50, 100))
-            added_ms(bare_url, server.url, 100, new_text=True)
+            slowest = max(added_ms(bare_url, server, turns) for turns in (50, 100))
+            added_ms(bare_url, server, 100, new_text=True)
         lost = asyncio.run(streams_lost("Bare", bare_url, "dummy"))
         with ctxlab_server("simulated", replies=[TEXT]) as server:
             lost += asyncio.run(streams_lost("Simulated", server.url, server.key))

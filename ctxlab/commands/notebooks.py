@@ -39,6 +39,7 @@ def own_kernel() -> Iterator[None]:
         spec = Path(folder, "kernels", KERNEL, "kernel.json")
         spec.parent.mkdir(parents=True)
         command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+        command.append("--log-level=CRITICAL")  # Or an ordinary shutdown is often logged as an error.
         spec.write_text(
             json.dumps({"argv": command, "display_name": "Python (ctxlab)", "language": "python"})
         )

@@ -176,7 +176,9 @@ def _chain(topic: _Topic, role: str, values: list[str], hops: int, staff: Iterat
 def related(rng: random.Random, needles: Sequence[str]) -> Iterator[str]:
     """Filler about other people, in the needles' own words. It never holds a needle's value."""
     taken = {word for needle in needles for word in needle.rstrip(".").split()}
-    for *name, ending in distinct([_SYLLABLES] * 4 + [("", "n", "s")], rng):
-        topic = rng.choice(_TOPICS)
-        value = rng.choice([value for value in topic.values.split() if value not in taken])
-        yield f"{''.join(name).capitalize()}{ending} {topic.verb} {value}."
+    free = [
+        (topic.verb, [value for value in topic.values.split() if value not in taken]) for topic in _TOPICS
+    ]
+    for name in distinct([_SYLLABLES] * 4 + [("", "n", "s")], rng):
+        verb, values = rng.choice(free)
+        yield f"{''.join(name).capitalize()} {verb} {rng.choice(values)}."
