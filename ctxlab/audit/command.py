@@ -52,8 +52,15 @@ def _report(options: argparse.Namespace) -> Json:
         bill = bill.between(options.since, options.until)
     if options.totals:
         return bill_report(bill)
-    chosen = {name: getattr(options, name) for name in ("thread", "turn", "text", "split")}
-    return full_report(bill, **chosen, tried=tried, workers=workers)
+    return full_report(
+        bill,
+        thread=options.thread,
+        turn=options.turn,
+        text=options.text,
+        split=options.split,
+        tried=tried,
+        workers=workers,
+    )
 
 
 def _day(written: str) -> date:

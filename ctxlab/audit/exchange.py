@@ -118,7 +118,7 @@ class Detail:
         return self.reply or ({"role": "assistant", "content": content} if content else None)
 
 
-class Exchange(msgspec.Struct, gc=False, array_like=True, omit_defaults=True):
+class Exchange(msgspec.Struct, gc=False, array_like=True):
     id: str  # The response's. A gateway may give the same one to many.
     mark: str  # Tells such responses apart, and is the same in a copy.
     file: str

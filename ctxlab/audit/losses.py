@@ -144,6 +144,11 @@ def _counted(calls: pd.DataFrame, by: pd.Series) -> pd.DataFrame:
     ).reset_index()
 
 
+def saves_too_little(row: Json) -> bool:
+    """Of a row of `tradeoff`, once what is lost has been fetched again. False if it has no price."""
+    return bool(row["saved_usd"] - row["refetch_usd"] < WORTH_SAVING * (row["usd"] + row["saved_usd"]))
+
+
 def _summary(rows: Sequence[Json], changed: bool, at_most: float) -> Iterator[str]:
     given, advised = rows
     for row in rows[: 1 + changed]:
@@ -159,7 +164,7 @@ def _summary(rows: Sequence[Json], changed: bool, at_most: float) -> Iterator[st
                 f"after {dollars(row['refetch_usd'])} for fetching again."
             )
         yield words
-    if changed and advised["saved_usd"] - advised["refetch_usd"] < WORTH_SAVING * advised["usd"]:
+    if changed and saves_too_little(advised):
         yield "So on these logs, a policy of this kind that loses so little does not pay."
     if advised["lost_share"] > at_most:
         yield f"No setting that was tried loses {at_most:.1%} or less."

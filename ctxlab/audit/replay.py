@@ -159,9 +159,7 @@ class Replay:
         trigger = change.compact and change.compact - self.calibration.headroom * self.claude_code
         restart = self.calibration.cases[list(REREAD).index(case)]
         wanted = _policy(
-            cap=_cap(replayed, change)
-            if replayed.largest_results and (measured or REREAD[case] < 1)
-            else None,
+            cap=_cap(replayed, change) if measured or REREAD[case] < 1 else None,
             clear=change.clearing() if change.clear and change.clear < reach else None,
             compact=restart.policy(trigger) if trigger and trigger < reach else None,
             truncate=change.truncation() if change.truncate and change.truncate < reach else None,
@@ -178,6 +176,8 @@ class Replay:
 
 def _cap(replayed: Replayed, change: Change) -> CapEach | None:
     """Over its cap, Claude Code gives a preview of a command that succeeded, and none of an MCP result."""
+    if not replayed.largest_results:
+        return None
 
     def tokens(characters: int | None) -> int | None:
         return characters and round(characters / CHARS_PER_TOKEN)

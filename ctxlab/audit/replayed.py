@@ -81,7 +81,7 @@ class Replayed:
         if any(self._mixed_ttl_usd):
             self.ttls |= SECONDS.keys()
         self._outcomes: dict[Rules, Outcome] = {}
-        self._tokens: dict[Hashable, list[Row]] = {}
+        self._rows_by_kind_of_model: dict[Hashable, list[Row]] = {}
 
     @cached_property
     def turns(self) -> list[Turn]:
@@ -150,19 +150,19 @@ class Replayed:
         self, rules: Rules, refetch: Sequence[LostCall] = ()
     ) -> tuple[list[Row], list[float], tuple[LostCall, ...]]:
         if rules.model and rules.policy == KEEP_EVERYTHING:
-            rows, lost = self._on_another_model(rules, models.model(rules.model)), tuple[LostCall, ...]()
-        else:
-            rows, lost = self._replay(rules, refetch)
+            rows = self._on_another_model(rules, models.model(rules.model))
+            return rows, self._paid(rows, rules), ()
+        rows, lost = self._replay(rules, refetch)
         return rows, self._paid(rows, rules), lost
 
     def _on_another_model(self, rules: Rules, model: Model) -> list[Row]:
         """Models that count and cache alike are billed for the same tokens, so one replay serves them all."""
         alike = rules._replace(model=None), model.tokenizer, model.min_cacheable
-        if alike not in self._tokens:
-            self._tokens[alike], _ = self._replay(rules)
+        if alike not in self._rows_by_kind_of_model:
+            self._rows_by_kind_of_model[alike], _ = self._replay(rules)
         return [
             row._replace(model=model.id, usd=price(row.usage, model), fits=row.context <= model.window)
-            for row in self._tokens[alike]
+            for row in self._rows_by_kind_of_model[alike]
         ]
 
     def _replay(

@@ -8,12 +8,12 @@ import pandas as pd
 
 from ctxlab.accounting import models
 from ctxlab.accounting.policies import MIN_COMPACTION_TRIGGER, ClearToolResults, Compact, Policy, check_counts
-from ctxlab.audit.losses import WORTH_SAVING, Losses
+from ctxlab.audit.losses import Losses, saves_too_little
 from ctxlab.audit.probe import probe
 from ctxlab.audit.read import Logs
 from ctxlab.audit.tradeoff import published, replay_of, row_of
 from ctxlab.course.exercise import CLAUDE, Exercise
-from ctxlab.course.parameters import key_in
+from ctxlab.course.parameters import for_a_live_run, key_in
 from ctxlab.course.support_desk import support_log
 from ctxlab.experiments.plan import rounded_up
 from ctxlab.views.results import Shown, code, say, table
@@ -50,7 +50,7 @@ class Agent:
         words = "It takes a value from **{lost_calls:,} of {calls:,} calls** ({source}: {model})."
         if pd.notna(before):
             words += " The bill is **{usd:$}**, against {before:$} now. Fetching again adds {refetch_usd:$}."
-            if row["saved_usd"] - row["refetch_usd"] < WORTH_SAVING * before:
+            if saves_too_little(row):
                 words += " **Clearing like this does not pay.** Use it only if you need the room."
         if any(thread.claude_code for thread in self._replay.threads):
             words += " The code is for your own API calls. For Claude Code's settings, run `ctxlab audit`."
@@ -115,7 +115,7 @@ def cost_of_asking(
             tokens=plan.tokens,
             usd=rounded_up(plan.usd),
         ),
-        code(f'source = "live"\nmodel = "{model}"\nbudget_usd = {budget:.2f}'),
+        for_a_live_run(model, budget),
     )
 
 

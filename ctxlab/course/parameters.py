@@ -3,6 +3,8 @@
 import os
 from typing import Any
 
+from ctxlab.views.results import Shown, code
+
 
 def key_in(variable: str | None) -> str | None:
     """The key that an environment variable holds, so that a notebook need only name the variable."""
@@ -13,6 +15,11 @@ def key_in(variable: str | None) -> str | None:
             "Set that variable in the shell that starts ctxlab."
         )
     return None if variable is None else os.environ[variable]
+
+
+def for_a_live_run(model: str, budget_usd: float) -> Shown:
+    """The parameters to paste."""
+    return code(f'source = "live"\nmodel = "{model}"\nbudget_usd = {budget_usd:.2f}')
 
 
 def listed(name: str, values: Any, least: int) -> list[int]:

@@ -5,9 +5,10 @@ import pandas as pd
 from ctxlab.accounting.models import models
 from ctxlab.accounting.usage import Usage, price
 from ctxlab.course.exercise import CLAUDE, Exercise, usd
+from ctxlab.course.parameters import for_a_live_run
 from ctxlab.experiments import rot
 from ctxlab.experiments.plan import Plan, Trial, rounded_up
-from ctxlab.views.results import Shown, code, say, table
+from ctxlab.views.results import Shown, say, table
 
 
 def questions(model: str, document_tokens: int) -> list[Trial]:
@@ -26,7 +27,7 @@ def budget_for(plan: Plan, model: str) -> tuple[Shown, Shown]:
     budget = rounded_up(plan.usd) + rounded_up(plan.largest_reservation_usd)
     return (
         say("Calculated for {model}. {plan}", model=model, plan=plan),
-        code(f'source = "live"\nmodel = "{model}"\nbudget_usd = {budget:.2f}'),
+        for_a_live_run(model, budget),
     )
 
 

@@ -9,6 +9,7 @@ from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, cast
 
@@ -53,7 +54,7 @@ class Lines:
     ledgers: list[Ledger] = field(default_factory=list)
     parents: dict[str, str] = field(default_factory=dict)  # Of each span, by their `Exchange.mark`.
 
-    @property
+    @cached_property
     def name(self) -> str:
         """The session of a log that names none. Rotation, as to calls.jsonl.1, does not change it."""
         return Path(_ROTATED.sub("", self.path.name.removesuffix(".gz"))).stem
