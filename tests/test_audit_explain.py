@@ -136,7 +136,7 @@ def test_whatever_is_logged_the_parts_add_up_and_the_replay_returns_the_bill(req
     sizes = [sum(parts.values()) for parts in explain.context_by_request(thread)]
     assert sizes == [request.usage.prompt for request in thread.requests]
     paid = sum(price(r.usage._replace(output=0), r.model) * r.multiplier for r in thread.requests)
-    assert sum(row["usd"] for row in explain.lifetimes(thread)) == pytest.approx(paid)
+    assert sum(each.usd for each in explain.lifetimes(thread)) == pytest.approx(paid)
     assert abs(Replay([thread]).check()["unchanged_error"]) < 0.01
 
 

@@ -160,7 +160,7 @@ def profile_of(folder):
     def bare(request):
         return replace(
             request,
-            added=tuple(block._replace(file=0) for block in request.added),
+            added=tuple(msgspec.structs.replace(block, file=0) for block in request.added),
         )
 
     threads = (

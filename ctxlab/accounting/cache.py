@@ -2,6 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import MutableMapping, Sequence
+from math import inf
 
 from ctxlab.accounting.models import Model
 from ctxlab.accounting.prompt import TTL, Prompt
@@ -13,6 +14,7 @@ _SMALL = 1_024  # Entries. A cache of this size is not worth sweeping.
 
 # Readable from, expires, lifetime. A named tuple is slow to make, and every request makes three.
 type _Entry = tuple[float, float, int]
+_ABSENT: _Entry = (inf, -inf, 0)
 
 
 def cache_agrees(predicted: Usage, observed: Usage) -> bool:
@@ -25,8 +27,8 @@ class Cache:
     """The cache of one workspace. Time is in seconds, on any clock."""
 
     def __init__(self) -> None:
-        self._entries: MutableMapping[tuple[str, int], _Entry] = {}
-        self._unpublished: dict[tuple[str, int], _Entry] = {}
+        self._entries: MutableMapping[int, _Entry] = {}  # By a fingerprint of the prefix and the model.
+        self._unpublished: dict[int, _Entry] = {}
         self._now = 0.0
         self._sweep_above = _SMALL
 
@@ -62,36 +64,39 @@ class Cache:
         `markers` are (block index, TTL) in order; by default, those on the prompt's blocks.
         What is written can be read once the response has begun, `first_token_after` seconds later.
         """
-        self._now = now
-        self._sweep()
-        hit, live_markers = -1, []
-        for index, ttl in prompt.markers if markers is None else markers:
-            if prompt.ends[index] >= model.min_cacheable:
-                live_markers.append((index, ttl))
-                if (found := self._read(model, prompt, index, now)) > hit:
-                    hit = found
-
-        read = one_hour_end = end = prompt.ends[hit] if hit >= 0 else 0
-        for index, ttl in live_markers:
-            key = (model.id, prompt.keys[index])
-            if index > hit:
-                end = prompt.ends[index]
-                if ttl == "1h":
-                    one_hour_end = end
-            _, expires, _ = self._entries.get(key, (now, now, 0))
-            if expires <= now:
-                self._entries[key] = (now + first_token_after, now + SECONDS[ttl], SECONDS[ttl])
+        markers = prompt.markers if markers is None else markers
+        read, one_hour_end, end = self.offsets(model, prompt, now, markers, first_token_after)
         return Usage(prompt.tokens - end, end - one_hour_end, one_hour_end - read, read)
 
-    def _read(self, model: Model, prompt: Prompt, marker: int, now: float) -> int:
-        """Renew the nearest entry within reach of a marker, and return its block index, or -1."""
-        index, out_of_reach = marker, prompt.positions[marker] - LOOKBACK
-        while index >= 0 and prompt.positions[index] > out_of_reach:
-            key = (model.id, prompt.keys[index])
-            if entry := self._entries.get(key):
-                readable_from, expires, lifetime = entry
+    def offsets(
+        self,
+        model: Model,
+        prompt: Prompt,
+        now: float,
+        markers: Sequence[tuple[int, TTL]],
+        first_token_after: float = 0.0,
+    ) -> tuple[int, int, int]:
+        """As `serve`, but as where the read ends in the prompt, then the one-hour write, then the other."""
+        self._now = now
+        self._sweep()
+        entries, ends, keys, positions = self._entries, prompt.ends, prompt.keys, prompt.positions
+        of_model, read, one_hour_end, end = hash(model.id), 0, 0, 0
+        for marker, ttl in reversed(markers):  # So that none finds what this same request writes.
+            if ends[marker] < model.min_cacheable:
+                break
+            end = end or ends[marker]
+            if ttl == "1h":
+                one_hour_end = one_hour_end or ends[marker]
+            # Look back from the marker, and renew the nearest entry within reach.
+            index, out_of_reach = marker, positions[marker] - LOOKBACK
+            while index >= 0 and positions[index] > out_of_reach:
+                key = keys[index] ^ of_model
+                readable_from, expires, lifetime = entries.get(key, _ABSENT)
                 if readable_from <= now < expires:
-                    self._entries[key] = (readable_from, now + lifetime, lifetime)
-                    return index
-            index -= 1
-        return -1
+                    entries[key] = (readable_from, now + lifetime, lifetime)
+                    read = read or ends[index]
+                    break
+                if index == marker and expires <= now:
+                    entries[key] = (now + first_token_after, now + SECONDS[ttl], SECONDS[ttl])
+                index -= 1
+        return read, max(one_hour_end, read), end

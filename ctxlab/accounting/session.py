@@ -5,6 +5,9 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
+import msgspec
+from msgspec.structs import replace
+
 from ctxlab.accounting import models
 from ctxlab.accounting.cache import SECONDS, Cache
 from ctxlab.accounting.history import History
@@ -24,7 +27,7 @@ PAIRS: tuple[Lifetimes, ...] = (("5m", None), ("1h", None), ("1h", "5m"))  # The
 MAX_STEPS = 1_000_000
 
 
-class Observed(NamedTuple):
+class Observed(msgspec.Struct, frozen=True, gc=False):
     """What a log shows about one request that no rule predicts. Counts are in the log's own tokens."""
 
     context: int  # The logged size of the prompt.
@@ -140,7 +143,8 @@ def on_model(turns: Iterable[Turn], model: str) -> list[Turn]:
         if ratio == 1:
             return turn._replace(model=model)
         if seen := turn.observed:
-            seen = seen._replace(
+            seen = replace(
+                seen,
                 context=round(seen.context * ratio),
                 uncached=round(seen.uncached * ratio),
                 read_at_most=seen.read_at_most and round(seen.read_at_most * ratio),
@@ -327,26 +331,33 @@ class Session:
             self.cache.serve(model, prompt, turn.at, breakpoints)
         if for_rest and fixed <= last:
             breakpoints.append((last, for_rest))
-        uncached, _, one_hour, read, _ = self.cache.serve(model, prompt, turn.at, breakpoints)
+        read, one_hour_end, end = self.cache.offsets(model, prompt, turn.at, breakpoints)
+        one_hour = one_hour_end - read
         if turn.observed and not self.passes:
-            uncached = min(max(uncached, turn.observed.uncached), tokens)
-            read = min(self._observed_read(read, turn.observed), tokens - uncached)
+            read, end = self._as_observed(read, end, turn.observed)
         if self.read_limit is not None:
             read, self.read_limit = min(read, self.read_limit), None
-        written = tokens - uncached - read
-        one_hour = written if ttl == "1h" else min(one_hour, written)
-        self.passes.append(Usage(uncached, written - one_hour, one_hour, read, output))
+        written = end - read
+        if ttl == "1h" or one_hour > written:
+            one_hour = written
+        self.passes.append(Usage(tokens - end, written - one_hour, one_hour, read, output))
 
-    def _observed_read(self, read: int, seen: Observed) -> int:
-        """Correct the rules' cache read by what the log showed."""
-        if self.last_context:
-            read = min(read, max(self.last_context - self.last_seen.uncached, 0))
+    def _as_observed(self, read: int, end: int, seen: Observed) -> tuple[int, int]:
+        """Correct the rules' cache read, and the end of what is cached, by what the log showed.
+
+        Most requests need no correction, and testing for that is quicker than `min`.
+        """
+        if self.last_context and read > (was_cached := self.last_context - self.last_seen.uncached):
+            read = was_cached if was_cached > 0 else 0
         if seen.read_at_most is not None:
             read = min(read, self._here(seen.read_at_most))
-        warm = self._here(seen.read_at_least)
-        # Nobody else can have cached what this policy has just changed.
-        edited_at = self.history.first_edit
-        return max(read, warm if edited_at is None else min(warm, edited_at))
+        if seen.read_at_least:
+            # Nobody else can have cached what this policy has just changed.
+            warm, edited_at = self._here(seen.read_at_least), self.history.first_edit
+            read = max(read, warm if edited_at is None else min(warm, edited_at))
+        if end > (marked := self.history.prompt.tokens - seen.uncached):
+            end = marked if marked > 0 else 0
+        return (read if read < end else end), end
 
     def _here(self, logged: int) -> int:
         """The offset that lies as far through this conversation as `logged` lay through the logged one."""

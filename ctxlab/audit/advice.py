@@ -49,8 +49,9 @@ def advise(threads: Sequence[Thread], tried: Change | None = None, mapper: Mappe
     enough = NEARLY_BEST * _worth(replay, steps[-1])
     pick = next(step for step in steps if _worth(replay, step) >= enough)
     changes = [*fixes, *steps, *(fixed.plus(change) for change in (*singles, *_other_models(replay)))]
+    triggers = [fixed.plus(Change(compact=size)) for size in levers["compact"]]
+    replay.prepare([*changes, *triggers], REREAD)
     options = {change: option(replay, change) for change in changes if _differs(replay, change, AS_LOGGED)}
-    triggers = (fixed.plus(Change(compact=size)) for size in levers["compact"])
     found = {
         **replay.check(),
         "agent": "Claude Code" if replay.claude_code else "API",
@@ -147,6 +148,7 @@ def _best(replay: Replay, fixed: Change, lever: str) -> list[Change]:
         changes = [Change(clear=size, clear_at_least=size // part) for size in values for part in (10, 4, 2)]
         lossy = [each for each in changes if _lost_share(replay, fixed.plus(each))]
         changes += [replace(each, keep=keep) for each in lossy for keep in LARGER_KEEPS]
+    replay.prepare(map(fixed.plus, changes))
     effective = [each for each in changes if _differs(replay, fixed.plus(each), fixed)]
     effective.sort(key=lambda each: -replay.saved(fixed.plus(each)))
     paying = next(([each] for each in effective if _pays(replay, fixed, each)), effective[:1])

@@ -59,14 +59,14 @@ class LoggedUsage(_Counts, total=False):
     inference_geo: str | None
 
 
-class Source(NamedTuple):
+class Source(msgspec.Struct, frozen=True, gc=False):
     """A block as it was logged, and the message that it belongs to."""
 
     message: Json
     block: Any
 
 
-class LoggedBlock(NamedTuple):
+class LoggedBlock(msgspec.Struct, frozen=True, gc=False, array_like=True):
     """A block of the context. `kind` is as in `Block`; the fixed prefix is one block of kind "system"."""
 
     kind: str

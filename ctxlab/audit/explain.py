@@ -7,6 +7,8 @@ from itertools import accumulate, count
 from operator import itemgetter
 from statistics import fmean, mode
 
+import msgspec
+
 from ctxlab.accounting.cache import SECONDS
 from ctxlab.accounting.content import Json
 from ctxlab.accounting.usage import Rates, Usage, price, rates, split_by_class
@@ -34,12 +36,28 @@ API_REASONS = {
 }
 
 
+class Lifetime(msgspec.Struct, gc=False):
+    """A block with the requests that carried it, and what the passes that answered paid for it."""
+
+    block: LoggedBlock
+    first_request: int
+    requests: int
+    usd: float
+
+    def row(self) -> Json:
+        row = {"part": part_of(self.block), **msgspec.structs.asdict(self.block)}
+        del row["file"], row["failed"]
+        if not self.block.text:
+            del row["text"]
+        return row | {"first_request": self.first_request, "requests": self.requests, "usd": self.usd}
+
+
 def summary(thread: Thread, turn: int | None = None) -> Json:
     """All about one thread. `turn` picks the request whose context is listed; by default, the largest."""
     requests, blocks = thread.requests, lifetimes(thread)
     sizes = [request.usage.prompt for request in requests]
     number = sizes.index(max(sizes)) + 1 if turn is None else turn
-    results = [row for row in blocks if row["kind"] == "tool_result"]
+    results = [each for each in blocks if each.block.kind == "tool_result"]
     paid = [usd_by_class(request) for request in requests]
     return {
         "name": thread.name,
@@ -49,12 +67,12 @@ def summary(thread: Thread, turn: int | None = None) -> Json:
         "peak_context": max(sizes),
         "input_usd_by_part": _usd_by_part(thread, blocks),
         "early_and_late": _early_and_late(thread, paid),
-        "dearest_results": _most_expensive(results),
+        "dearest_results": [each.row() for each in nlargest(LISTED, results, key=_expense)],
         "cache_misses": cache_misses(thread),
         "at_request": {
             "request": number,
             "chosen": turn is not None,
-            "results_so_far": sum(row["first_request"] <= number for row in results),
+            "results_so_far": sum(each.first_request <= number for each in results),
             "pieces": in_context(thread, number),
         },
         "context_by_request": context_by_request(thread),
@@ -68,11 +86,12 @@ def pooled(threads: Sequence[Thread]) -> Json:
     parts, results, test_usd = [], [], 0.0
     for thread in threads:
         place, blocks = {"session": thread.session, "thread": thread.name}, lifetimes(thread)
-        own_results = [row for row in blocks if row["kind"] == "tool_result"]
+        own_results = [each for each in blocks if each.block.kind == "tool_result"]
         parts.append(_usd_by_part(thread, blocks))
-        test_usd += sum(row["usd"] for row in own_results if row["tests"])
-        results += [place | row for row in _most_expensive(own_results)]
+        test_usd += sum(each.usd for each in own_results if each.block.tests)
+        results += [(place, each) for each in nlargest(LISTED, own_results, key=_expense)]
         misses += [place | row for row in cache_misses(thread)]
+    results = nlargest(LISTED, results, key=lambda result: _expense(result[1]))
     requests = [request for thread in threads for request in thread.requests]
     advised = [[p for p in request.other_passes if p.kind.startswith(ADVISOR)] for request in requests]
     causes = {cause: _tally(rows) for cause, rows in grouped(misses, itemgetter("cause")).items()}
@@ -80,7 +99,7 @@ def pooled(threads: Sequence[Thread]) -> Json:
     return {
         "usd_by_class": _added_up(map(usd_by_class, requests)),
         "input_usd_by_part": _added_up(parts),
-        "dearest_results": _most_expensive(results),
+        "dearest_results": [place | each.row() for place, each in results],
         "test_output_usd": test_usd,
         "advisors": {
             "calls": sum(map(len, advised)),
@@ -109,23 +128,26 @@ def _added_up(rows: Iterable[Mapping[str, float]]) -> dict[str, float]:
     return dict(sorted(sums.items(), key=lambda item: -item[1]))
 
 
-def _most_expensive(results: Sequence[Json]) -> list[Json]:
-    """With no price, by size times the requests that carried them."""
-    return nlargest(LISTED, results, key=lambda row: (row["usd"], row["tokens"] * row["requests"]))
+def _expense(result: Lifetime) -> tuple[float, int]:
+    """With no price, its size times the requests that carried it."""
+    return result.usd, result.block.tokens * result.requests
 
 
 def part_of(block: LoggedBlock) -> str:
-    return {"system": PREFIX, "tool_result": f"{block.tool} results"}.get(block.kind, CONVERSATION)
+    if block.kind == "tool_result":
+        return f"{block.tool} results"
+    return PREFIX if block.kind == "system" else CONVERSATION
 
 
-def _usd_by_part(thread: Thread, blocks: Sequence[Json]) -> dict[str, float]:
+def _usd_by_part(thread: Thread, blocks: Sequence[Lifetime]) -> dict[str, float]:
     """They add up to all that the thread paid for input."""
     others = (
         {ADVISOR if each.kind.startswith(ADVISOR) else OTHER_PASSES: each.usd - _split(*each[1:])["output"]}
         for request in thread.requests
         for each in request.other_passes
     )
-    return _added_up([*({row["part"]: row["usd"]} for row in blocks), *others])
+    parts = grouped(blocks, lambda each: part_of(each.block))
+    return _added_up([{part: sum(each.usd for each in own) for part, own in parts.items()}, *others])
 
 
 def context_by_request(thread: Thread) -> list[dict[str, int]]:
@@ -161,29 +183,24 @@ def _early_and_late(thread: Thread, paid: Sequence[dict[str, float]]) -> list[Js
     ]
 
 
-def lifetimes(thread: Thread) -> list[Json]:
-    """Every block with the requests that carried it, and what the passes that answered paid for it."""
+def lifetimes(thread: Thread) -> list[Lifetime]:
     left_at = {number: i for i, request in enumerate(thread.requests) for number in request.removed}
     prices = [_new_and_old_rates(request) for request in thread.requests]
     carried = [0.0, *accumulate(old for _, old in prices)]
-    rows, numbers = [], count()
+    found, numbers = [], count()
     for first, request in enumerate(thread.requests):
         for block in request.added:
             end = left_at.get(next(numbers), len(thread.requests))
-            row = {"part": part_of(block), **block._asdict()}
-            del row["file"], row["failed"]
-            if not block.text:
-                del row["text"]
             usd = block.tokens * (prices[first][0] + carried[end] - carried[first + 1])
-            rows.append(row | {"first_request": first + 1, "requests": end - first, "usd": usd})
-    return rows
+            found.append(Lifetime(block, first + 1, end - first, usd))
+    return found
 
 
 def in_context(thread: Thread, request: int) -> list[Json]:
     """What was in the prompt of one request, counting from 1, oldest first."""
     if not 1 <= request <= len(thread.requests):
         raise ValueError(f"Thread {thread.name} has requests 1 to {len(thread.requests)}, not {request}.")
-    return [row for row in lifetimes(thread) if 0 <= request - row["first_request"] < row["requests"]]
+    return [each.row() for each in lifetimes(thread) if 0 <= request - each.first_request < each.requests]
 
 
 def cache_misses(thread: Thread) -> list[Json]:

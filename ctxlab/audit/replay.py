@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from itertools import islice, product
 from operator import attrgetter
 from statistics import median
 from typing import Any, Literal
@@ -72,12 +73,21 @@ class Replay:
 
     def outcome(self, change: Change, case: Scenario = "middle") -> Repriced:
         if (change, case) not in self._outcomes:
+            self.prepare([change], [case])
+        return self._outcomes[change, case]
+
+    def prepare(self, changes: Iterable[Change], cases: Iterable[Scenario] = ("middle",)) -> None:
+        """Find many outcomes at once, so that processes which share the threads seldom wait for each other."""
+        wanted = [each for each in product(dict.fromkeys(changes), cases) if each not in self._outcomes]
+        threads, rules = [], []
+        for change, case in wanted:
             if change.fixes not in self._versions:
                 self._versions[change.fixes] = [each.fixed(change.fixes) for each in self.as_logged]
-            threads = self._versions[change.fixes]
-            rules = [self._rules(each, change, case) for each in threads]
-            self._outcomes[change, case] = self._total(list(self._map(Replayed.repriced, threads, rules)))
-        return self._outcomes[change, case]
+            threads += self._versions[change.fixes]
+            rules += [self._rules(each, change, case) for each in self._versions[change.fixes]]
+        found = iter(self._map(Replayed.repriced, threads, rules))
+        for each in wanted:
+            self._outcomes[each] = self._total(list(islice(found, len(self.threads))))
 
     def saved(self, change: Change, case: Scenario = "middle") -> float:
         return self.unchanged.usd - self.outcome(change, case).usd

@@ -7,6 +7,8 @@ from functools import cached_property
 from itertools import count, pairwise
 from typing import NamedTuple
 
+from msgspec import structs
+
 from ctxlab.accounting import models
 from ctxlab.accounting.cache import SECONDS
 from ctxlab.accounting.models import Model
@@ -237,11 +239,11 @@ def _turns(thread: Thread, events: bool = True) -> list[Turn]:
         ]
         seen = Observed(usage.prompt, restart=request.compacted, ttl=ttl if usage.cached else None)
         if request.removed and (events or any(logged.kind == "system" for logged in request.added)):
-            seen = seen._replace(removed=frozenset(request.removed))
+            seen = structs.replace(seen, removed=frozenset(request.removed))
         if events and usage.cached:
-            seen = seen._replace(uncached=usage.input)
+            seen = structs.replace(seen, uncached=usage.input)
         if request.opening is not usage:  # The answer read what an earlier pass of the same request wrote.
-            seen = seen._replace(read_at_least=usage.cache_read)
+            seen = structs.replace(seen, read_at_least=usage.cache_read)
         turns.append(Turn(request.at, model, blocks, usage.output, seen))
     return turns
 
@@ -259,9 +261,9 @@ def _with_observed_reads(thread: Thread, turns: Sequence[Turn]) -> list[Turn]:
             request.cause and request.cause.where
         )
         if logged < row.cache_read or changed:
-            seen = seen._replace(read_at_most=logged)
+            seen = structs.replace(seen, read_at_most=logged)
         if logged > row.cache_read:
-            seen = seen._replace(read_at_least=logged)
+            seen = structs.replace(seen, read_at_least=logged)
         corrected.append(turn._replace(observed=seen))
     return corrected
 
@@ -285,7 +287,8 @@ def _with_shorter_prefix(turns: Sequence[Turn], tokens: int) -> list[Turn]:
     for turn in turns:
         seen = turn.observed
         assert seen
-        seen = seen._replace(
+        seen = structs.replace(
+            seen,
             context=less(seen.context),
             read_at_most=seen.read_at_most and less(seen.read_at_most),
             read_at_least=less(seen.read_at_least),
@@ -321,6 +324,6 @@ def _without_outlived_hits(turns: Sequence[Turn], ttl: TTL) -> list[Turn]:
     for before, turn in pairwise(turns):
         logged_ttl = (before.observed and before.observed.ttl) or ttl
         if turn.observed and SECONDS[ttl] <= turn.at - before.at < SECONDS[logged_ttl]:
-            turn = turn._replace(observed=turn.observed._replace(read_at_least=0))
+            turn = turn._replace(observed=structs.replace(turn.observed, read_at_least=0))
         kept.append(turn)
     return kept

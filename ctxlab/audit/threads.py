@@ -7,9 +7,11 @@ each prompt's growth among the blocks that arrived, so the parts always add up t
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, count, pairwise, takewhile
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import msgspec
+from msgspec import structs
 
 from ctxlab.accounting import models
 from ctxlab.accounting.cache import SECONDS
@@ -66,7 +68,7 @@ class Step:
     def rates(self) -> Rates:
         """Dollars per million tokens, with the options that it was billed at. Zero if no price is known."""
         listed = rates(self.model, self.usage.prompt) if self.multiplier else FREE
-        return Rates(*(rate * self.multiplier for rate in listed))
+        return listed if self.multiplier == 1 else Rates(*(rate * self.multiplier for rate in listed))
 
     @property
     def opening(self) -> Usage:
@@ -197,7 +199,7 @@ def thread_of(exchanges: Sequence[Exchange], text: bool = False) -> Thread:
             answer.model,
             usage,
             exchange.usd,
-            tuple(LoggedBlock(*block[:-1]) for block in added),  # Without its source.
+            tuple([structs.replace(block, source=None) for block in added]),
             tuple(removed),
             compacted,
             _miss_reason(detail.response),
@@ -263,24 +265,24 @@ def _passes(exchange: Exchange, response: Json) -> tuple[Pass, list[Pass]]:
         every = [Pass(kind, *each, 0.0) for kind, each in zip(kinds, passes(response), strict=True)]
     else:
         every = priced_passes(response)
-    every = [each._replace(model=api_id(each.model)) for each in every]
+    every = [Pass(kind, api_id(model), usage, usd) for kind, model, usage, usd in every]
     # The bill may have seen more of the output, in another file or in a stream's result.
     more = exchange.usage.output - sum(each.usage.output for each in every)
     answer = every.pop(max((i for i, each in enumerate(every) if each.kind in ANSWERS), default=-1))
-    return answer._replace(usage=answer.usage._replace(output=answer.usage.output + more)), every
+    return (answer._replace(usage=answer.usage.plus(Usage(output=more))) if more else answer), every
 
 
 def _tokens(blocks: Iterable[LoggedBlock]) -> int:
-    return sum(block.tokens for block in blocks)
+    return sum(map(attrgetter("tokens"), blocks))
 
 
 def _with_reply_size(blocks: Sequence[LoggedBlock], output: int | None) -> list[LoggedBlock]:
     """Newer logs omit the text of thinking. It is the part of the reply's output that nothing else shows."""
     sized = list(blocks)
-    blank = [i for i, block in enumerate(sized) if block[:2] == ("thinking", FRAME_TOKENS)]
+    blank = [i for i, block in enumerate(sized) if block.kind == "thinking" and block.tokens == FRAME_TOKENS]
     if blank and output:
         shown = _tokens(takewhile(lambda block: block.kind != "tool_result", sized))
-        sized[blank[-1]] = sized[blank[-1]]._replace(tokens=max(output - shown, FRAME_TOKENS))
+        sized[blank[-1]] = structs.replace(sized[blank[-1]], tokens=max(output - shown, FRAME_TOKENS))
     return sized
 
 
@@ -290,7 +292,7 @@ def _scaled(blocks: Sequence[LoggedBlock], total: int) -> list[LoggedBlock]:
     visible = min(total, int(estimate * MAX_SCALE))
     ends = [end * visible // (estimate or 1) for end in accumulate(block.tokens for block in blocks)]
     sizes = (end - start for start, end in pairwise([0, *ends]))
-    sized = [LoggedBlock(block.kind, size, *block[2:]) for block, size in zip(blocks, sizes, strict=True)]
+    sized = [structs.replace(block, tokens=size) for block, size in zip(blocks, sizes, strict=True)]
     return [block for block in [*sized, LoggedBlock("text", total - visible)] if block.tokens or block.source]
 
 
@@ -311,7 +313,7 @@ def _guess_removed(
         excess -= block.tokens
         if excess <= 0:
             break
-    return gone, [block._replace(tokens=-excess)] if excess else []
+    return gone, [structs.replace(block, tokens=-excess)] if excess else []
 
 
 def _miss_reason(response: Mapping[str, Any]) -> str:

@@ -151,9 +151,8 @@ def _values(call: Json) -> dict[str, _Written]:
 
 
 def _depth(value: str, text: str) -> float:
-    if value not in text:
-        text = text.replace(",", "")  # A number's spelling has no thousands separator.
-    first = text.find(value)
-    if first < 0:  # This is no tool result.
-        return 0.0
-    return round(min(2 * min(first + len(value), len(text) - text.rfind(value)) / len(text), 1), 5)
+    if (first := text.find(value)) < 0:  # A number's spelling has no thousands separator.
+        return _depth(value, text.replace(",", "")) if "," in text else 0.0
+    from_start = first + len(value)
+    from_end = len(text) - text.rfind(value, max(len(text) - from_start, 0))
+    return round(min(2 * min(from_start, from_end) / len(text), 1), 5)

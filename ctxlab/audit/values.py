@@ -8,6 +8,7 @@ import string
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import chain, pairwise
+from os.path import commonprefix
 from typing import Any
 
 # A whole path is no value, since a model joins one from its parts. Nor is any dotted name, such as os.path.
@@ -31,8 +32,11 @@ _JOINT = re.compile(r"[^_]_[^_]|[a-z][A-Z]")
 _NUMBER = re.compile(r"[\d,]+(\.\d+)?")
 _MEASURE = re.compile(r"\d{1,3}-?[a-z]+")  # Such as 30-day or 500ms.
 _WORD = re.compile(r"\w+")
-_KEPT = (string.ascii_letters + string.digits + "_.@+,/-").encode()
+_THOUSANDS = re.compile(rb",(?<=\d,)\d{3}")  # A search that began with the digit would stop often.
+_JOINERS = b".@+,/-"
+_KEPT = (string.ascii_letters + string.digits + "_").encode() + _JOINERS
 _SPACES = bytes(byte if byte in _KEPT else ord(" ") for byte in range(256))
+_WORDS = bytes.maketrans(_JOINERS, b" " * len(_JOINERS))
 LONGEST = 200  # Characters. A longer run is encoded data.
 
 NAME = "name in code"
@@ -51,17 +55,31 @@ def values_in_input(tool_input: Any) -> set[str]:
 
 def kinds_in(text: str) -> dict[str, str]:
     """Each value of a text, with its kind."""
-    return dict(chain.from_iterable(map(_values, _runs(text))))
+    return dict(chain.from_iterable(map(_values, set(_spaced(text).split()))))
 
 
 class Finder:
-    """Looks for some values in many texts. They are given, and returned, by their `spelling`."""
+    """Looks for some values in many texts. They are given, and returned, by their `spelling`.
+
+    Most values are one word. A text is taken apart further only where one of the others could start.
+    """
 
     def __init__(self, values: Iterable[str]) -> None:
         self._values = set(values)
+        self._first_words: set[bytes] = set()
+        self._starts: dict[bytes, bytes] = {}  # By their first word, how all the longer values start.
+        for value in map(str.encode, self._values):
+            word = value.translate(_WORDS).partition(b" ")[0]
+            self._first_words.add(word)
+            if word != value:
+                self._starts[word] = commonprefix([self._starts.get(word, value), value])
 
     def found_in(self, text: str) -> set[str]:
-        return self._values.intersection(chain.from_iterable(map(_spellings, _runs(text))))
+        spaced = _spaced(text).lower()
+        words = self._first_words.intersection(spaced.translate(_WORDS).split())
+        parts = {*filter(None, map(self._starts.get, words)), *_THOUSANDS.findall(spaced)}
+        runs = {run for part in parts for run in _runs_with(part, spaced)}
+        return self._values.intersection(chain(map(bytes.decode, words), *map(_spellings, runs)))
 
 
 def spelling(value: str) -> str:
@@ -86,11 +104,18 @@ def _leaves(value: Any) -> Iterator[str]:
             yield str(item)
 
 
-def _runs(text: str) -> set[bytes]:
-    """The stretches that could hold a value. Most recur, so the pattern sees only a small part of a log."""
+def _spaced(text: str) -> bytes:
+    """The runs of characters that could hold a value, with a space after each."""
     if "\\" in text:  # JSON has its line breaks escaped, and their letter would stick to the next word.
         text = text.replace("\\n", " ").replace("\\t", " ")
-    return set(text.encode(errors="replace").translate(_SPACES).split())
+    return text.encode(errors="replace").translate(_SPACES) + b" "
+
+
+def _runs_with(part: bytes, spaced: bytes) -> Iterator[bytes]:
+    end = 0
+    while (at := spaced.find(part, end)) >= 0:
+        end = spaced.index(b" ", at)
+        yield spaced[spaced.rfind(b" ", 0, at) + 1 : end]
 
 
 def _candidates(run: bytes) -> Iterator[re.Match[str]]:
@@ -132,16 +157,13 @@ def _kind_of_word(word: str) -> str | None:
     return NAME if len(word) >= 6 and (digits or _JOINT.search(word)) else None
 
 
-@lru_cache(maxsize=2**17)
+@lru_cache(maxsize=2**16)
 def _spellings(run: bytes) -> tuple[str, ...]:
-    """All that can be copied out of a run: its values, and their parts."""
-    word = run.strip(b".,/-") if len(run) <= LONGEST else run
-    if word.replace(b"_", b"").isalnum():  # As most are.
-        return (word.decode().lower(),)
+    """All that can be copied out of a run in lower case: its values, and their parts."""
     found = set()
     for match in _candidates(run):
         found.add(spelling(whole := match[0]))
         if not whole.isalnum():
-            found.update(_WORD.findall(whole := whole.lower()), map(spelling, whole.split(",")))
+            found.update(_WORD.findall(whole), map(spelling, whole.split(",")))
             found.update(map("-".join, pairwise(whole.split("-"))))
     return tuple(found)

@@ -86,8 +86,8 @@ class Threads:
                 decoded(said.content),
                 reading.came_back if line.type == "user" else reading.reply,
             )
-            message["content"] += blocks_in(content)
-            self.requests.said(place, line.type, blocks_in(content))
+            message["content"] += (blocks := blocks_in(content))
+            self.requests.said(place, line.type, blocks)
             reading.history += self.blocks.of(content, line.number, message)
             reading.ready_at = seconds(line.timestamp) if line.type == "user" else None
 
@@ -99,7 +99,7 @@ class Threads:
         is_prefix = reading.loaded is not before and not (reading.sent or reading.compacted)
         reading.came_back["content"] += blocks_in(words_of(attachment))
         blocks = self.blocks.of([attachment], number, reading.came_back)
-        reading.history += (block._replace(tokens=0) if is_prefix else block for block in blocks)
+        reading.history += (msgspec.structs.replace(block, tokens=0) if is_prefix else block for block in blocks)
 
     def _thread(self, line: Line) -> str:
         if agent := line.agent_id or line.stream_agent:
