@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec import structs
 
 from ctxlab.accounting.cache import Cache
 from ctxlab.accounting.history import PLACEHOLDER_TOKENS, TINY_TOKENS
@@ -294,7 +295,10 @@ class Naive:
         policy, passes, edits = self.policy, [], 0
         for block in turn.blocks:
             capped = policy.cap and block.kind == "tool_result" and block.tool in (policy.cap.tools or "ab")
-            self.add(number, block._replace(tokens=min(block.tokens, policy.cap.tokens)) if capped else block)
+            self.add(
+                number,
+                structs.replace(block, tokens=min(block.tokens, policy.cap.tokens)) if capped else block,
+            )
         if policy.clear_thinking:
             stale = sorted({b["turn"] for b in self.of_kind("thinking")})[: -policy.clear_thinking.keep]
             self.blocks = [b for b in self.blocks if b["kind"] != "thinking" or b["turn"] not in stale]

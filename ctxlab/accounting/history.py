@@ -5,6 +5,8 @@ from collections import defaultdict, deque
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from typing import Literal, NamedTuple
 
+from msgspec import structs
+
 from ctxlab.accounting.policies import ClearToolResults, Policy
 from ctxlab.accounting.prompt import Block, Prompt
 
@@ -86,7 +88,7 @@ class History:
                 if cap and (left := cap.leaves(block)) < block.tokens:
                     self.lost[block.identity] += block.tokens - left
                     self.capped[block.identity] = left / block.tokens
-                    added[index] = block._replace(identity=("capped", block.identity), tokens=left)
+                    added[index] = structs.replace(block, identity=("capped", block.identity), tokens=left)
                 if clear:
                     self._track_result(first + index, added[index], clear)
             elif block.kind == "tool_use" and clear:
@@ -123,8 +125,7 @@ class History:
         placeholders, frees = {}, tokens
         for key, part in parts.items():
             left = min(part.tokens, PLACEHOLDER_TOKENS)
-            # `_replace` is too slow for a step that every result takes.
-            placeholders[key] = Block(part.kind, ("cleared", part.identity), left, *part[3:])
+            placeholders[key] = structs.replace(part, identity=("cleared", part.identity), tokens=left)
             frees -= left
         self._recent.append(_ToolUse(number, placeholders, frees))
         if len(self._recent) > rule.keep:

@@ -1,7 +1,9 @@
 """A prompt as the cache sees it: a sequence of blocks, whatever they were made from."""
 
 from collections.abc import Hashable, Iterable
-from typing import Literal, NamedTuple
+from typing import Literal
+
+import msgspec
 
 type TTL = Literal["5m", "1h"]
 
@@ -9,7 +11,7 @@ type TTL = Literal["5m", "1h"]
 _RUN_KINDS = ("tool_use", "tool_result")
 
 
-class Block(NamedTuple):
+class Block(msgspec.Struct, frozen=True, gc=False):
     """`kind` is tools, system, text, image, document, thinking, tool_use, tool_result or compaction;
     or hidden, for what the API adds to a request.
 

@@ -12,6 +12,8 @@ from dataclasses import replace
 from operator import attrgetter
 from typing import Any
 
+from msgspec import structs
+
 from ctxlab.accounting.content import THINKING, Json, Walk, as_json
 from ctxlab.accounting.measure import content_tokens, definition_tokens, definitions, measured, stated
 from ctxlab.accounting.parts import Part, Request, Sizes, parse
@@ -88,7 +90,7 @@ def blocks_of(request: Request) -> list[Block]:
         markable = {part.where for part in (*request.tools, *request.system, *parts) if part.markable}
         for index in reversed(range(len(blocks))):
             if blocks[index].where in markable:
-                blocks[index] = blocks[index]._replace(marker=request.automatic)
+                blocks[index] = structs.replace(blocks[index], marker=request.automatic)
                 break
     prefilled = parts and parts[-1].role == "assistant" and parts[-1].type not in _SHOWN_AS_USER
     opening = 0 if prefilled else FRAMING[request.model.tokenizer].turn
@@ -210,7 +212,8 @@ def message_blocks(request: Request, parts: list[Part]) -> Iterator[Block]:
         identity: tuple[str | int, ...] = (speaker, part.key)
         if part.references:
             identity += tuple(loaded.key for loaded in definitions(part.references, request))
-        kind, _, tokens, _, tool, *_ = walk.block(part, identity)
+        block = walk.block(part, identity)
+        kind, tokens, tool = _KINDS.get(block.kind, block.kind), block.tokens, block.tool
         if speaker != previous_speaker:
             tokens += FRAMING[request.model.tokenizer].turn
             if speaker == "assistant":
@@ -219,6 +222,5 @@ def message_blocks(request: Request, parts: list[Part]) -> Iterator[Block]:
         if part.type == "tool_result" and calls_in_reply > 1:  # Each result is labelled.
             tokens += text_tokens(tool, request.model) + _PARALLEL_EACH
             tokens += _PARALLEL_FIRST * (previous_type != "tool_result")
-        kind = _KINDS.get(kind, kind)
         yield Block(kind, identity, tokens, part.marker, tool, part.where, uncounted[part.where])
         previous_speaker, previous_type = speaker, part.type

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
 import msgspec
-from msgspec.structs import replace
+from msgspec import structs
 
 from ctxlab.accounting import models
 from ctxlab.accounting.cache import SECONDS, Cache
@@ -135,6 +136,7 @@ def _each_step[T: (int, float)](name: str, given: PerStep[T], steps: int) -> lis
 def on_model(turns: Iterable[Turn], model: str) -> list[Turn]:
     """The same session on another model, with token counts converted between tokenizer generations."""
 
+    @cache
     def density(name: str) -> float:
         return 1.0 if models.model(name).tokenizer == "3.0" else NEW_TOKENIZER_RATIO
 
@@ -143,14 +145,14 @@ def on_model(turns: Iterable[Turn], model: str) -> list[Turn]:
         if ratio == 1:
             return turn._replace(model=model)
         if seen := turn.observed:
-            seen = replace(
+            seen = structs.replace(
                 seen,
                 context=round(seen.context * ratio),
                 uncached=round(seen.uncached * ratio),
                 read_at_most=seen.read_at_most and round(seen.read_at_most * ratio),
                 read_at_least=round(seen.read_at_least * ratio),
             )
-        blocks = [block._replace(tokens=round(block.tokens * ratio)) for block in turn.blocks]
+        blocks = [structs.replace(block, tokens=round(block.tokens * ratio)) for block in turn.blocks]
         return turn._replace(model=model, blocks=blocks, output=round(turn.output * ratio), observed=seen)
 
     return [convert(turn) for turn in turns]

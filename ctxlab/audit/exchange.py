@@ -232,7 +232,8 @@ class BlockReader:
             excerpt = " ".join(words_of(data)[:400].split())[:EXCERPT] if self._text else ""
             # A call's identity is what its result takes over from it.
             about, source = (excerpt, *_purpose(data)), Source(message, data)
-            kind, _, tokens, _, tool, *_ = self._walk.block(data, about)
+            block = self._walk.block(data, about)
+            kind, tokens, tool = block.kind, block.tokens, block.tool
             if kind == "tool_result":
                 call = self._walk.call_of(data)
                 about = cast(_About, call.identity) if call else ("", 0, False)

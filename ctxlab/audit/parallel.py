@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from multiprocessing import get_context
 from operator import attrgetter
 from signal import SIG_DFL, SIGINT, signal
+from threading import active_count
 from typing import Any
 
 import msgspec
@@ -36,7 +37,7 @@ class Workers(ExitStack):
         """As `read.read_threads`."""
         parts = _parts(bill)
         count = min(self._count, len(parts))
-        pools = [self.enter_context(_process()) for _ in range(1, count)]
+        pools = (self.enter_context(_process()) for _ in range(1, count))
         jobs = {pool: pool.submit(_read_and_keep, parts[n::count], text) for n, pool in enumerate(pools, 1)}
         threads, skipped = _read(parts[::count], text)
         for pool, job in jobs.items():
@@ -66,8 +67,9 @@ class Workers(ExitStack):
 
 
 def _process() -> Executor:
-    """Forking is unsafe once another pool has started its threads. Ctrl-C ends it without a traceback."""
-    return ProcessPoolExecutor(1, get_context("spawn"), signal, (SIGINT, SIG_DFL))
+    """Forking is quickest, and unsafe once there are other threads. Ctrl-C ends it without a traceback."""
+    context = get_context("spawn" if active_count() > 1 else None)
+    return ProcessPoolExecutor(1, context, signal, (SIGINT, SIG_DFL))
 
 
 def _parts(bill: Bill) -> list[Bill]:

@@ -77,7 +77,7 @@ class Replay:
         return self._outcomes[change, case]
 
     def prepare(self, changes: Iterable[Change], cases: Iterable[Scenario] = ("middle",)) -> None:
-        """Find many outcomes at once, so that processes which share the threads seldom wait for each other."""
+        """Find many outcomes at once, so that processes which share the work seldom wait for each other."""
         wanted = [each for each in product(dict.fromkeys(changes), cases) if each not in self._outcomes]
         threads, rules = [], []
         for change, case in wanted:

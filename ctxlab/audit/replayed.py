@@ -5,6 +5,7 @@ from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import count, pairwise
+from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec import structs
@@ -78,6 +79,7 @@ class Replayed:
         for logged in (each for request in requests for each in request.added if each.kind == "tool_result"):
             kind = _kind_of_result(logged)
             self.largest_results[kind] = max(logged.tokens, self.largest_results.get(kind, 0))
+        self._compactions = [index for index, request in enumerate(requests) if request.compacted]
         self.has_calls = any(request.calls for request in requests)
         self._mixed_ttl_usd = [_mixed_ttl_usd(request) for request in requests]
         if any(self._mixed_ttl_usd):
@@ -129,13 +131,13 @@ class Replayed:
         if logged_work and not any(_can_be_fetched(call) for call in logged_work.lost):
             return logged_work
         rows, paid, lost = self._run(rules, logged_work.lost if logged_work else ())
-        logged = sum(request.compacted for request in self.thread.requests)
+        logged = len(self._compactions) - len(self._replaced(rules.policy.compact))
         lost = logged_work.lost if logged_work else lost
         repriced = Repriced(
             sum(paid),
-            max(row.context for row in rows),
-            all(row.fits for row in rows),
-            sum("compact" in row.edit for row in rows) + logged - len(self._replaced(rules.policy.compact)),
+            max(map(attrgetter("context"), rows)),
+            all(map(attrgetter("fits"), rows)),
+            logged + sum("compact" in row.edit for row in rows if row.edit),
             Tally.of(lost),
         )
         return Outcome(repriced, lost)
@@ -187,10 +189,11 @@ class Replayed:
 
     def _replaced(self, rule: Compact | None) -> dict[int, float]:
         """The logged compactions that a lower trigger takes the place of, and what each one's call cost."""
+        before = {index: self.thread.requests[index - 1] for index in self._compactions if index}
         return {
-            index: _usd(before, Usage(cache_read=before.usage.prompt, output=rule.summary_tokens))
-            for index, (before, request) in enumerate(pairwise(self.thread.requests if rule else ()), start=1)
-            if rule and request.compacted and before.usage.prompt > rule.trigger
+            index: _usd(last, Usage(cache_read=last.usage.prompt, output=rule.summary_tokens))
+            for index, last in before.items()
+            if rule and last.usage.prompt > rule.trigger
         }
 
     def _paid(self, rows: Sequence[Row], rules: Rules) -> list[float]:
@@ -264,7 +267,7 @@ def _with_observed_reads(thread: Thread, turns: Sequence[Turn]) -> list[Turn]:
             seen = structs.replace(seen, read_at_most=logged)
         if logged > row.cache_read:
             seen = structs.replace(seen, read_at_least=logged)
-        corrected.append(turn._replace(observed=seen))
+        corrected.append(turn if seen is turn.observed else turn._replace(observed=seen))
     return corrected
 
 
@@ -293,7 +296,7 @@ def _with_shorter_prefix(turns: Sequence[Turn], tokens: int) -> list[Turn]:
             read_at_most=seen.read_at_most and less(seen.read_at_most),
             read_at_least=less(seen.read_at_least),
         )
-        blocks = [b._replace(tokens=less(b.tokens)) if b.kind == "system" else b for b in turn.blocks]
+        blocks = [structs.replace(b, tokens=less(b.tokens)) if b.kind == "system" else b for b in turn.blocks]
         shorter.append(turn._replace(blocks=blocks, observed=seen))
     return shorter
 

@@ -8,7 +8,6 @@ import string
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import chain, pairwise
-from os.path import commonprefix
 from typing import Any
 
 # A whole path is no value, since a model joins one from its parts. Nor is any dotted name, such as os.path.
@@ -72,7 +71,7 @@ class Finder:
             word = value.translate(_WORDS).partition(b" ")[0]
             self._first_words.add(word)
             if word != value:
-                self._starts[word] = commonprefix([self._starts.get(word, value), value])
+                self._starts[word] = _common_start(self._starts.get(word, value), value)
 
     def found_in(self, text: str) -> set[str]:
         spaced = _spaced(text).lower()
@@ -109,6 +108,12 @@ def _spaced(text: str) -> bytes:
     if "\\" in text:  # JSON has its line breaks escaped, and their letter would stick to the next word.
         text = text.replace("\\n", " ").replace("\\t", " ")
     return text.encode(errors="replace").translate(_SPACES) + b" "
+
+
+def _common_start(one: bytes, other: bytes) -> bytes:
+    while not other.startswith(one):
+        one = one[:-1]
+    return one
 
 
 def _runs_with(part: bytes, spaced: bytes) -> Iterator[bytes]:

@@ -9,6 +9,8 @@ from itertools import accumulate, pairwise
 from statistics import fmean
 from typing import Any
 
+from msgspec import structs
+
 from ctxlab.accounting.models import Model
 from ctxlab.accounting.parts import Part, parse
 from ctxlab.accounting.prompt import Prompt
@@ -41,7 +43,8 @@ def prompts(requests: Sequence[Mapping[str, Any]]) -> Iterator[Prompt | None]:
         size = sizes[request.model.id]
         try:
             yield Prompt(
-                block._replace(
+                structs.replace(
+                    block,
                     identity=(block.identity, *map(hash, texts)),
                     tokens=block.tokens + sum(size[t] - text_tokens("x", request.model) for t in texts),
                 )

@@ -5,6 +5,8 @@ from dataclasses import replace
 from itertools import accumulate, count
 from random import Random
 
+from msgspec import structs
+
 from ctxlab.accounting.cache import LOOKBACK, SECONDS, Cache
 from ctxlab.accounting.models import Model, model
 from ctxlab.accounting.prompt import TTL, Block, Prompt
@@ -167,7 +169,9 @@ def hit_or_miss_by_change(rng: Random) -> Worked:
         Block(kind, kind, thousands(rng, 5, 40), "5m") for kind in ("tools", "system", "document", "text")
     ]
     changed = rng.randrange(len(blocks))
-    edited = [block._replace(identity="new") if n == changed else block for n, block in enumerate(blocks)]
+    edited = [
+        structs.replace(block, identity="new") if n == changed else block for n, block in enumerate(blocks)
+    ]
     parts = [f"{name} ({block.tokens:,} tokens)" for name, block in zip(names, blocks, strict=True)]
     return Worked(
         f"A request has a cache breakpoint after each of: {', '.join(rng.sample(parts, len(parts)))}. "
@@ -190,8 +194,8 @@ def hit_or_miss_by_lookback(rng: Random) -> Worked:
         "second breakpoint to the new end. How many tokens are read from the cache?",
         _second_read(
             model(MODELS[0]),
-            [system, old._replace(marker="5m")],
-            [system, old, *new[:-1], new[-1]._replace(marker="5m")],
+            [system, structs.replace(old, marker="5m")],
+            [system, old, *new[:-1], structs.replace(new[-1], marker="5m")],
         ),
         "tokens",
         f"A breakpoint looks back {LOOKBACK} positions for an entry. Past that, just the system prompt hits.",

@@ -99,7 +99,9 @@ class Threads:
         is_prefix = reading.loaded is not before and not (reading.sent or reading.compacted)
         reading.came_back["content"] += blocks_in(words_of(attachment))
         blocks = self.blocks.of([attachment], number, reading.came_back)
-        reading.history += (msgspec.structs.replace(block, tokens=0) if is_prefix else block for block in blocks)
+        reading.history += (
+            msgspec.structs.replace(block, tokens=0) if is_prefix else block for block in blocks
+        )
 
     def _thread(self, line: Line) -> str:
         if agent := line.agent_id or line.stream_agent:
