@@ -58,14 +58,12 @@ class Usage(NamedTuple):
         """Read the counts of one `usage` object, or of one entry of its `iterations`."""
         split = usage.get("cache_creation") or {}
         one_hour = split.get("ephemeral_1h_input_tokens") or 0
+        five_minutes = split.get("ephemeral_5m_input_tokens") or 0
         # After a server tool the split can add up to less than the total; the rest was written for 5 minutes.
-        five_minutes = max(
-            (usage.get("cache_creation_input_tokens") or 0) - one_hour,
-            split.get("ephemeral_5m_input_tokens") or 0,
-        )
+        rest = (usage.get("cache_creation_input_tokens") or 0) - one_hour
         return cls(
             usage.get("input_tokens") or 0,
-            five_minutes,
+            rest if rest > five_minutes else five_minutes,
             one_hour,
             usage.get("cache_read_input_tokens") or 0,
             usage.get("output_tokens") or 0,
@@ -150,9 +148,10 @@ def passes(response: Mapping[str, Any]) -> list[tuple[str, Usage]]:
 
 def _entries(response: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     """Top-level usage leaves compaction out, so `iterations`, where present, replaces it."""
-    if not response.get("model") or not hasattr(response.get("usage"), "get"):
+    usage: Any = response.get("usage")
+    if not response.get("model") or not hasattr(usage, "get"):
         raise ValueError("A response needs a `model` and a `usage` to be priced.")
-    entries = response["usage"].get("iterations") or [response["usage"]]
+    entries = usage.get("iterations") or [usage]
     for entry in entries:
         if entry.get("input_tokens") is None and entry.get("output_tokens") is None:
             raise ValueError("The response's `usage` has neither `input_tokens` nor `output_tokens`.")

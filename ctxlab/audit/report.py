@@ -41,9 +41,10 @@ def bill_report(bill: Bill) -> Json:
     dated = [day for day in days if day != UNDATED]
     subagents = totals([part for part in parts if part.subagent])
     unpriced = [name for name, row in by_model.items() if row["unpriced_requests"]]
-    summarisers = {(e.session, e.thread) for e in exchanges if e.thread.startswith(SUMMARISER)}
+    threads = set(map(attrgetter("session", "thread"), exchanges))
+    summarisers = Counter(session for session, thread in threads if thread.startswith(SUMMARISER))
     compactions = Counter(session for session, _ in bill.compactions.values())
-    unlogged = (compactions - Counter(session for session, _ in summarisers)).total()
+    unlogged = (compactions - summarisers).total()
     caveats = sorted({caveat for each in set(map(attrgetter("caveats"), exchanges)) for caveat in each})
     shortfalls = {
         "No request was found. The calls may be in another file, or on other days.": not exchanges,
