@@ -158,7 +158,7 @@ def test_the_calibration_is_as_the_docs_give_it():
 
 def profile_of(folder):
     def bare(request):
-        return replace(
+        return msgspec.structs.replace(
             request,
             added=tuple(msgspec.structs.replace(block, file=0) for block in request.added),
         )

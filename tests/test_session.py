@@ -239,7 +239,7 @@ class Naive:
             self.add(-1, Block("tools", "memory", policy.memory.tool_tokens))
 
     def add(self, turn, block):
-        self.blocks.append(block._asdict() | {"turn": turn, "cleared": False})
+        self.blocks.append(structs.asdict(block) | {"turn": turn, "cleared": False})
 
     def size(self, blocks=None):
         return sum(block["tokens"] for block in (self.blocks if blocks is None else blocks))

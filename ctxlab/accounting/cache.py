@@ -2,7 +2,6 @@
 
 from collections import ChainMap
 from collections.abc import MutableMapping, Sequence
-from math import inf
 
 from ctxlab.accounting.models import Model
 from ctxlab.accounting.prompt import TTL, Prompt
@@ -14,7 +13,6 @@ _SMALL = 1_024  # Entries. A cache of this size is not worth sweeping.
 
 # Readable from, expires, lifetime. A named tuple is slow to make, and every request makes three.
 type _Entry = tuple[float, float, int]
-_ABSENT: _Entry = (inf, -inf, 0)
 
 
 def cache_agrees(predicted: Usage, observed: Usage) -> bool:
@@ -79,24 +77,35 @@ class Cache:
         """As `serve`, but as where the read ends in the prompt, then the one-hour write, then the other."""
         self._now = now
         self._sweep()
-        entries, ends, keys, positions = self._entries, prompt.ends, prompt.keys, prompt.positions
-        of_model, read, one_hour_end, end = hash(model.id), 0, 0, 0
-        for marker, ttl in reversed(markers):  # So that none finds what this same request writes.
-            if ends[marker] < model.min_cacheable:
-                break
-            end = end or ends[marker]
-            if ttl == "1h":
-                one_hour_end = one_hour_end or ends[marker]
-            # Look back from the marker, and renew the nearest entry within reach.
-            index, out_of_reach = marker, positions[marker] - LOOKBACK
-            while index >= 0 and positions[index] > out_of_reach:
-                key = keys[index] ^ of_model
-                readable_from, expires, lifetime = entries.get(key, _ABSENT)
+        hit, unread = -1, []
+        for marker, ttl in markers:
+            if prompt.ends[marker] >= model.min_cacheable:
+                if (found := self._read(model, prompt, marker, now)) > hit:
+                    hit = found
+                if found != marker:
+                    unread.append((marker, ttl))
+
+        read = one_hour_end = end = prompt.ends[hit] if hit >= 0 else 0
+        for marker, ttl in unread:
+            if marker > hit:
+                end = prompt.ends[marker]
+                if ttl == "1h":
+                    one_hour_end = end
+            key = prompt.keys[marker] ^ hash(model.id)
+            _, expires, _ = self._entries.get(key, (now, now, 0))
+            if expires <= now:
+                self._entries[key] = (now + first_token_after, now + SECONDS[ttl], SECONDS[ttl])
+        return read, one_hour_end, end
+
+    def _read(self, model: Model, prompt: Prompt, marker: int, now: float) -> int:
+        """Renew the nearest entry within reach of a marker, and return its block index, or -1."""
+        entries, keys, positions, of_model = self._entries, prompt.keys, prompt.positions, hash(model.id)
+        index, out_of_reach = marker, positions[marker] - LOOKBACK
+        while index >= 0 and positions[index] > out_of_reach:
+            if (key := keys[index] ^ of_model) in entries:
+                readable_from, expires, lifetime = entries[key]
                 if readable_from <= now < expires:
                     entries[key] = (readable_from, now + lifetime, lifetime)
-                    read = read or ends[index]
-                    break
-                if index == marker and expires <= now:
-                    entries[key] = (now + first_token_after, now + SECONDS[ttl], SECONDS[ttl])
-                index -= 1
-        return read, max(one_hour_end, read), end
+                    return index
+            index -= 1
+        return -1

@@ -171,8 +171,8 @@ class History:
         self.cleared_tool_tokens += self._edit(placeholders, "clear")
 
     def _compact(self, summary_tokens: int) -> None:
-        present = (self.originals[number].identity for number in self.numbers[self.fixed :])
-        self.summarised.update(identity for identity in present if identity not in self.taken)
+        present = {self.originals[number].identity for number in self.numbers[self.fixed :]}
+        self.summarised |= present.difference(self.taken)
         self.remove(self.numbers[self.fixed :], "compact")
         self._summary = self.add_own("compaction", summary_tokens)
 

@@ -251,17 +251,17 @@ class Session:
             history.drop_conversation()
             self.fetched_again.clear()
         history.add_turn(turn.blocks)
-        self.passes = []
+        self.passes.clear()
         edit = "" if self.keeps_everything else self._apply_policy(turn)
         if turn.refetched:
             self._refetch(turn)
         self._bill(turn, turn.output)
 
-        usage = self.passes[0]
-        usd, longest = price(usage, model), usage.prompt
-        for extra in self.passes[1:]:
+        usage = self.passes.pop()
+        usd = price(usage, model)
+        self.last_context = context = longest = history.prompt.tokens
+        for extra in self.passes:
             usage, usd, longest = usage.plus(extra), usd + price(extra, model), max(longest, extra.prompt)
-        self.last_context = context = history.prompt.tokens
         self.last_seen = seen or self.last_seen
         return Row(number, turn.at, turn.model, context, *usage, usd, edit, longest <= model.window)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from math import sumprod
+from operator import add, sub
 from typing import Any, NamedTuple, Self
 
 from ctxlab.accounting import bedrock, models
@@ -37,10 +38,10 @@ class Usage(NamedTuple):
         return self.cache_read + self.written
 
     def plus(self, other: "Usage") -> "Usage":
-        return Usage(*(mine + theirs for mine, theirs in zip(self, other, strict=True)))
+        return Usage(*map(add, self, other))
 
     def minus(self, other: "Usage") -> "Usage":
-        return Usage(*(mine - theirs for mine, theirs in zip(self, other, strict=True)))
+        return Usage(*map(sub, self, other))
 
     def reading(self, tokens: int) -> "Usage":
         """The same request, had it read this many tokens from the cache."""

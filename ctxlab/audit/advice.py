@@ -3,6 +3,8 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
+from itertools import product
+from typing import Any
 
 from ctxlab.accounting import models
 from ctxlab.accounting.content import Json
@@ -10,9 +12,9 @@ from ctxlab.audit.causes import MOST_SEARCHED
 from ctxlab.audit.findings import WORTHWHILE
 from ctxlab.audit.levers import ACTIONS, API, BREAKPOINTS, CLAUDE_CODE, WARM_FIRST, Change
 from ctxlab.audit.prefix import SEARCH_TOOL
-from ctxlab.audit.replay import AS_LOGGED, REREAD, Mapper, Replay, Scenario
+from ctxlab.audit.replay import AS_LOGGED, REREAD, Replay, Scenario
 from ctxlab.audit.threads import Thread
-from ctxlab.audit.workers import with_progress
+from ctxlab.audit.workers import Mapper
 
 NEARLY_BEST = 0.9  # A further lever is worth its trouble only if it adds a tenth of the saving.
 AS_GOOD = 0.99
@@ -25,6 +27,7 @@ MOST_LOST = 0.05  # Of the calls, whatever it saves.
 LARGER_KEEPS = (10, 30)
 FEWEST_TO_DROP = 200  # Requests. A tool that is not called in fewer may just not have been needed yet.
 MOST_REPLAYED = 30_000  # Requests. Beyond this, a sample of the threads stands for them all.
+_MIDDLE: list[Scenario] = ["middle"]
 
 
 def advise(threads: Sequence[Thread], tried: Change | None = None, mapper: Mapper = map) -> Json:
@@ -36,11 +39,12 @@ def advise(threads: Sequence[Thread], tried: Change | None = None, mapper: Mappe
     fixes = list(_fixes(replay))
     fixed = max([AS_LOGGED, *fixes], key=lambda change: round(replay.saved(change), 6))
     levers = CLAUDE_CODE if replay.claude_code else API
-    best = [
-        each
-        for name in with_progress("Replaying", levers, len(levers))
-        for each in _best(replay, fixed, name)
-    ]
+    settings = {lever: _settings(lever, values) for lever, values in levers.items()}
+    triggers = [fixed.plus(change) for change in settings["compact"]]
+    other_models = [fixed.plus(change) for change in _other_models(replay)]
+    tried_first = [fixed.plus(change) for changes in settings.values() for change in changes]
+    replay.prepare([*product(tried_first, _MIDDLE), *product(triggers + other_models, REREAD)])
+    best = [each for changes in settings.values() for each in _best(replay, fixed, changes)]
     singles = sorted(best, key=lambda change: -_worth(replay, fixed.plus(change)))
     steps = [fixed]
     for change in singles:
@@ -48,9 +52,8 @@ def advise(threads: Sequence[Thread], tried: Change | None = None, mapper: Mappe
             steps.append(steps[-1].plus(change))
     enough = NEARLY_BEST * _worth(replay, steps[-1])
     pick = next(step for step in steps if _worth(replay, step) >= enough)
-    changes = [*fixes, *steps, *(fixed.plus(change) for change in (*singles, *_other_models(replay)))]
-    triggers = [fixed.plus(Change(compact=size)) for size in levers["compact"]]
-    replay.prepare([*changes, *triggers], REREAD)
+    changes = [*fixes, *steps, *map(fixed.plus, singles), *other_models]
+    replay.prepare(product(changes, REREAD))
     options = {change: option(replay, change) for change in changes if _differs(replay, change, AS_LOGGED)}
     found = {
         **replay.check(),
@@ -137,18 +140,20 @@ def _is_sound(replay: Replay, before: Change, added: Change) -> bool:
     return is_worth_it and _lost_share(replay, after) <= MOST_LOST and _pays(replay, before, added)
 
 
-def _best(replay: Replay, fixed: Change, lever: str) -> list[Change]:
-    """The setting that saves most of those that pay, and the one that is worth most once its losses count.
+def _settings(lever: str, values: Sequence[Any]) -> list[Change]:
+    if lever == "clear":
+        return [Change(clear=size, clear_at_least=size // part) for size in values for part in (10, 4, 2)]
+    return [Change(**{lever: value}) for value in values]
+
+
+def _best(replay: Replay, fixed: Change, changes: list[Change]) -> list[Change]:
+    """Of a lever's settings that pay: the one that saves most, and the one worth most once its losses count.
 
     If none pays, the best of those that change anything.
     """
-    values = (CLAUDE_CODE if replay.claude_code else API)[lever]
-    changes = [Change(**{lever: value}) for value in values]
-    if lever == "clear":
-        changes = [Change(clear=size, clear_at_least=size // part) for size in values for part in (10, 4, 2)]
-        lossy = [each for each in changes if _lost_share(replay, fixed.plus(each))]
-        changes += [replace(each, keep=keep) for each in lossy for keep in LARGER_KEEPS]
-    replay.prepare(map(fixed.plus, changes))
+    lossy = [each for each in changes if each.clear and _lost_share(replay, fixed.plus(each))]
+    changes = changes + [replace(each, keep=keep) for each in lossy for keep in LARGER_KEEPS]
+    replay.prepare(product(map(fixed.plus, changes), _MIDDLE))
     effective = [each for each in changes if _differs(replay, fixed.plus(each), fixed)]
     effective.sort(key=lambda each: -replay.saved(fixed.plus(each)))
     paying = next(([each] for each in effective if _pays(replay, fixed, each)), effective[:1])
@@ -158,7 +163,7 @@ def _best(replay: Replay, fixed: Change, lever: str) -> list[Change]:
 
 
 def _other_models(replay: Replay) -> Iterator[Change]:
-    used = {models.model(r.model) for thread in replay.threads for r in thread.requests if r.usd is not None}
+    used = {models.model(name) for each in replay.as_logged for name in each.models}
     for other in models.models():
         if other.status == "current" and used - {other} and all(each.is_claude for each in used):
             yield Change(model=other.id)

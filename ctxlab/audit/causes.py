@@ -11,6 +11,8 @@ from itertools import product
 from math import inf
 from typing import Any, NamedTuple
 
+from msgspec import structs
+
 from ctxlab.accounting import models
 from ctxlab.accounting.cache import SECONDS, Cache
 from ctxlab.accounting.content import Json
@@ -197,7 +199,7 @@ def _compare(earlier: _Request, now: _Request, text: bool, smallest: int) -> Non
     was, cause = earlier.logged.usage, None
     if earlier is not now.before and now.is_timed and now.at - earlier.last_used < SECONDS["5m"]:
         now.warm_since = earlier.at if earlier.warm_since is None else earlier.warm_since
-        now.logged = replace(now.logged, early=now.at - now.warm_since < TOGETHER_SECONDS)
+        now.logged = structs.replace(now.logged, early=now.at - now.warm_since < TOGETHER_SECONDS)
     hoped = was.cached or was.prompt
     if not now.logged.compacted and now.logged.opening.cache_read < hoped - smallest:
         with suppress(ValueError):  # An unknown model, or a request that the API would refuse.
@@ -205,7 +207,9 @@ def _compare(earlier: _Request, now: _Request, text: bool, smallest: int) -> Non
     if cause or not changed:
         now.kept = kept
     if cause:
-        now.logged = replace(now.logged, cause=cause._replace(texts=excerpts(*cause.texts) if text else ()))
+        now.logged = structs.replace(
+            now.logged, cause=cause._replace(texts=excerpts(*cause.texts) if text else ())
+        )
 
 
 def _tokens(text: str, model: str) -> int:
@@ -309,11 +313,11 @@ def _move_breakpoints(in_order: Sequence[_Request]) -> tuple[tuple[str, TTL], ..
         age = each.at - written_at.get(keys.get(usage.cache_read), -inf)
         written_at |= {key: each.at for end, key in keys.items() if usage.cache_read < end <= usage.cached}
         if each.is_timed and not each.before and age < TOGETHER_SECONDS:
-            each.logged = replace(each.logged, early=True)
+            each.logged = structs.replace(each.logged, early=True)
         if usage != as_sent.serve(*logged, each.at):
             own = min(each.varying, usage.cache_read)
             usage = usage.plus(Usage(input=own, cache_read=-own))
-            each.logged = replace(each.logged, moved_usage=_in_proportion(usage, each.logged.usage))
+            each.logged = structs.replace(each.logged, moved_usage=_in_proportion(usage, each.logged.usage))
     return best.markers
 
 

@@ -6,6 +6,7 @@ from heapq import nlargest
 from itertools import accumulate, count
 from operator import itemgetter
 from statistics import fmean, mode
+from typing import NamedTuple
 
 import msgspec
 
@@ -15,6 +16,7 @@ from ctxlab.accounting.usage import Rates, Usage, price, rates, split_by_class
 from ctxlab.audit.bill import grouped
 from ctxlab.audit.exchange import LoggedBlock
 from ctxlab.audit.threads import FREE, Step, Thread
+from ctxlab.audit.workers import Mapper
 
 PREFIX, CONVERSATION, OTHER_PASSES = "fixed prefix", "conversation", "other passes"
 ADVISOR, FEES = "advisor", "fees"
@@ -52,12 +54,33 @@ class Lifetime(msgspec.Struct, gc=False):
         return row | {"first_request": self.first_request, "requests": self.requests, "usd": self.usd}
 
 
+class _Causes(NamedTuple):
+    """Of one thread's bill."""
+
+    usd_by_class: dict[str, float]
+    usd_by_part: dict[str, float]
+    test_usd: float
+    results: list[Json]  # The most expensive.
+    misses: list[Json]
+
+
+def _causes(thread: Thread) -> _Causes:
+    blocks = lifetimes(thread)
+    results = [each for each in blocks if each.block.kind == "tool_result"]
+    return _Causes(
+        _added_up(map(usd_by_class, thread.requests)),
+        _usd_by_part(thread, blocks),
+        sum((each.usd for each in results if each.block.tests), 0.0),
+        _most_expensive(each.row() for each in results),
+        cache_misses(thread),
+    )
+
+
 def summary(thread: Thread, turn: int | None = None) -> Json:
     """All about one thread. `turn` picks the request whose context is listed; by default, the largest."""
-    requests, blocks = thread.requests, lifetimes(thread)
+    requests, causes = thread.requests, _causes(thread)
     sizes = [request.usage.prompt for request in requests]
     number = sizes.index(max(sizes)) + 1 if turn is None else turn
-    results = [each for each in blocks if each.block.kind == "tool_result"]
     paid = [usd_by_class(request) for request in requests]
     return {
         "name": thread.name,
@@ -65,14 +88,14 @@ def summary(thread: Thread, turn: int | None = None) -> Json:
         "requests": len(requests),
         "usd": thread.usd if thread.priced else None,
         "peak_context": max(sizes),
-        "input_usd_by_part": _usd_by_part(thread, blocks),
+        "input_usd_by_part": causes.usd_by_part,
         "early_and_late": _early_and_late(thread, paid),
-        "dearest_results": [each.row() for each in nlargest(LISTED, results, key=_expense)],
-        "cache_misses": cache_misses(thread),
+        "dearest_results": causes.results,
+        "cache_misses": causes.misses,
         "at_request": {
             "request": number,
             "chosen": turn is not None,
-            "results_so_far": sum(each.first_request <= number for each in results),
+            "results_so_far": sum(b.kind == "tool_result" for each in requests[:number] for b in each.added),
             "pieces": in_context(thread, number),
         },
         "context_by_request": context_by_request(thread),
@@ -80,27 +103,21 @@ def summary(thread: Thread, turn: int | None = None) -> Json:
     }
 
 
-def pooled(threads: Sequence[Thread]) -> Json:
+def pooled(threads: Sequence[Thread], mapper: Mapper = map) -> Json:
     """The causes of the bill of any number of threads, from any number of sessions."""
-    misses: list[Json] = []
-    parts, results, test_usd = [], [], 0.0
-    for thread in threads:
-        place, blocks = {"session": thread.session, "thread": thread.name}, lifetimes(thread)
-        own_results = [each for each in blocks if each.block.kind == "tool_result"]
-        parts.append(_usd_by_part(thread, blocks))
-        test_usd += sum(each.usd for each in own_results if each.block.tests)
-        results += [(place, each) for each in nlargest(LISTED, own_results, key=_expense)]
-        misses += [place | row for row in cache_misses(thread)]
-    results = nlargest(LISTED, results, key=lambda result: _expense(result[1]))
+    found: list[_Causes] = list(mapper(_causes, threads))
+    places: list[Json] = [{"session": thread.session, "thread": thread.name} for thread in threads]
+    results = (place | row for place, each in zip(places, found, strict=True) for row in each.results)
+    misses = [place | row for place, each in zip(places, found, strict=True) for row in each.misses]
     requests = [request for thread in threads for request in thread.requests]
     advised = [[p for p in request.other_passes if p.kind.startswith(ADVISOR)] for request in requests]
     causes = {cause: _tally(rows) for cause, rows in grouped(misses, itemgetter("cause")).items()}
     pauses = [m for m in misses if m["cause"] == "expiry" and m["pause_seconds"] >= SECONDS["1h"]]
     return {
-        "usd_by_class": _added_up(map(usd_by_class, requests)),
-        "input_usd_by_part": _added_up(parts),
-        "dearest_results": [place | each.row() for place, each in results],
-        "test_output_usd": test_usd,
+        "usd_by_class": _added_up(each.usd_by_class for each in found),
+        "input_usd_by_part": _added_up(each.usd_by_part for each in found),
+        "dearest_results": _most_expensive(results),
+        "test_output_usd": sum((each.test_usd for each in found), 0.0),
         "advisors": {
             "calls": sum(map(len, advised)),
             "models": sorted({each.model for calls in advised for each in calls}),
@@ -128,9 +145,9 @@ def _added_up(rows: Iterable[Mapping[str, float]]) -> dict[str, float]:
     return dict(sorted(sums.items(), key=lambda item: -item[1]))
 
 
-def _expense(result: Lifetime) -> tuple[float, int]:
-    """With no price, its size times the requests that carried it."""
-    return result.usd, result.block.tokens * result.requests
+def _most_expensive(results: Iterable[Json]) -> list[Json]:
+    """With no price, by size times the requests that carried them."""
+    return nlargest(LISTED, results, key=lambda row: (row["usd"], row["tokens"] * row["requests"]))
 
 
 def part_of(block: LoggedBlock) -> str:

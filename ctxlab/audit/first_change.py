@@ -8,6 +8,8 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import zip_longest
 
+from msgspec import structs
+
 from ctxlab.accounting.content import Json
 from ctxlab.accounting.parts import Part, parse
 from ctxlab.audit.causes import excerpts
@@ -29,7 +31,7 @@ def with_changed_blocks(thread: Thread, details: Sequence[Detail], text: bool) -
             if old and new and (cause := _first_change(old, new)):
                 texts = excerpts(*cause.texts) if text else ()
                 cause = cause._replace(could_read=requests[index - 1].usage.cached, texts=texts)
-                requests[index] = replace(requests[index], cause=cause)
+                requests[index] = structs.replace(requests[index], cause=cause)
     return replace(thread, requests=tuple(requests))
 
 

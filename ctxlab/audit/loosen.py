@@ -83,7 +83,7 @@ def _lost_values(replay: Replay, policy: Policy) -> Iterator[tuple[Taker, Use, L
     """What took each, and the block that held it."""
     for thread, outcome in zip(replay.threads, replay.under(policy), strict=True):
         blocks = [logged for request in thread.requests for logged in request.added]
-        yield from ((by, use, blocks[use.block]) for call in outcome.lost for use, by, _ in call.values)
+        yield from ((v.by, v.use, blocks[v.use.block]) for call in outcome.lost for v in call.values)
 
 
 def _tools(replay: Replay, policy: Policy, part: Taker) -> list[str]:

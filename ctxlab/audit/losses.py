@@ -111,8 +111,8 @@ def _calls(replay: Replay, policy: Policy) -> Iterator[Json]:
             (turn, logged) for turn, request in enumerate(thread.requests, 1) for logged in request.added
         ]
         for call in outcome.lost:
-            use, by, _ = min(call.values, key=lambda value: (value.summarised, value.use.block))
-            arrived, logged = blocks[use.block]
+            oldest = min(call.values, key=lambda value: (value.summarised, value.use.block))
+            arrived, logged = blocks[oldest.use.block]
             # A call and its result arrive with the request after the one whose reply made the call.
             held_turn = arrived - (logged.kind in ("tool_use", "tool_result", "thinking"))
             yield {
@@ -121,12 +121,12 @@ def _calls(replay: Replay, policy: Policy) -> Iterator[Json]:
                 "line": thread.requests[call.request].line,
                 "tool": call.tool,
                 "values": len(call.values),
-                "kind": use.kind,
+                "kind": oldest.use.kind,
                 "held_by": _holder(logged),
                 "held_turn": max(held_turn, 1),
                 "held_line": logged.line,
                 "age": max(call.request + 1 - held_turn, 1),
-                "removed_by": by,
+                "removed_by": oldest.by,
                 "chance": Tally.of([call]).lost(replay.retention.middle),
                 "text": " ".join(value.use.text for value in call.values),
             }

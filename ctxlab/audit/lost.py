@@ -1,8 +1,12 @@
 """The calls that a replay leaves without a value which they copied from their context."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from operator import itemgetter
 from typing import NamedTuple
+
+import msgspec
 
 from ctxlab.accounting.history import History, Taker
 from ctxlab.audit.threads import Step, Thread
@@ -10,14 +14,16 @@ from ctxlab.audit.trace import Held, Use
 
 FEWEST_TRACED, LEAST_SHARE_TRACED = 5, 0.02  # Of the calls. With less, a low figure would say nothing.
 
+type Holders = dict[int, list[tuple[int, Held]]]  # By value, each with the request that it arrived in.
 
-class LostValue(NamedTuple):
+
+class LostValue(msgspec.Struct, frozen=True, gc=False):
     use: Use
     by: Taker  # What took the newest block that held it.
     summarised: bool  # Whether a summary that nobody wrote might have kept it.
 
 
-class LostCall(NamedTuple):
+class LostCall(msgspec.Struct, frozen=True, gc=False):
     request: int  # The index of the request whose reply made the call.
     tool: str
     values: tuple[LostValue, ...]
@@ -43,40 +49,51 @@ class Tally(NamedTuple):
         return self.capped + self.removed * (1 - kept * notes) + self.summarised * (1 - kept)
 
 
+def holders_in(thread: Thread) -> Holders:
+    holders: Holders = defaultdict(list)
+    for index, request in enumerate(thread.requests):
+        for held in request.held:
+            holders[held.value].append((index, held))
+    return holders
+
+
 class Follower:
     """Looks, after each request of a replay, for the values that its reply used.
 
     Blocks never come back, so each holder of a value is passed over once, however long the thread.
     """
 
-    def __init__(self, history: History) -> None:
+    def __init__(self, history: History, holders: Holders) -> None:
         self.lost: list[LostCall] = []
-        self._history = history
-        self._holders: dict[int, list[Held]] = defaultdict(list)
+        self._history, self._all = history, holders
+        self._left: dict[int, list[Held]] = defaultdict(list)  # By value, those not yet seen to be gone.
+        self._arrived: Counter[int] = Counter()
         self._summarised: dict[int, int] = {}  # By value, the newest block with it that was summarised.
 
-    def follow(self, index: int, request: Step) -> None:
-        for held in request.held:
-            self._holders[held.value].append(held)
-        if not (self._history.taken or self._history.capped):
-            return
-        for call in request.calls:
-            if call.uses and (values := tuple(self._missing(call.uses))):
-                self.lost.append(LostCall(index, call.tool, values))
-
-    def _missing(self, uses: Sequence[Use]) -> Iterator[LostValue]:
+    def follow(self, requests: Sequence[Step], start: int, end: int) -> None:
+        """Nothing may have left the history since the request at `start`."""
         history = self._history
-        for use in uses:
-            if not use.in_context:
-                continue
-            holders = self._holders[use.value]
-            while holders and (by := history.what_took(holders[-1].block, holders[-1].depth)):
-                block = holders.pop().block
-                if by == "compact":
-                    self._summarised[use.value] = max(block, self._summarised.get(use.value, block))
-            if not holders:
-                by = history.what_took(use.block, use.depth) or "caller"
-                yield LostValue(use, by, self._summarised.get(use.value) in history.summarised)
+        for index in range(start, end) if history.taken or history.capped else ():
+            for call in requests[index].calls:
+                values = [
+                    LostValue(use, by, self._summarised.get(use.value) in history.summarised)
+                    for use in call.uses
+                    if use.in_context
+                    and (by := history.what_took(use.block, use.depth))
+                    and not self._is_elsewhere(use.value, index)
+                ]
+                if values:
+                    self.lost.append(LostCall(index, call.tool, tuple(values)))
+
+    def _is_elsewhere(self, value: int, index: int) -> bool:
+        left, arrived = self._left[value], bisect_right(self._all[value], index, key=itemgetter(0))
+        left += [held for _, held in self._all[value][self._arrived[value] : arrived]]
+        self._arrived[value] = arrived
+        while left and (by := self._history.what_took(left[-1].block, left[-1].depth)):
+            block = left.pop().block
+            if by == "compact":
+                self._summarised[value] = max(block, self._summarised.get(value, block))
+        return bool(left)
 
 
 def count_calls(threads: Iterable[Thread]) -> tuple[int, int]:

@@ -17,11 +17,12 @@ from ctxlab.audit.read import in_order, read_threads
 from ctxlab.audit.readers.lines import Skipped
 from ctxlab.audit.replayed import Replayed
 from ctxlab.audit.threads import Thread
+from ctxlab.audit.workers import with_progress
 
 PARTS = 4  # However many processes there are, so that every machine gives the same report.
 FEWEST_REQUESTS = 2_000  # Below this, starting a process takes longer than it saves.
 
-_kept: dict[str, Replayed] = {}  # In a worker, by the thread's full name.
+_kept: dict[tuple[type, str], Thread | Replayed] = {}  # In a worker, by type and full name.
 
 
 class Workers(ExitStack):
@@ -49,18 +50,20 @@ class Workers(ExitStack):
         return in_order(threads + self._theirs)
 
     def map[T](
-        self, method: Callable[..., T], threads: Sequence[Replayed], *columns: Sequence[Any]
+        self, function: Callable[..., T], threads: Sequence[Thread | Replayed], *columns: Sequence[Any]
     ) -> list[T]:
         """As the built-in `map`, with each call made in the process that keeps its thread."""
         rows = list(zip(threads, *columns, strict=True))
-        places = grouped(range(len(rows)), lambda index: self._homes.get(id(threads[index].thread)))
+        logged = [each.thread if isinstance(each, Replayed) else each for each in threads]
+        names = [each.full_name for each in logged]
+        places = grouped(range(len(rows)), lambda index: self._homes.get(id(logged[index])))
         own = places.pop(None, [])
         jobs = [
-            pool.submit(_call, method, [(threads[i].thread.full_name, *rows[i][1:]) for i in indexes])
+            pool.submit(_call, function, [((type(threads[i]), names[i]), *rows[i][1:]) for i in indexes])
             for pool, indexes in places.items()
             if pool
         ]
-        found = {index: method(*rows[index]) for index in own}
+        found = {index: function(*rows[index]) for index in with_progress("Replaying", own, len(own))}
         for indexes, job in zip(places.values(), jobs, strict=True):
             found |= zip(indexes, job.result(), strict=True)
         return [found[index] for index in range(len(rows))]
@@ -106,9 +109,10 @@ def _read(parts: Sequence[Bill], text: bool) -> tuple[list[Thread], list[Skipped
 def _read_and_keep(parts: Sequence[Bill], text: bool) -> bytes:
     """Pickling the threads would take five times as long."""
     threads, skipped = _read(parts, text)
-    _kept.update((thread.full_name, Replayed(thread)) for thread in threads)
+    for thread in threads:
+        _kept[Thread, thread.full_name], _kept[Replayed, thread.full_name] = thread, Replayed(thread)
     return msgspec.msgpack.encode((threads, skipped))
 
 
-def _call[T](method: Callable[..., T], rows: Sequence[Sequence[Any]]) -> list[T]:
-    return [method(_kept[name], *arguments) for name, *arguments in rows]
+def _call[T](function: Callable[..., T], rows: Sequence[Sequence[Any]]) -> list[T]:
+    return [function(_kept[key], *arguments) for key, *arguments in rows]

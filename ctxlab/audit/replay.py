@@ -1,12 +1,12 @@
 """Price logged work again under a change or a policy, and count the calls that it leaves without a value."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from itertools import islice, product
+from itertools import islice
 from operator import attrgetter
 from statistics import median
-from typing import Any, Literal
+from typing import Literal
 
 from ctxlab.accounting.policies import MIN_COMPACTION_TRIGGER, Compact, Policy, check_policy
 from ctxlab.accounting.session import Row
@@ -22,9 +22,9 @@ from ctxlab.audit.prefix import Prefix
 from ctxlab.audit.replayed import FAILED, MCP, TESTS, CapEach, Outcome, Replayed, Repriced, Rules
 from ctxlab.audit.summaries import retention
 from ctxlab.audit.threads import Thread
+from ctxlab.audit.workers import Mapper
 
 type Scenario = Literal["best", "middle", "worst"]
-type Mapper = Callable[..., Iterable[Any]]  # The built-in `map`, or one that uses other processes.
 
 # A log without text cannot show what the agent would have fetched again. For each case, a guess: the share of
 # the tool output that was taken away. Each case also has its own restart after a compaction.
@@ -73,12 +73,12 @@ class Replay:
 
     def outcome(self, change: Change, case: Scenario = "middle") -> Repriced:
         if (change, case) not in self._outcomes:
-            self.prepare([change], [case])
+            self.prepare([(change, case)])
         return self._outcomes[change, case]
 
-    def prepare(self, changes: Iterable[Change], cases: Iterable[Scenario] = ("middle",)) -> None:
+    def prepare(self, outcomes: Iterable[tuple[Change, Scenario]]) -> None:
         """Find many outcomes at once, so that processes which share the work seldom wait for each other."""
-        wanted = [each for each in product(dict.fromkeys(changes), cases) if each not in self._outcomes]
+        wanted = [each for each in dict.fromkeys(outcomes) if each not in self._outcomes]
         threads, rules = [], []
         for change, case in wanted:
             if change.fixes not in self._versions:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import count, pairwise
-from operator import attrgetter
+from operator import add, attrgetter
 from typing import NamedTuple
 
 from msgspec import structs
@@ -19,7 +19,8 @@ from ctxlab.accounting.session import KEEP_EVERYTHING, Observed, Row, Session, T
 from ctxlab.accounting.usage import Usage, price
 from ctxlab.audit.exchange import LoggedBlock
 from ctxlab.audit.levers import BREAKPOINTS, WARM_FIRST
-from ctxlab.audit.lost import Follower, LostCall, LostValue, Tally
+from ctxlab.audit.lost import Follower, Holders, LostCall, LostValue, Tally, holders_in
+from ctxlab.audit.steady import Steady
 from ctxlab.audit.threads import Step, Thread
 
 TESTS, MCP = "a test run", "an MCP tool"
@@ -81,15 +82,37 @@ class Replayed:
             self.largest_results[kind] = max(logged.tokens, self.largest_results.get(kind, 0))
         self._compactions = [index for index, request in enumerate(requests) if request.compacted]
         self.has_calls = any(request.calls for request in requests)
+        self._multipliers = [request.multiplier for request in requests]
         self._mixed_ttl_usd = [_mixed_ttl_usd(request) for request in requests]
         if any(self._mixed_ttl_usd):
             self.ttls |= SECONDS.keys()
         self._outcomes: dict[Rules, Outcome] = {}
-        self._rows_by_kind_of_model: dict[Hashable, list[Row]] = {}
+        self._billed_by_kind_of_model: dict[Hashable, list[tuple[int, float, int, Usage]]] = {}
+
+    @cached_property
+    def _blocks(self) -> list[list[Block]]:
+        """What arrived with each request."""
+        numbers = count()
+        return [
+            [Block(b.kind, next(numbers), b.tokens, None, b.tool, _kind_of_result(b)) for b in request.added]
+            for request in self.thread.requests
+        ]
 
     @cached_property
     def turns(self) -> list[Turn]:
-        return _with_observed_reads(self.thread, _turns(self.thread))
+        return _with_observed_reads(self.thread, _turns(self.thread, self._blocks))
+
+    @cached_property
+    def _unchanged(self) -> list[Row]:
+        return run_session(self.turns, ttl="logged")
+
+    @cached_property
+    def _steady(self) -> Steady:
+        return Steady(self.thread.requests, self.turns, self._unchanged)
+
+    @cached_property
+    def _holders(self) -> Holders:
+        return holders_in(self.thread)
 
     @cached_property
     def _other_usd(self) -> list[float]:
@@ -107,13 +130,13 @@ class Replayed:
                     usage = usage.reading(cause.fixed_read + cause.own)
                     own = min(cause.own, usage.cache_read - request.usage.cache_read)
                     usage = usage.plus(Usage(input=own, cache_read=-own))
-                request = replace(request, cause=None, reason="")
+                request = structs.replace(request, cause=None, reason="")
             usage = (BREAKPOINTS in fixes and request.moved_usage) or usage
             if request.early and WARM_FIRST not in fixes:
                 unready = max(usage.cache_read - request.usage.cache_read, 0)
                 usage = usage.plus(Usage(cache_write_5m=unready, cache_read=-unready))
             usd = request.usd and request.usd + _usd(request, usage) - _usd(request, request.usage)
-            requests[index] = replace(request, usage=usage, usd=usd)
+            requests[index] = structs.replace(request, usage=usage, usd=usd)
         thread = replace(self.thread, requests=tuple(requests))
         return self if thread == self.thread else Replayed(thread)
 
@@ -130,11 +153,11 @@ class Replayed:
         logged_work = self.outcome(rules._replace(refetch=False)) if rules.refetch else None
         if logged_work and not any(_can_be_fetched(call) for call in logged_work.lost):
             return logged_work
-        rows, paid, lost = self._run(rules, logged_work.lost if logged_work else ())
+        rows, lost = self._run(rules, logged_work.lost if logged_work else ())
         logged = len(self._compactions) - len(self._replaced(rules.policy.compact))
         lost = logged_work.lost if logged_work else lost
         repriced = Repriced(
-            sum(paid),
+            self._paid(rows, rules),
             max(map(attrgetter("context"), rows)),
             all(map(attrgetter("fits"), rows)),
             logged + sum("compact" in row.edit for row in rows if row.edit),
@@ -143,34 +166,37 @@ class Replayed:
         return Outcome(repriced, lost)
 
     def rows(self, rules: Rules) -> list[Row]:
-        """Their dollars add up to the outcome's."""
-        rows, paid, _ = self._run(rules)
-        return [row._replace(usd=usd) for row, usd in zip(rows, paid, strict=True)]
+        """One for each request. Their dollars add up to the outcome's."""
+        rows, _ = self._run(rules, every_row=True)
+        each = zip(rows, self._multipliers, self._extra_usd(rules), strict=True)
+        return [row._replace(usd=row.usd * multiplier + extra) for row, multiplier, extra in each]
 
     def usd_by_rules_alone(self) -> float:
-        return sum(self._paid(run_session(_turns(self.thread, events=False), ttl="logged"), Rules()))
+        turns = _turns(self.thread, self._blocks, events=False)
+        return self._paid(run_session(turns, ttl="logged"), Rules())
 
     def _run(
-        self, rules: Rules, refetch: Sequence[LostCall] = ()
-    ) -> tuple[list[Row], list[float], tuple[LostCall, ...]]:
+        self, rules: Rules, refetch: Sequence[LostCall] = (), every_row: bool = False
+    ) -> tuple[list[Row], tuple[LostCall, ...]]:
+        if rules == Rules():
+            return self._unchanged, ()
         if rules.model and rules.policy == KEEP_EVERYTHING:
-            rows = self._on_another_model(rules, models.model(rules.model))
-            return rows, self._paid(rows, rules), ()
-        rows, lost = self._replay(rules, refetch)
-        return rows, self._paid(rows, rules), lost
+            return self._on_another_model(rules, models.model(rules.model)), ()
+        return self._replay(rules, refetch, every_row)
 
     def _on_another_model(self, rules: Rules, model: Model) -> list[Row]:
         """Models that count and cache alike are billed for the same tokens, so one replay serves them all."""
         alike = rules._replace(model=None), model.tokenizer, model.min_cacheable
-        if alike not in self._rows_by_kind_of_model:
-            self._rows_by_kind_of_model[alike], _ = self._replay(rules)
+        if alike not in self._billed_by_kind_of_model:
+            rows, _ = self._replay(rules)
+            self._billed_by_kind_of_model[alike] = [(r.turn, r.at, r.context, r.usage) for r in rows]
         return [
-            row._replace(model=model.id, usd=price(row.usage, model), fits=row.context <= model.window)
-            for row in self._rows_by_kind_of_model[alike]
+            Row(turn, at, model.id, context, *usage, price(usage, model), "", context <= model.window)
+            for turn, at, context, usage in self._billed_by_kind_of_model[alike]
         ]
 
     def _replay(
-        self, rules: Rules, refetch: Sequence[LostCall] = ()
+        self, rules: Rules, refetch: Sequence[LostCall] = (), every_row: bool = False
     ) -> tuple[list[Row], tuple[LostCall, ...]]:
         """One pass of the policy gives both the bill and the losses."""
         turns = _without_compactions(self.turns, self._replaced(rules.policy.compact))
@@ -178,14 +204,25 @@ class Replayed:
         turns = on_model(turns, rules.model) if rules.model else turns
         turns = _without_outlived_hits(turns, rules.ttl) if rules.ttl else turns
         turns = _refetching(turns, refetch, rules.policy.cap) if refetch else turns
-        session, rows = Session(rules.policy, rules.ttl or "logged", rules.reread), []
-        follower = Follower(session.history)
+        session = Session(rules.policy, rules.ttl or "logged", rules.reread)
+        follower, rows, done = Follower(session.history, self._holders), [], 0
         follows = self.has_calls and rules.counts_losses and not (refetch or session.keeps_everything)
-        for index, (turn, request) in enumerate(zip(turns, self.thread.requests, strict=True)):
-            rows.append(session.request(index + 1, turn))
+        trigger = None if every_row or refetch else self._only_trigger(rules)
+        while (start := done) < len(turns):
+            rows.append(row := session.request(done := start + 1, turns[start]))
+            if trigger and (stretch := self._steady.after(row, trigger)):
+                rows.append(stretch)
+                session.request(done := stretch.turn, self._steady.as_one(row.turn, done, each_block=follows))
             if follows:
-                follower.follow(index, request)
+                follower.follow(self.thread.requests, start, done)
         return rows, tuple(follower.lost)
+
+    def _only_trigger(self, rules: Rules) -> int | None:
+        """The size at which these rules compact, if they ever do and they do nothing else."""
+        rule = rules.policy.compact
+        if rules.model or rules.ttl or rules.reread or rules.dropped or rules.policy != Policy(compact=rule):
+            return None
+        return rule.trigger if rule and rule.trigger < self.peak else None
 
     def _replaced(self, rule: Compact | None) -> dict[int, float]:
         """The logged compactions that a lower trigger takes the place of, and what each one's call cost."""
@@ -196,16 +233,16 @@ class Replayed:
             if rule and last.usage.prompt > rule.trigger
         }
 
-    def _paid(self, rows: Sequence[Row], rules: Rules) -> list[float]:
-        """Each row's dollars on the terms of its logged request."""
-        each = zip(rows, self.thread.requests, self._other_usd, self._mixed_ttl_usd, strict=True)
-        paid = [
-            row.usd * logged.multiplier + other + (0 if rules.ttl else mixed)
-            for row, logged, other, mixed in each
-        ]
+    def _paid(self, rows: Sequence[Row], rules: Rules) -> float:
+        """On the terms of the logged requests."""
+        return sum([row.usd * self._multipliers[row.turn - 1] for row in rows]) + sum(self._extra_usd(rules))
+
+    def _extra_usd(self, rules: Rules) -> list[float]:
+        """What each request pays beside its row."""
+        extra = list(self._other_usd if rules.ttl else map(add, self._other_usd, self._mixed_ttl_usd))
         for index, usd in self._replaced(rules.policy.compact).items():
-            paid[index] -= usd
-        return paid
+            extra[index] -= usd
+        return extra
 
 
 def _usd(request: Step, usage: Usage) -> float:
@@ -227,19 +264,15 @@ def _kind_of_result(logged: LoggedBlock) -> str:
     return FAILED + kind if logged.failed and logged.tool == "Bash" else kind
 
 
-def _turns(thread: Thread, events: bool = True) -> list[Turn]:
+def _turns(thread: Thread, arrivals: Sequence[Sequence[Block]], events: bool = True) -> list[Turn]:
     """Without `events`, only what a rule could know: times, models, new blocks, TTLs and compactions."""
-    turns, numbers = [], count()
+    turns = []
     priced = (request.model for request in thread.requests if request.usd is not None)
     model = next(priced, None) or models.models()[0].id
-    for request, ttl in zip(thread.requests, thread.ttls(), strict=True):
+    for request, blocks, ttl in zip(thread.requests, arrivals, thread.ttls(), strict=True):
         usage = request.usage
         # A request with no price still adds to the context. Its multiplier of zero keeps it off the bill.
         model = model if request.usd is None else request.model
-        blocks = [
-            Block(logged.kind, next(numbers), logged.tokens, None, logged.tool, _kind_of_result(logged))
-            for logged in request.added
-        ]
         seen = Observed(usage.prompt, restart=request.compacted, ttl=ttl if usage.cached else None)
         if request.removed and (events or any(logged.kind == "system" for logged in request.added)):
             seen = structs.replace(seen, removed=frozenset(request.removed))

@@ -102,7 +102,7 @@ def full_report(
             if thread not in names:
                 raise ValueError(f"This session has no thread {thread!r}. It has: {', '.join(names[:20])}.")
             threads = [threads[names.index(thread)]]
-        report |= explain.pooled(threads) | advice.advise(threads, tried, processes.map)
+        report |= explain.pooled(threads, processes.map) | advice.advise(threads, tried, processes.map)
     if len(sessions) == 1:
         summaries = [explain.summary(each, turn if each is threads[0] else None) for each in threads]
         report |= {"session": sessions[0], "threads": summaries}

@@ -43,8 +43,7 @@ class Cause(NamedTuple):
     texts: tuple[str, ...] = ()  # The block before and after, around the difference. Only if asked for.
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(msgspec.Struct, frozen=True, gc=False):
     """One request of a thread, with its response."""
 
     at: float  # Seconds since the thread began.

@@ -26,6 +26,7 @@ READERS = (
 )  # Each is loaded only if it is needed.
 PROGRESS_AFTER = 1  # Seconds.
 
+type Mapper = Callable[..., Iterable[Any]]  # The built-in `map`, or one that uses other processes.
 type Reader = Callable[[Lines, Depth], Iterator[Exchange]]
 
 

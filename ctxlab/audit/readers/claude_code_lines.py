@@ -74,4 +74,4 @@ class Line(msgspec.Struct, rename="camel", gc=False):
 
 
 def decoded(raw: msgspec.Raw) -> Any:
-    return msgspec.json.decode(bytes(raw).decode(errors="replace"))
+    return msgspec.json.decode(str(raw, errors="replace"))

@@ -1,0 +1,82 @@
+"""Most logged requests only add to the one before, and read the rest from the cache. Call those steady.
+
+After a compaction, a steady request is billed as it was logged but for the length of that read. So a replay
+that only compacts takes whole stretches of them from the unchanged replay, and works out just the others.
+"""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import accumulate
+from math import sumprod
+
+from ctxlab.accounting import models
+from ctxlab.accounting.cache import LOOKBACK
+from ctxlab.accounting.prompt import Block
+from ctxlab.accounting.session import Row, Turn
+from ctxlab.accounting.usage import Usage, rates
+from ctxlab.audit.threads import Step
+
+SHORTEST = 2  # Requests. Passing over a stretch takes as long as replaying one.
+
+
+class Steady:
+    """The stretches of one thread, given its turns and their rows in the unchanged replay."""
+
+    def __init__(self, requests: Sequence[Step], turns: Sequence[Turn], rows: Sequence[Row]) -> None:
+        self._turns, self._rows = turns, rows
+        self._contexts = [row.context for row in rows]
+        self._totals = list(accumulate((row.usage for row in rows), Usage.plus))  # Up to each request.
+        steady = _which_are_steady(requests, turns, rows)
+        self._ends = list(range(len(rows) + 1))  # From each request, the first that is not steady.
+        for index in reversed(range(len(rows))):
+            if steady[index]:
+                self._ends[index] = self._ends[index + 1]
+
+    def after(self, row: Row, trigger: int) -> Row | None:
+        """The steady requests that follow this row of a replay, as one row with the number of the last.
+
+        They stop short of the trigger, and of the higher price of a long prompt.
+        """
+        start = row.turn
+        if self._ends[start] - start < SHORTEST:
+            return None
+        model, more = models.model(row.model), row.context - self._contexts[start - 1]
+        if model.long_prompt and row.context <= model.long_prompt.above:
+            trigger = min(trigger, model.long_prompt.above)
+        end = bisect_right(self._contexts, trigger - more, start, self._ends[start])
+        if end - start < SHORTEST or self._rows[start].cache_read + more < model.min_cacheable:
+            return None
+        usage = (
+            self._totals[end - 1].minus(self._totals[start - 1]).plus(Usage(cache_read=more * (end - start)))
+        )
+        context = self._contexts[end - 1] + more
+        usd = sumprod(usage, rates(model, context)) / 1e6
+        return Row(end, self._rows[end - 1].at, row.model, context, *usage, usd, "", context <= model.window)
+
+    def as_one(self, start: int, end: int, each_block: bool) -> Turn:
+        """A turn that leaves the context and the cache as those from `start` up to `end` would."""
+        last = self._turns[end - 1]
+        if each_block:
+            return last._replace(blocks=[block for turn in self._turns[start:end] for block in turn.blocks])
+        tokens = self._contexts[end - 1] - self._contexts[start - 1]
+        return last._replace(blocks=[Block(last.blocks[-1].kind, ("steady", start), tokens)])
+
+
+def _which_are_steady(requests: Sequence[Step], turns: Sequence[Turn], rows: Sequence[Row]) -> list[bool]:
+    """None is where the cache could fall back on an entry from inside a stretch, or from before it."""
+    seen = [turn.observed for turn in turns if turn.observed]
+    if len({turn.model for turn in turns}) > 1 or {"5m", "1h"} <= {each.ttl for each in seen}:
+        return [False] * len(turns)
+    steady, arrivals = [False], [index for index, request in enumerate(requests) for _ in request.added]
+    for index, request in enumerate(requests[1:], start=1):
+        before, now = seen[index - 1], seen[index]
+        steady.append(
+            rows[index].cache_read == rows[index - 1].context - before.uncached
+            and not (now.read_at_least or now.read_at_most is not None or now.restart or before.restart)
+            and 0 < len(request.added) < LOOKBACK
+            and request.multiplier == requests[index - 1].multiplier
+        )
+        if request.removed and not request.compacted:
+            start = arrivals[min(request.removed)]
+            steady[start:] = [False] * (len(steady) - start)
+    return steady

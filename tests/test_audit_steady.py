@@ -1,0 +1,74 @@
+"""A replay that passes over steady stretches gives the outcome of one that works out every request."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from ctxlab.accounting.policies import Compact, Policy
+from ctxlab.accounting.usage import Usage
+from ctxlab.audit.exchange import BlockReader, Detail, Exchange, billed
+from ctxlab.audit.replayed import Replayed, Rules
+from ctxlab.audit.threads import thread_of
+
+# The second has a higher price for long prompts, and the third caches nothing under 4,096 tokens.
+MODELS = ("claude-opus-4-7", "claude-haiku-5-5", "claude-haiku-4-5")
+
+
+def random_thread(rng):
+    """Mostly steady, with every kind of event that a log can show."""
+
+    def now_and_then():
+        return rng.random() < unrest
+
+    unrest, step = rng.choice([0, 0.01, 0.04]), rng.choice([300, 6_000])
+    model, hour, prefix = rng.choice(MODELS), rng.random() < 0.3, rng.choice([300, 5_000, 20_000])
+    mixes, reader, exchanges = rng.random() < 0.2, BlockReader("blocks"), []
+    size, cached, at, reply = prefix, 0, 0, []
+    for number in range(rng.randint(2, 90)):
+        results = [
+            {"type": "tool_result", "tool_use_id": call["id"], "content": f"ORD-{9_001 + number} is late"}
+            for call in reply
+        ]
+        texts = [{"type": "text", "text": "Go on."}] * (rng.randint(15, 22) if now_and_then() else 1)
+        arrived = list(reader.of([*reply, *results, *texts], 0, {}))
+        size, compacted = size + rng.randint(0, step), now_and_then()
+        if compacted:
+            size, cached = prefix + 900, prefix
+        elif now_and_then():
+            size = max(size - rng.randint(step, 6 * step), prefix)
+        if mixes and now_and_then():
+            model, hour = rng.choice(MODELS), rng.random() < 0.5
+        pause = rng.choice([400, 4_000]) if now_and_then() else rng.choice([5, 200])
+        uncached = size if now_and_then() else rng.choice([0, 3, 200])
+        read = rng.randint(0, size) if now_and_then() else cached * (pause < (3_600 if hour else 300))
+        read, cached, at = min(read, size - uncached), size - uncached, at + pause
+        usage = Usage(uncached, (cached - read) * (not hour), (cached - read) * hour, read, 50)
+        given = {"order": f"ORD-{9_001 + rng.randint(0, number)}"}
+        reply = [{"type": "tool_use", "id": f"t{number}", "name": "lookup", "input": given}]
+        options = {"service_tier": "batch"} if now_and_then() else {}
+        response = {"model": model, "usage": usage.to_api() | options, "content": reply}
+        exchanges.append(Exchange("", "", "", "", at, *billed(response)))
+        exchanges[-1].detail = Detail(response, at, 0, arrived, compacted)
+    return thread_of(exchanges)
+
+
+def test_passing_over_steady_requests_changes_no_outcome():
+    rng, seen = random.Random(0), Counter()
+    for _ in range(300):
+        replayed = Replayed(random_thread(rng))
+        rule = Compact(
+            rng.randint(replayed.peak // 3, replayed.peak),
+            summary_tokens=rng.choice([200, 3_000]),
+            restart_tokens=rng.choice([None, 4_000]),
+            prefix_cached=rng.choice([1, 0.5]),
+        )
+        rules = Rules(Policy(compact=rule), counts_losses=rng.random() < 0.5)
+        rows, (_, lost) = replayed.rows(rules), replayed._run(rules, every_row=True)
+        outcome = replayed.outcome(rules)
+        assert outcome.usd == pytest.approx(sum(row.usd for row in rows), rel=1e-12)
+        assert outcome.lost == lost
+        assert outcome.repriced.peak_context == max(row.context for row in rows)
+        assert outcome.repriced.fits == all(row.fits for row in rows)
+        seen.update(requests=len(rows), rows=len(replayed._run(rules)[0]), lost=len(lost))
+    assert seen["rows"] < 0.7 * seen["requests"] and seen["lost"] > 1_000
