@@ -10,7 +10,7 @@ from itertools import accumulate
 from math import sumprod
 
 from ctxlab.accounting import models
-from ctxlab.accounting.cache import LOOKBACK
+from ctxlab.accounting.cache import LOOKBACK, SECONDS
 from ctxlab.accounting.prompt import Block
 from ctxlab.accounting.session import Row, Turn
 from ctxlab.accounting.usage import Usage, rates
@@ -26,6 +26,10 @@ class Steady:
         self._turns, self._rows = turns, rows
         self._contexts = [row.context for row in rows]
         self._totals = list(accumulate((row.usage for row in rows), Usage.plus))  # Up to each request.
+        # After a removal or a change of model, how far the cache can look back depends on each block.
+        self._looks_far_back = len({turn.model for turn in turns}) > 1 or any(
+            request.removed and not request.compacted for request in requests
+        )
         steady = _which_are_steady(requests, turns, rows)
         self._ends = list(range(len(rows) + 1))  # From each request, the first that is not steady.
         for index in reversed(range(len(rows))):
@@ -56,27 +60,27 @@ class Steady:
     def as_one(self, start: int, end: int, each_block: bool) -> Turn:
         """A turn that leaves the context and the cache as those from `start` up to `end` would."""
         last = self._turns[end - 1]
-        if each_block:
+        if each_block or self._looks_far_back:
             return last._replace(blocks=[block for turn in self._turns[start:end] for block in turn.blocks])
         tokens = self._contexts[end - 1] - self._contexts[start - 1]
         return last._replace(blocks=[Block(last.blocks[-1].kind, ("steady", start), tokens)])
 
 
 def _which_are_steady(requests: Sequence[Step], turns: Sequence[Turn], rows: Sequence[Row]) -> list[bool]:
-    """None is where the cache could fall back on an entry from inside a stretch, or from before it."""
+    """A stretch leaves a cache entry only at its end, so none holds a request that the cache may go back to."""
     seen = [turn.observed for turn in turns if turn.observed]
-    if len({turn.model for turn in turns}) > 1 or {"5m", "1h"} <= {each.ttl for each in seen}:
-        return [False] * len(turns)
-    steady, arrivals = [False], [index for index, request in enumerate(requests) for _ in request.added]
-    for index, request in enumerate(requests[1:], start=1):
+    removed = {number for request in requests if not request.compacted for number in request.removed}
+    steady, lifetimes = [False], {seen[0].ttl}
+    for index, (request, turn) in enumerate(zip(requests[1:], turns[1:], strict=True), start=1):
         before, now = seen[index - 1], seen[index]
+        lifetimes.add(now.ttl)
         steady.append(
             rows[index].cache_read == rows[index - 1].context - before.uncached
-            and not (now.read_at_least or now.read_at_most is not None or now.restart or before.restart)
-            and 0 < len(request.added) < LOOKBACK
-            and request.multiplier == requests[index - 1].multiplier
+            and not (now.read_at_least or now.read_at_most is not None or now.removed)
+            and not (now.restart or before.restart)
+            and (turn.model, request.multiplier) == (turns[index - 1].model, requests[index - 1].multiplier)
+            and 0 < len(turn.blocks) < LOOKBACK
+            and removed.isdisjoint(block.identity for block in turn.blocks)
+            and not lifetimes.issuperset(SECONDS)  # The prefix may have the other one.
         )
-        if request.removed and not request.compacted:
-            start = arrivals[min(request.removed)]
-            steady[start:] = [False] * (len(steady) - start)
     return steady
