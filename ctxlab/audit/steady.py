@@ -67,7 +67,7 @@ class Steady:
 
 
 def _which_are_steady(requests: Sequence[Step], turns: Sequence[Turn], rows: Sequence[Row]) -> list[bool]:
-    """A stretch leaves a cache entry only at its end, so none holds a request that the cache may go back to."""
+    """A stretch leaves a cache entry only at its end, so none holds one that the cache may go back to."""
     seen = [turn.observed for turn in turns if turn.observed]
     removed = {number for request in requests if not request.compacted for number in request.removed}
     steady, lifetimes = [False], {seen[0].ttl}
