@@ -63,6 +63,14 @@ def test_the_plan_comes_first_and_leaves_out_what_is_recorded(server, capsys):
     assert repr(expected) in sweep(client, trials(3)).reply[2]
 
 
+def test_a_plan_sees_what_another_client_recorded_and_reads_the_folder_once(server, monkeypatch):
+    client, refresh, looks = server.connect(), Recordings._refresh, []
+    assert plan(client, trials(9)).requests == 9
+    sweep(server.connect(), trials(9)[4:6])
+    monkeypatch.setattr(Recordings, "_refresh", lambda self: looks.append(refresh(self)))
+    assert (plan(client, trials(9)).requests, len(looks)) == (7, 1)
+
+
 def test_concurrency_is_bounded_and_a_group_keeps_its_order(server):
     server.answer, server.delay = echo, 0.05
     assert list(sweep(server.connect(), trials(9), concurrency=3).reply) == list("012345678")

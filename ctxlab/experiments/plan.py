@@ -110,8 +110,12 @@ def source_of(client: Client) -> Live | Recorded:
 def unrecorded(client: Client, trials: Iterable[Trial]) -> dict[int, Query]:
     """The trials, by position, that are not recorded from where this client would send them."""
     source, destination = source_of(client), live_destination(client)
-    asked = ((index, trial.query(client), trial.repeat) for index, trial in enumerate(trials))
-    return {index: query for index, query, repeat in asked if not source.find(query, repeat, destination)}
+    missing: dict[int, Query] = {}
+    for index, trial in enumerate(trials):
+        # Reading the folder again at every miss would take the trials times the files.
+        if not source.find(query := trial.query(client), trial.repeat, destination, reread=not missing):
+            missing[index] = query
+    return missing
 
 
 def to_buy(queries: Mapping[int, Query], trials: list[Trial]) -> Wanted:

@@ -116,9 +116,9 @@ class Live:
         self._repeats = Repeats()
         self._buying: WeakValueDictionary[str, Reservation] = WeakValueDictionary()  # By their claims.
 
-    def find(self, query: Query, repeat: int, destination: str | None) -> Call | None:
+    def find(self, query: Query, repeat: int, destination: str | None, reread: bool = True) -> Call | None:
         """A recorded success. What was rejected is asked again, since that costs nothing."""
-        call = self.recordings.find(query.key, repeat, destination)
+        call = self.recordings.find(query.key, repeat, destination, reread)
         return restored(call, query.body) if call and call.status == 200 else None
 
     def answer(self, ask: Ask) -> Waiting[Reply | PaidRequest]:

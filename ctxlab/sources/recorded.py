@@ -67,9 +67,9 @@ class Recorded:
         self._shipped = shipped
         self._repeats = Repeats()
 
-    def find(self, query: Query, repeat: int, destination: str | None) -> Call | None:
-        own = self.recordings.find(query.key, repeat, destination)
-        call = own or (self._shipped.find(query.key, repeat, destination) if self._shipped else None)
+    def find(self, query: Query, repeat: int, destination: str | None, reread: bool = True) -> Call | None:
+        own = self.recordings.find(query.key, repeat, destination, reread)
+        call = own or (self._shipped.find(query.key, repeat, destination, reread) if self._shipped else None)
         return call and restored(call, query.body)
 
     def answer(self, ask: Ask) -> Waiting[Reply]:

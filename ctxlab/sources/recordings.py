@@ -93,11 +93,14 @@ class Recordings:
             self._refresh()
             return sorted((call for calls in self._by_key.values() for call in calls), key=lambda c: c.time)
 
-    def find(self, key: str, repeat: int, destination: str | None = None) -> Call | None:
-        """The recorded answer, from `destination` if given. A success beats an error; the newest wins."""
+    def find(self, key: str, repeat: int, destination: str | None = None, reread: bool = True) -> Call | None:
+        """The recorded answer, from `destination` if given. A success beats an error; the newest wins.
+
+        If none is known, and with `reread`, it looks for what other clients have added to the folder.
+        """
         with self._lock:
             call = self._best(key, repeat, destination)
-            if call is None or call.status != 200:
+            if reread and (call is None or call.status != 200):
                 self._refresh()
             return self._best(key, repeat, destination)
 
