@@ -166,28 +166,30 @@ def priced_passes(response: Mapping[str, Any]) -> list[Pass]:
 
 def _priced(response: Mapping[str, Any]) -> list[tuple[str, str, Usage, float]]:
     """Plain tuples, and no search for refusals unless one could matter: an audit prices millions of these."""
-    priced, answered = [], []
+    priced: list[tuple[str, str, Usage, float]] = []
     for entry in _entries(response):
         name, usage = entry.get("model") or response["model"], Usage.from_api(entry)
-        kind, facts = entry.get("type") or "message", models.model(name)
-        if not usage.output and facts.id not in answered and facts.id in _excused_models(response):
-            priced.append((kind, name, usage, 0.0))
-            continue
-        if usage.output and kind == "message":  # A refusal that comes after this is partway through.
-            answered.append(facts.id)
-        priced.append((kind, name, usage, price(usage, facts) * multiplier_of(response["usage"], facts)))
+        facts = models.model(name)
+        is_free = not usage.output and facts.id in _excused_models(response) - _answered(priced)
+        usd = 0.0 if is_free else price(usage, facts) * multiplier_of(response["usage"], facts)
+        priced.append((entry.get("type") or "message", name, usage, usd))
     return priced
 
 
 def billed_for(response: Mapping[str, Any]) -> tuple[Usage, float]:
     """The counts of all the passes behind a response, and their dollars with any fees."""
     priced = _priced(response)
-    _, _, total, usd = priced[0]
-    for _, _, usage, more in priced[1:]:
+    _, _, total, usd = priced.pop()
+    for _, _, usage, more in priced:
         total, usd = total.plus(usage), usd + more
     if tools := response["usage"].get("server_tool_use"):
         usd += (tools.get("web_search_requests") or 0) * WEB_SEARCH_USD
     return total, usd
+
+
+def _answered(priced: Iterable[tuple[str, str, Usage, float]]) -> set[str]:
+    """The models that have begun an answer, so that their refusal comes partway through."""
+    return {models.model(name).id for kind, name, usage, _ in priced if usage.output and kind == "message"}
 
 
 def _excused_models(response: Mapping[str, Any]) -> set[str]:
