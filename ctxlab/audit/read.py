@@ -9,7 +9,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ctxlab.accounting.content import plain
+from ctxlab.accounting.content import is_omitted, plain
 from ctxlab.audit.bill import Bill, grouped
 from ctxlab.audit.exchange import Depth, Exchange, Ledger, LoggedBlock
 from ctxlab.audit.readers.lines import MAX_LINE, Lines, NotALog, Skipped
@@ -51,8 +51,14 @@ def opened(logs: Logs) -> Iterator[Bill]:
         path = Path(folder, "traffic", "traffic.jsonl")
         path.parent.mkdir()
         with path.open("w", encoding="utf-8") as file:
-            file.writelines(json.dumps(plain(item), default=str) + "\n" for item in items)
+            file.writelines(json.dumps(item, default=_as_json) + "\n" for item in items)
         yield read_bill(path) if b'"usage"' in path.read_bytes() else Bill()
+
+
+def _as_json(value: object) -> Any:
+    if is_omitted(value):
+        return None
+    return str(value) if (sent := plain(value)) is value else sent
 
 
 def read_bill(*paths: Path | str, workers: int = 1) -> Bill:

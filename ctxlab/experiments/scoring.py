@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
 from functools import lru_cache
 from typing import Any, Literal, cast
 
@@ -24,6 +24,9 @@ _DECLINES = re.compile(
     r"(\w+ly )?(know|tell|say|state|mention|provide|specif|available|have( \w+){1,3} mention)"
 )
 _RULES_OUT = re.compile(r"\b(not|changed from)[ *_`$]*$")
+# These take milliseconds to compile, so they are no part of each value's own pattern.
+_MAY_START = re.compile(rf"(?<!{JOINS})(?<!{JOINS}_)(?<!\d[.,])")
+_MAY_END = re.compile(rf"(?!_?{JOINS}|[.,]\d|\+\+|#)")
 
 
 def text_of(message: Any) -> str:
@@ -58,7 +61,7 @@ def last_line(text: str, label: str = "Answer") -> str | None:
 
 def mentions(text: str, value: Value) -> bool:
     """Whether `value` stands in `text` as a whole: 482 is not in 4821, or in 482.5."""
-    return bool(_pattern(_spelling(value)).search(_plain(text)))
+    return any(_matches(_spelling(value), _plain(text)))
 
 
 def score_value(
@@ -91,7 +94,7 @@ def score_value(
 
 def _claims(text: str, candidates: set[str]) -> set[str]:
     """The candidates that a reply offers. Where two overlap ("York", "New York"), the longer counts."""
-    found = [(match, value) for value in candidates for match in _pattern(value).finditer(text)]
+    found = [(match, value) for value in candidates for match in _matches(value, text)]
     claims, end = [], 0
     for match, value in sorted(found, key=lambda pair: (pair[0].start(), -pair[0].end())):
         if match.start() >= end and not _RULES_OUT.search(text, max(match.start() - 20, 0), match.start()):
@@ -104,12 +107,23 @@ def _claims(text: str, candidates: set[str]) -> set[str]:
 
 def _is_a_guess(text: str, wanted: str, others: Collection[Value]) -> bool:
     """Whether the answer is offered with "or", or in a list that holds nothing but values."""
-    text = _pattern(wanted).sub("\0", text.replace("\0", ""))
+    text = text.replace("\0", "")
+    text = "\0".join(_between(_matches(wanted, text), text))
     if re.search(r"\0[*_`]*(, \w+){0,20},? or \w|\bor [*_`$]*\0", text):
         return True
-    values = [_pattern(_spelling(other)).pattern for other in others] + [r"\d+"] * wanted[-1].isdigit()
-    rest, count = re.subn("|".join(values) or "$^", "", text)
-    return count > 0 and not re.search(r"[\w=]", rest.replace(" and ", ""))  # With "=" it is a sum.
+    values = [match for other in others for match in _matches(_spelling(other), text)]
+    values += re.finditer(r"\d+", text) if wanted[-1].isdigit() else ()
+    rest = "".join(_between(values, text)).replace(" and ", "")
+    return bool(values) and not re.search(r"[\w=]", rest)  # With "=" it is a sum.
+
+
+def _between(matches: Iterable[re.Match[str]], text: str) -> Iterator[str]:
+    end = 0
+    for match in sorted(matches, key=re.Match.start):
+        if match.start() >= end:
+            yield text[end : match.start()]
+        end = max(end, match.end())
+    yield text[end:]
 
 
 def _plain(text: str) -> str:
@@ -122,6 +136,16 @@ def _spelling(value: Value) -> str:
     return written.strip("$€£¥%\"'*` ").removesuffix(".") or written
 
 
+def _matches(spelling: str, text: str) -> Iterator[re.Match[str]]:
+    """Where it stands whole."""
+    at = 0
+    while at <= len(text) and (match := _pattern(spelling).search(text, at)):
+        at = match.start() + 1
+        if _MAY_START.match(text, match.start()) and _MAY_END.match(text, match.end()):
+            at = max(at, match.end())
+            yield match
+
+
 @lru_cache(maxsize=4_096)
 def _pattern(spelling: str) -> re.Pattern[str]:
     if spelling in ("yes", "no"):  # Anywhere else they are ordinary words: "the notes give no answer".
@@ -129,4 +153,4 @@ def _pattern(spelling: str) -> re.Pattern[str]:
     words = r"\s+".join(map(re.escape, spelling.split()))
     unsigned = r"(?<!\W-)(?<!^-)" * spelling[:1].isdigit()
     words += r"(?:(?<=^a)|(?! \w))" * (spelling == "a")  # The option A, not the article.
-    return re.compile(rf"(?<!{JOINS})(?<!{JOINS}_)(?<!\d[.,]){unsigned}{words}(?!_?{JOINS}|[.,]\d|\+\+|#)")
+    return re.compile(unsigned + words)
