@@ -8,6 +8,7 @@ import anthropic
 import pytest
 from claude_code_logs import MODEL, Log, agent, main
 from loopback import message
+from support_logs import api_log
 
 import ctxlab
 from ctxlab.accounting.usage import Usage
@@ -183,6 +184,18 @@ def test_claude_code_s_events_take_the_ttl_that_their_cost_implies(audited, esti
 def test_a_line_with_no_usable_response_is_reported(audited, damage):
     report = audited([response(Usage(input=5)), damage])
     assert (report["total"]["requests"], [each["line"] for each in report["skipped"]]) == (1, [2])
+
+
+def test_dicts_may_hold_the_sdks_objects_and_its_omitted_arguments():
+    log = api_log(12, {step: step - 5 for step in range(6, 12)})
+    from_sdk = [
+        each
+        | {"request": {"tools": anthropic.omit, "thinking": anthropic.NOT_GIVEN} | each["request"]}
+        | {"response": anthropic.types.Message.construct(**each["response"])}
+        for each in log
+    ]
+    report = audit(from_sdk)
+    assert report == audit(log) and report["replay"]["losses"]["traced_calls"] == 6
 
 
 def test_traffic_with_no_response_costs_nothing_and_undated_logs_fall_in_no_period(tmp_path, capsys):

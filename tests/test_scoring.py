@@ -117,6 +117,10 @@ def test_another_questions_answer_may_appear_but_not_as_a_guess(reply, outcome):
     assert score_value(reply, "Priya", others=["Priya", "Leeds", "Thursday"]) == outcome
 
 
+def test_a_list_of_values_is_a_guess_even_where_they_overlap():
+    assert score_value("45 days, 482", 482, others=["45", "45 days"]) == "wrong"
+
+
 def test_a_score_is_a_truth_value_or_an_outcome():
     assert [as_outcome(score) for score in (True, np.False_, "abstained")] == [
         "correct",

@@ -14,6 +14,11 @@ def test_a_value_is_found_whole_and_as_written(value, text):
     assert values_in(text.format(value)) == {value}
 
 
+def test_values_that_start_alike_are_told_apart():
+    finder = Finder(["ord-48213", "ord-48290", "ord-7", "main.py", "129.5"])
+    assert finder.found_in("ORD-48290, ORD-482130, my-main.py, 129.55") == {"ord-48290"}
+
+
 def test_what_a_model_can_guess_is_no_value():
     assert not values_in("A well-known 30-day refund of 5 or 9.5 items in utf-8, os.path, 500ms, limit 2000")
 
@@ -36,6 +41,9 @@ def test_a_key_is_no_value():
         ("ORD-48213", "refund-ord-48213-b"),
         ("129.99", "x" * 150 + ",12,129.99," + "y" * 150),
         ("read_bill", "read_bill.py"),
+        ("55008", "paid 55,008"),
+        ("2026-11-03", "at 2026-11-03T10:30"),
+        ("main.py", "main.go, domain.py and src/Main.py."),
     ],
 )
 def test_a_value_is_there_however_it_is_written(value, text):

@@ -118,7 +118,7 @@ def _differs(replay: Replay, one: Change, other: Change) -> bool:
 
 def _pays(replay: Replay, before: Change, added: Change) -> bool:
     """In every case. The hook never raises the bill: at worst, the agent reads the whole saved log."""
-    cases: list[Scenario] = ["middle"] if added.hook else ["middle", "worst", "best"]
+    cases: list[Scenario] = _MIDDLE if added.hook else ["middle", "worst", "best"]
     return all(replay.saved(before.plus(added), c) - replay.saved(before, c) >= WORTHWHILE for c in cases)
 
 
