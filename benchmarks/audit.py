@@ -17,6 +17,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -124,6 +125,13 @@ def lookup(step: int) -> tuple[Json, str]:
     return {"order": f"ORD-{step - 3:05}"}, f"ORD-{step:05} came late. " + "It was packed. " * 250
 
 
+def working_through_a_list(requests: int) -> str:
+    """The first result lists an id for each later call."""
+    ids = [uuid.uuid5(uuid.NAMESPACE_URL, str(step)) for step in range(requests)]
+    listed = ",".join(map(str, ids))
+    return session(requests, lambda step: ({"id": str(ids[step])}, "Done." if step else listed))
+
+
 def short_sessions(requests: int) -> list[str]:
     return [session(5, lookup, f"s{number}") for number in range(requests // 5)]
 
@@ -146,6 +154,7 @@ SHAPES: dict[str, Callable[[int], list[str]]] = {
     "one long session": lambda requests: [session(requests, lookup)],
     "a session resumed twice": lambda requests: [session(requests * n // 3, lookup) for n in (1, 2, 3)],
     "many sessions in a file": lambda requests: ["".join(short_sessions(requests))],
+    "one huge result": lambda requests: [working_through_a_list(requests)],
     "many files": short_sessions,
     "one-turn API calls": lambda requests: [one_turn_calls(requests)],
 }

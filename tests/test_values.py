@@ -1,5 +1,8 @@
 import pytest
+from support_logs import api_log
 
+from ctxlab.audit import values
+from ctxlab.audit.read import opened, read_threads
 from ctxlab.audit.values import Finder, spelling, values_in, values_in_input
 
 WHOLE = (
@@ -48,3 +51,23 @@ def test_a_key_is_no_value():
 )
 def test_a_value_is_there_however_it_is_written(value, text):
     assert Finder([spelling(value), "ord-4821", "1299"]).found_in(text) == {spelling(value)}
+
+
+def test_no_value_is_cut_where_a_long_text_is(monkeypatch):
+    text, finder = (
+        ",".join(WHOLE.split()),
+        Finder([*map(spelling, WHOLE.split()), "299", "8213", "holt@example.com"]),
+    )
+    whole = finder.found_in(text)
+    for size in range(1, 60):
+        monkeypatch.setattr(values, "PIECE", size)
+        assert finder.found_in(text) == whole
+    assert len(whole) > 12
+
+
+@pytest.mark.parametrize("place", [0, 0.3, 0.8, 1])
+def test_a_values_depth_in_a_result_does_not_depend_on_the_pieces(monkeypatch, place):
+    monkeypatch.setattr(values, "PIECE", 100)
+    with opened(api_log(3, {3: 1}, place=place)) as bill:
+        [use] = read_threads(bill)[0].requests[2].calls[0].uses
+    assert use.depth == pytest.approx(2 * min(place, 1 - place), abs=0.01)

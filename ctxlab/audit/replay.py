@@ -19,9 +19,10 @@ from ctxlab.audit.findings import NOTABLE
 from ctxlab.audit.levers import Change
 from ctxlab.audit.lost import Tally, count_calls, why_not_traced
 from ctxlab.audit.prefix import Prefix
-from ctxlab.audit.replayed import FAILED, MCP, TESTS, CapEach, Outcome, Replayed, Repriced, Rules
+from ctxlab.audit.replayed import CapEach, Outcome, Replayed, Repriced, Rules
 from ctxlab.audit.summaries import retention
 from ctxlab.audit.threads import Thread
+from ctxlab.audit.turns import FAILED, MCP, TESTS
 from ctxlab.audit.workers import Mapper
 
 type Scenario = Literal["best", "middle", "worst"]

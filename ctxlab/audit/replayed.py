@@ -1,10 +1,8 @@
-"""One logged thread as the turns of a session, to be run under other rules."""
+"""One logged thread run under other rules: what it would cost, and the calls that it would lose."""
 
-from collections import defaultdict
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import count, pairwise
 from operator import add, attrgetter
 from typing import NamedTuple
 
@@ -15,16 +13,23 @@ from ctxlab.accounting.cache import SECONDS
 from ctxlab.accounting.models import Model
 from ctxlab.accounting.policies import CapOutput, Compact, Policy
 from ctxlab.accounting.prompt import TTL, Block
-from ctxlab.accounting.session import KEEP_EVERYTHING, Observed, Row, Session, Turn, on_model, run_session
+from ctxlab.accounting.session import KEEP_EVERYTHING, Row, Session, Turn, on_model, run_session
 from ctxlab.accounting.usage import Usage, price
-from ctxlab.audit.exchange import LoggedBlock
 from ctxlab.audit.levers import BREAKPOINTS, WARM_FIRST
-from ctxlab.audit.lost import Follower, Holders, LostCall, LostValue, Tally, holders_in
+from ctxlab.audit.lost import Follower, Holders, LostCall, Tally, holders_in
 from ctxlab.audit.steady import Steady
 from ctxlab.audit.threads import Step, Thread
-
-TESTS, MCP = "a test run", "an MCP tool"
-FAILED = "failed "  # Goes before the kind of a command that failed.
+from ctxlab.audit.turns import (
+    blocks_by_request,
+    can_be_fetched,
+    kind_of_result,
+    refetching,
+    turns_of,
+    with_observed_reads,
+    with_shorter_prefix,
+    without_compactions,
+    without_outlived_hits,
+)
 
 
 @dataclass(frozen=True)
@@ -78,7 +83,7 @@ class Replayed:
         self.ttls = {ttl if r.usage.cached else None for r, ttl in zip(requests, thread.ttls(), strict=True)}
         self.largest_results: dict[str, int] = {}
         for logged in (each for request in requests for each in request.added if each.kind == "tool_result"):
-            kind = _kind_of_result(logged)
+            kind = kind_of_result(logged)
             self.largest_results[kind] = max(logged.tokens, self.largest_results.get(kind, 0))
         self._compactions = [index for index, request in enumerate(requests) if request.compacted]
         self.has_calls = any(request.calls for request in requests)
@@ -91,16 +96,11 @@ class Replayed:
 
     @cached_property
     def _blocks(self) -> list[list[Block]]:
-        """What arrived with each request."""
-        numbers = count()
-        return [
-            [Block(b.kind, next(numbers), b.tokens, None, b.tool, _kind_of_result(b)) for b in request.added]
-            for request in self.thread.requests
-        ]
+        return blocks_by_request(self.thread)
 
     @cached_property
     def turns(self) -> list[Turn]:
-        return _with_observed_reads(self.thread, _turns(self.thread, self._blocks))
+        return with_observed_reads(self.thread, turns_of(self.thread, self._blocks))
 
     @cached_property
     def _unchanged(self) -> list[Row]:
@@ -151,7 +151,7 @@ class Replayed:
     def _outcome(self, rules: Rules) -> Outcome:
         # What is lost is counted on the logged work alone, so that fetching again cannot hide or add to it.
         logged_work = self.outcome(rules._replace(refetch=False)) if rules.refetch else None
-        if logged_work and not any(_can_be_fetched(call) for call in logged_work.lost):
+        if logged_work and not any(can_be_fetched(call) for call in logged_work.lost):
             return logged_work
         rows, lost = self._run(rules, logged_work.lost if logged_work else ())
         logged = len(self._compactions) - len(self._replaced(rules.policy.compact))
@@ -172,7 +172,7 @@ class Replayed:
         return [row._replace(usd=row.usd * multiplier + extra) for row, multiplier, extra in each]
 
     def usd_by_rules_alone(self) -> float:
-        turns = _turns(self.thread, self._blocks, events=False)
+        turns = turns_of(self.thread, self._blocks, events=False)
         return self._paid(run_session(turns, ttl="logged"), Rules())
 
     def _run(
@@ -198,23 +198,25 @@ class Replayed:
     def _replay(
         self, rules: Rules, refetch: Sequence[LostCall] = (), every_row: bool = False
     ) -> tuple[list[Row], tuple[LostCall, ...]]:
-        """One pass of the policy gives both the bill and the losses."""
-        turns = _without_compactions(self.turns, self._replaced(rules.policy.compact))
-        turns = _with_shorter_prefix(turns, rules.dropped) if rules.dropped else turns
+        """One pass of the policy gives both the bill and the losses. A row may be a `Steady` stretch."""
+        turns = without_compactions(self.turns, self._replaced(rules.policy.compact))
+        turns = with_shorter_prefix(turns, rules.dropped) if rules.dropped else turns
         turns = on_model(turns, rules.model) if rules.model else turns
-        turns = _without_outlived_hits(turns, rules.ttl) if rules.ttl else turns
-        turns = _refetching(turns, refetch, rules.policy.cap) if refetch else turns
+        turns = without_outlived_hits(turns, rules.ttl) if rules.ttl else turns
+        turns = refetching(turns, refetch, rules.policy.cap) if refetch else turns
         session = Session(rules.policy, rules.ttl or "logged", rules.reread)
-        follower, rows, done = Follower(session.history, self._holders), [], 0
+        follower, rows = Follower(session.history, self._holders), list[Row]()
         follows = self.has_calls and rules.counts_losses and not (refetch or session.keeps_everything)
         trigger = None if every_row or refetch else self._only_trigger(rules)
-        while (start := done) < len(turns):
-            rows.append(row := session.request(done := start + 1, turns[start]))
-            if trigger and (stretch := self._steady.after(row, trigger)):
+        start = 0
+        while start < len(turns):
+            rows.append(session.request(start + 1, turns[start]))
+            if trigger and (stretch := self._steady.after(rows[-1], trigger)):
                 rows.append(stretch)
-                session.request(done := stretch.turn, self._steady.as_one(row.turn, done, each_block=follows))
+                session.request(stretch.turn, self._steady.as_one(start + 1, stretch.turn, follows))
             if follows:
-                follower.follow(self.thread.requests, start, done)
+                follower.follow(self.thread.requests, start, rows[-1].turn)
+            start = rows[-1].turn
         return rows, tuple(follower.lost)
 
     def _only_trigger(self, rules: Rules) -> int | None:
@@ -257,109 +259,3 @@ def _mixed_ttl_usd(request: Step) -> float:
         return 0.0
     short = usage._replace(cache_write_5m=usage.written, cache_write_1h=0)
     return _usd(request, usage) - _usd(request, short)
-
-
-def _kind_of_result(logged: LoggedBlock) -> str:
-    kind = TESTS if logged.tests else MCP if logged.tool.startswith("mcp__") else logged.tool
-    return FAILED + kind if logged.failed and logged.tool == "Bash" else kind
-
-
-def _turns(thread: Thread, arrivals: Sequence[Sequence[Block]], events: bool = True) -> list[Turn]:
-    """Without `events`, only what a rule could know: times, models, new blocks, TTLs and compactions."""
-    turns = []
-    priced = (request.model for request in thread.requests if request.usd is not None)
-    model = next(priced, None) or models.models()[0].id
-    for request, blocks, ttl in zip(thread.requests, arrivals, thread.ttls(), strict=True):
-        usage = request.usage
-        # A request with no price still adds to the context. Its multiplier of zero keeps it off the bill.
-        model = model if request.usd is None else request.model
-        seen = Observed(usage.prompt, restart=request.compacted, ttl=ttl if usage.cached else None)
-        if request.removed and (events or any(logged.kind == "system" for logged in request.added)):
-            seen = structs.replace(seen, removed=frozenset(request.removed))
-        if events and usage.cached:
-            seen = structs.replace(seen, uncached=usage.input)
-        if request.opening is not usage:  # The answer read what an earlier pass of the same request wrote.
-            seen = structs.replace(seen, read_at_least=usage.cache_read)
-        turns.append(Turn(request.at, model, blocks, usage.output, seen))
-    return turns
-
-
-def _with_observed_reads(thread: Thread, turns: Sequence[Turn]) -> list[Turn]:
-    """Carry a logged cache read over as an event only where the rules get it wrong.
-
-    A miss that the rules explain stays with the rules, so that a longer TTL or one model can prevent it.
-    """
-    corrected = []
-    for request, turn, row in zip(thread.requests, turns, run_session(turns, ttl="logged"), strict=True):
-        seen, logged = turn.observed, request.usage.cache_read
-        assert seen is not None
-        changed = request.reason in ("tools_changed", "system_changed") or (
-            request.cause and request.cause.where
-        )
-        if logged < row.cache_read or changed:
-            seen = structs.replace(seen, read_at_most=logged)
-        if logged > row.cache_read:
-            seen = structs.replace(seen, read_at_least=logged)
-        corrected.append(turn if seen is turn.observed else turn._replace(observed=seen))
-    return corrected
-
-
-def _without_compactions(turns: Sequence[Turn], replaced: Collection[int]) -> list[Turn]:
-    """Their summaries take no room, but still show what a summary of that work would hold."""
-    kept = list(turns)
-    for index in replaced:
-        turn, seen = turns[index], turns[index].observed
-        assert seen
-        blocks = [Block("hidden", block.identity, 0) for block in turn.blocks]
-        kept[index] = turn._replace(blocks=blocks, observed=Observed(seen.context, ttl=seen.ttl))
-    return kept
-
-
-def _with_shorter_prefix(turns: Sequence[Turn], tokens: int) -> list[Turn]:
-    def less(size: int) -> int:
-        return max(size - tokens, 0)
-
-    tokens, shorter = min(tokens, turns[0].blocks[0].tokens), []
-    for turn in turns:
-        seen = turn.observed
-        assert seen
-        seen = structs.replace(
-            seen,
-            context=less(seen.context),
-            read_at_most=seen.read_at_most and less(seen.read_at_most),
-            read_at_least=less(seen.read_at_least),
-        )
-        blocks = [structs.replace(b, tokens=less(b.tokens)) if b.kind == "system" else b for b in turn.blocks]
-        shorter.append(turn._replace(blocks=blocks, observed=seen))
-    return shorter
-
-
-def _can_be_fetched(call: LostCall) -> list[LostValue]:
-    """What is read again after a compaction is a part of its restart."""
-    return [value for value in call.values if value.by != "compact"]
-
-
-def _refetching(turns: Sequence[Turn], lost: Sequence[LostCall], cap: CapOutput | None) -> list[Turn]:
-    """Before each lost call, the agent fetches the results with its values, or what a cap cut of them."""
-    blocks = [block for turn in turns for block in turn.blocks]
-    needed: dict[int, dict[Hashable, int]] = defaultdict(dict)
-    for call in lost:
-        for value in _can_be_fetched(call):
-            if (block := blocks[value.use.block]).kind == "tool_result":
-                left = cap.leaves(block) if cap else block.tokens
-                needed[call.request][block.identity] = block.tokens - left if value.by == "cap" else left
-    return [
-        turn._replace(refetched=list(needed[i].items())) if i in needed else turn
-        for i, turn in enumerate(turns)
-    ]
-
-
-def _without_outlived_hits(turns: Sequence[Turn], ttl: TTL) -> list[Turn]:
-    """A hit that the log shows after a pause is no evidence that a shorter-lived entry would have lasted."""
-    kept = [turns[0]]
-    for before, turn in pairwise(turns):
-        logged_ttl = (before.observed and before.observed.ttl) or ttl
-        if turn.observed and SECONDS[ttl] <= turn.at - before.at < SECONDS[logged_ttl]:
-            turn = turn._replace(observed=structs.replace(turn.observed, read_at_least=0))
-        kept.append(turn)
-    return kept

@@ -50,9 +50,8 @@ class Steady:
         end = bisect_right(self._contexts, trigger - more, start, self._ends[start])
         if end - start < SHORTEST or self._rows[start].cache_read + more < model.min_cacheable:
             return None
-        usage = (
-            self._totals[end - 1].minus(self._totals[start - 1]).plus(Usage(cache_read=more * (end - start)))
-        )
+        logged = self._totals[end - 1].minus(self._totals[start - 1])
+        usage = logged.plus(Usage(cache_read=more * (end - start)))
         context = self._contexts[end - 1] + more
         usd = sumprod(usage, rates(model, context)) / 1e6
         return Row(end, self._rows[end - 1].at, row.model, context, *usage, usd, "", context <= model.window)
@@ -67,7 +66,7 @@ class Steady:
 
 
 def _which_are_steady(requests: Sequence[Step], turns: Sequence[Turn], rows: Sequence[Row]) -> list[bool]:
-    """A stretch leaves a cache entry only at its end, so none holds one that the cache may go back to."""
+    """A stretch leaves a cache entry only at its end, so it has no request that a later one goes back to."""
     seen = [turn.observed for turn in turns if turn.observed]
     removed = {number for request in requests if not request.compacted for number in request.removed}
     steady, lifetimes = [False], {seen[0].ttl}

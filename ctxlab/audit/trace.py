@@ -68,12 +68,16 @@ class Tracer:
         found = []
         for number, logged in added.items() if self._last_use else ():
             text = text_of(logged.source.block) if logged.source else ""
-            wanted = [each for each in self._finder.found_in(text) if self._last_use[each] >= index]
-            lowered = text.lower() if wanted and logged.kind == "tool_result" else ""
-            for value in wanted:
-                self._newest[value] = held = Held(number, self._numbers[value], _depth(value, lowered))
-                self._holders[value].append(held)
-                found.append(held)
+            for start, end, values in self._finder.by_piece(text):
+                wanted = [each for each in values if self._last_use[each] >= index]
+                piece = text[start:end].lower() if wanted and logged.kind == "tool_result" else ""
+                for value in wanted:
+                    depth = _depth(value, piece, start, len(text) - end) if piece else 0.0
+                    held = self._newest.get(value)
+                    if held is None or held.block != number or depth < held.depth:
+                        self._newest[value] = held = Held(number, self._numbers[value], depth)
+                        self._holders[value].append(held)
+                        found.append(held)
         return tuple(sorted(found))
 
     def calls(self, index: int, context: Container[int]) -> tuple[Call, ...]:
@@ -150,9 +154,10 @@ def _values(call: Json) -> dict[str, _Written]:
     }
 
 
-def _depth(value: str, text: str) -> float:
-    if (first := text.find(value)) < 0:  # A number's spelling has no thousands separator.
-        return _depth(value, text.replace(",", "")) if "," in text else 0.0
-    from_start = first + len(value)
-    from_end = len(text) - text.rfind(value, max(len(text) - from_start, 0))
-    return round(min(2 * min(from_start, from_end) / len(text), 1), 5)
+def _depth(value: str, piece: str, before: int, after: int) -> float:
+    """`before` and `after` are the lengths of the text on each side of the piece."""
+    if (first := piece.find(value)) < 0:  # A number's spelling has no thousands separator.
+        return _depth(value, piece.replace(",", ""), before, after) if "," in piece else 0.0
+    whole, from_start = before + len(piece) + after, before + first + len(value)
+    last = piece.rfind(value, max(whole - before - from_start, 0))  # Only one nearer its end can matter.
+    return min(2 * from_start, 2 * (whole - before - last), whole) / whole

@@ -32,11 +32,13 @@ _NUMBER = re.compile(r"[\d,]+(\.\d+)?")
 _MEASURE = re.compile(r"\d{1,3}-?[a-z]+")  # Such as 30-day or 500ms.
 _WORD = re.compile(r"\w+")
 _THOUSANDS = re.compile(rb",(?<=\d,)\d{3}")  # A search that began with the digit would stop often.
+_BETWEEN_VALUES = re.compile(r"[^\w.@+,/-]|,(?!\d{3}\b)", re.ASCII)
 _JOINERS = b".@+,/-"
 _KEPT = (string.ascii_letters + string.digits + "_").encode() + _JOINERS
 _SPACES = bytes(byte if byte in _KEPT else ord(" ") for byte in range(256))
 _WORDS = bytes.maketrans(_JOINERS, b" " * len(_JOINERS))
 LONGEST = 200  # Characters. A longer run is encoded data.
+PIECE = 50_000  # Characters.
 
 NAME = "name in code"
 _KINDS = {"address": "e-mail address", "file": "file name", "date": "date", "version": "id"}
@@ -74,7 +76,16 @@ class Finder:
                 self._starts[word] = _common_start(self._starts.get(word, value), value)
 
     def found_in(self, text: str) -> set[str]:
-        spaced = _spaced(text).lower()
+        return {value for _, _, found in self.by_piece(text) for value in found}
+
+    def by_piece(self, text: str) -> Iterator[tuple[int, int, set[str]]]:
+        """The start, the end and the values of each piece, so that no value is sought through a huge text."""
+        end = 0
+        while (start := end) < len(text):
+            end = cut.start() if (cut := _BETWEEN_VALUES.search(text, start + PIECE)) else len(text)
+            yield start, end, self._found(_spaced(text[start:end]).lower())
+
+    def _found(self, spaced: bytes) -> set[str]:
         words = self._first_words.intersection(spaced.translate(_WORDS).split())
         parts = {*filter(None, map(self._starts.get, words)), *_THOUSANDS.findall(spaced)}
         runs = {run for part in parts for run in _runs_with(part, spaced)}
