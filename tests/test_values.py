@@ -44,6 +44,8 @@ def test_a_key_is_no_value():
         ("ORD-48213", "refund-ord-48213-b"),
         ("129.99", "x" * 150 + ",12,129.99," + "y" * 150),
         ("read_bill", "read_bill.py"),
+        ("INV-48213", "INV-48213.PDF"),
+        ("INV-48213", "scan-INV-48213.pdf"),
         ("55008", "paid 55,008"),
         ("2026-11-03", "at 2026-11-03T10:30"),
         ("main.py", "main.go, domain.py and src/Main.py."),

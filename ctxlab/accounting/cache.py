@@ -74,7 +74,7 @@ class Cache:
         markers: Sequence[tuple[int, TTL]],
         first_token_after: float = 0.0,
     ) -> tuple[int, int, int]:
-        """As `serve`, but as where the read ends in the prompt, then the one-hour write, then the other."""
+        """`serve`, as offsets in the prompt: the ends of the read, the one-hour write and all writes."""
         self._now = now
         self._sweep()
         hit, unread = -1, []

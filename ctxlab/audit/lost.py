@@ -66,7 +66,7 @@ class Follower:
     def __init__(self, history: History, holders: Holders) -> None:
         self.lost: list[LostCall] = []
         self._history, self._all = history, holders
-        self._left: dict[int, list[Held]] = defaultdict(list)  # By value, those not yet seen to be gone.
+        self._remaining: dict[int, list[Held]] = defaultdict(list)  # By value.
         self._arrived: Counter[int] = Counter()
         self._summarised: dict[int, int] = {}  # By value, the newest block with it that was summarised.
 
@@ -80,20 +80,21 @@ class Follower:
                     for use in call.uses
                     if use.in_context
                     and (by := history.what_took(use.block, use.depth))
-                    and not self._is_elsewhere(use.value, index)
+                    and not self._prune(use.value, index)
                 ]
                 if values:
                     self.lost.append(LostCall(index, call.tool, tuple(values)))
 
-    def _is_elsewhere(self, value: int, index: int) -> bool:
-        left, arrived = self._left[value], bisect_right(self._all[value], index, key=itemgetter(0))
-        left += [held for _, held in self._all[value][self._arrived[value] : arrived]]
+    def _prune(self, value: int, index: int) -> list[Held]:
+        """Drop the newest holders of a value that are gone by this request, and return the others."""
+        holders, arrived = self._remaining[value], bisect_right(self._all[value], index, key=itemgetter(0))
+        holders += [held for _, held in self._all[value][self._arrived[value] : arrived]]
         self._arrived[value] = arrived
-        while left and (by := self._history.what_took(left[-1].block, left[-1].depth)):
-            block = left.pop().block
+        while holders and (by := self._history.what_took(holders[-1].block, holders[-1].depth)):
+            block = holders.pop().block
             if by == "compact":
                 self._summarised[value] = max(block, self._summarised.get(value, block))
-        return bool(left)
+        return holders
 
 
 def count_calls(threads: Iterable[Thread]) -> tuple[int, int]:

@@ -63,14 +63,14 @@ class Workers(ExitStack):
             for pool, indexes in places.items()
             if pool
         ]
-        found = {index: function(*rows[index]) for index in with_progress("Replaying", own, len(own))}
+        found = {index: function(*rows[index]) for index in with_progress("Pricing", own, len(own))}
         for indexes, job in zip(places.values(), jobs, strict=True):
             found |= zip(indexes, job.result(), strict=True)
         return [found[index] for index in range(len(rows))]
 
 
 def _process() -> Executor:
-    """Forking is quickest, and unsafe once there are other threads. Ctrl-C ends it without a traceback."""
+    """The platform's default may fork, which is unsafe with other threads. Ctrl-C gives no traceback."""
     context = get_context("spawn" if active_count() > 1 else None)
     return ProcessPoolExecutor(1, context, signal, (SIGINT, SIG_DFL))
 

@@ -80,6 +80,6 @@ def _which_are_steady(requests: Sequence[Step], turns: Sequence[Turn], rows: Seq
             and (turn.model, request.multiplier) == (turns[index - 1].model, requests[index - 1].multiplier)
             and 0 < len(turn.blocks) < LOOKBACK
             and removed.isdisjoint(block.identity for block in turn.blocks)
-            and not lifetimes.issuperset(SECONDS)  # The prefix may have the other one.
+            and not lifetimes.issuperset(SECONDS)  # With both, the prefix's lifetime may not be this one.
         )
     return steady

@@ -181,5 +181,6 @@ def _spellings(run: bytes) -> tuple[str, ...]:
         found.add(spelling(whole := match[0]))
         if not whole.isalnum():
             found.update(_WORD.findall(whole), map(spelling, whole.split(",")))
-            found.update(map("-".join, pairwise(whole.split("-"))))
+            stem = whole.rpartition(".")[0] if match.lastgroup == "file" else whole
+            found.update([stem], map("-".join, pairwise(stem.split("-"))))
     return tuple(found)

@@ -137,7 +137,7 @@ def _spelling(value: Value) -> str:
 
 
 def _matches(spelling: str, text: str) -> Iterator[re.Match[str]]:
-    """Where it stands whole."""
+    """Each place where the value stands whole in the text."""
     at = 0
     while at <= len(text) and (match := _pattern(spelling).search(text, at)):
         at = match.start() + 1
