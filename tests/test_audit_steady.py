@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from ctxlab.accounting.policies import Compact, Policy
+from ctxlab.accounting.policies import CapOutput, Compact, Policy
 from ctxlab.accounting.usage import Usage
 from ctxlab.audit.exchange import BlockReader, Detail, Exchange, billed
 from ctxlab.audit.replayed import Replayed, Rules
@@ -26,10 +26,9 @@ def random_thread(rng):
     mixes, reader, exchanges = rng.random() < 0.2, BlockReader("blocks"), []
     size, cached, at, reply = prefix, 0, 0, []
     for number in range(rng.randint(2, 90)):
-        results = [
-            {"type": "tool_result", "tool_use_id": call["id"], "content": f"ORD-{9_001 + number} is late"}
-            for call in reply
-        ]
+        padding = " It was packed. " * 9 * (rng.random() < 0.15)
+        said = f"{padding}ORD-{9_001 + number} is late.{padding}"
+        results = [{"type": "tool_result", "tool_use_id": call["id"], "content": said} for call in reply]
         texts = [{"type": "text", "text": "Go on."}] * (rng.randint(15, 22) if now_and_then() else 1)
         arrived = list(reader.of([*reply, *results, *texts], 0, {}))
         size, compacted = size + rng.randint(0, step), now_and_then()
@@ -63,11 +62,15 @@ def test_passing_over_steady_requests_changes_no_outcome():
             restart_tokens=rng.choice([None, 4_000]),
             prefix_cached=rng.choice([1, 0.5]),
         )
-        rules = Rules(Policy(compact=rule), counts_losses=rng.random() < 0.5)
+        cap = rng.choice([None, CapOutput(rng.choice([10, 60, 60]))])
+        policy = Policy(cap=cap, compact=rng.choice([rule, None]) if cap else rule)
+        rules = Rules(policy, ttl=rng.choice([None, None, "5m", "1h"]), counts_losses=rng.random() < 0.7)
         rows, (_, lost) = replayed.rows(rules), replayed._run(rules, every_row=True)
-        outcome = replayed.outcome(rules)
+        outcome, refetching = replayed.outcome(rules), replayed.outcome(rules._replace(refetch=True))
         assert outcome.usd == pytest.approx(sum(row.usd for row in rows), rel=1e-12)
         assert outcome.lost == lost
+        fetched, _ = replayed._run(rules, lost, every_row=True)
+        assert refetching.usd == pytest.approx(replayed._paid(fetched, rules), rel=1e-12)
         assert outcome.repriced.peak_context == max(row.context for row in rows)
         assert outcome.repriced.fits == all(row.fits for row in rows)
         seen.update(requests=len(rows), rows=len(replayed._run(rules)[0]), lost=len(lost))

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import inf
 from operator import add, attrgetter
 from typing import NamedTuple
 
@@ -17,11 +18,12 @@ from ctxlab.accounting.session import KEEP_EVERYTHING, Row, Session, Turn, on_mo
 from ctxlab.accounting.usage import Usage, price
 from ctxlab.audit.levers import BREAKPOINTS, WARM_FIRST
 from ctxlab.audit.lost import Follower, Holders, LostCall, Tally, holders_in
-from ctxlab.audit.steady import Steady
+from ctxlab.audit.steady import Steady, Stretches
 from ctxlab.audit.threads import Step, Thread
 from ctxlab.audit.turns import (
     blocks_by_request,
     can_be_fetched,
+    capped_or_refetching,
     kind_of_result,
     refetching,
     turns_of,
@@ -92,6 +94,8 @@ class Replayed:
         if any(self._mixed_ttl_usd):
             self.ttls |= SECONDS.keys()
         self._outcomes: dict[Rules, Outcome] = {}
+        self._rows_by_ttl: dict[TTL | None, list[Row]] = {}
+        self._steady: dict[TTL | None, Steady] = {}
         self._billed_by_kind_of_model: dict[Hashable, list[tuple[int, float, int, Usage]]] = {}
 
     @cached_property
@@ -101,14 +105,6 @@ class Replayed:
     @cached_property
     def turns(self) -> list[Turn]:
         return with_observed_reads(self.thread, turns_of(self.thread, self._blocks))
-
-    @cached_property
-    def _unchanged(self) -> list[Row]:
-        return run_session(self.turns, ttl="logged")
-
-    @cached_property
-    def _steady(self) -> Steady:
-        return Steady(self.thread.requests, self.turns, self._unchanged)
 
     @cached_property
     def _holders(self) -> Holders:
@@ -178,8 +174,8 @@ class Replayed:
     def _run(
         self, rules: Rules, refetch: Sequence[LostCall] = (), every_row: bool = False
     ) -> tuple[list[Row], tuple[LostCall, ...]]:
-        if rules == Rules():
-            return self._unchanged, ()
+        if rules == Rules(ttl=rules.ttl):
+            return self._all_kept(rules.ttl), ()
         if rules.model and rules.policy == KEEP_EVERYTHING:
             return self._on_another_model(rules, models.model(rules.model)), ()
         return self._replay(rules, refetch, every_row)
@@ -198,7 +194,7 @@ class Replayed:
     def _replay(
         self, rules: Rules, refetch: Sequence[LostCall] = (), every_row: bool = False
     ) -> tuple[list[Row], tuple[LostCall, ...]]:
-        """One pass of the policy gives both the bill and the losses. A row may be a `Steady` stretch."""
+        """One pass of the policy gives both the bill and the losses. A row may be a steady stretch."""
         turns = without_compactions(self.turns, self._replaced(rules.policy.compact))
         turns = with_shorter_prefix(turns, rules.dropped) if rules.dropped else turns
         turns = on_model(turns, rules.model) if rules.model else turns
@@ -207,24 +203,34 @@ class Replayed:
         session = Session(rules.policy, rules.ttl or "logged", rules.reread)
         follower, rows = Follower(session.history, self._holders), list[Row]()
         follows = self.has_calls and rules.counts_losses and not (refetch or session.keeps_everything)
-        trigger = None if every_row or refetch else self._only_trigger(rules)
+        steady = None if every_row else self._steady_under(rules, turns, follows)
         start = 0
         while start < len(turns):
             rows.append(session.request(start + 1, turns[start]))
-            if trigger and (stretch := self._steady.after(rows[-1], trigger)):
+            if steady and (stretch := steady.after(rows[-1])):
                 rows.append(stretch)
-                session.request(stretch.turn, self._steady.as_one(start + 1, stretch.turn, follows))
+                session.request(stretch.turn, steady.as_one(start + 1, stretch.turn))
             if follows:
                 follower.follow(self.thread.requests, start, rows[-1].turn)
             start = rows[-1].turn
         return rows, tuple(follower.lost)
 
-    def _only_trigger(self, rules: Rules) -> int | None:
-        """The size at which these rules compact, if they ever do and they do nothing else."""
-        rule = rules.policy.compact
-        if rules.model or rules.ttl or rules.reread or rules.dropped or rules.policy != Policy(compact=rule):
+    def _steady_under(self, rules: Rules, turns: Sequence[Turn], follows: bool) -> Stretches | None:
+        """None unless the rules take something away, by a cap or a compaction and by nothing else."""
+        cap, compact = rules.policy.cap, rules.policy.compact
+        if rules.model or rules.reread or rules.dropped or rules.policy != Policy(cap=cap, compact=compact):
             return None
-        return rule.trigger if rule and rule.trigger < self.peak else None
+        trigger, stops = compact.trigger if compact else inf, capped_or_refetching(turns, cap)
+        if trigger >= self.peak and not stops:
+            return None
+        if rules.ttl not in self._steady:
+            self._steady[rules.ttl] = Steady(self.thread.requests, self.turns, self._all_kept(rules.ttl))
+        return Stretches(self._steady[rules.ttl], trigger, stops, each_block=follows or bool(cap))
+
+    def _all_kept(self, ttl: TTL | None) -> list[Row]:
+        if ttl not in self._rows_by_ttl:
+            self._rows_by_ttl[ttl], _ = self._replay(Rules(ttl=ttl))
+        return self._rows_by_ttl[ttl]
 
     def _replaced(self, rule: Compact | None) -> dict[int, float]:
         """The logged compactions that a lower trigger takes the place of, and what each one's call cost."""

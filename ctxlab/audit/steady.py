@@ -1,10 +1,10 @@
 """Most logged requests only add to the one before, and read the rest from the cache. Call those steady.
 
-After a compaction, a steady request is billed as it was logged but for the length of that read. So a replay
-that only compacts takes whole stretches of them from the unchanged replay, and works out just the others.
+After a cap or a compaction, a steady request is billed as before but for the length of that read. So such a
+replay takes whole stretches of them from the replay that keeps everything, and works out just the others.
 """
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
 from math import sumprod
@@ -20,48 +20,55 @@ SHORTEST = 2  # Requests. Passing over a stretch takes as long as replaying one.
 
 
 class Steady:
-    """The stretches of one thread, given its turns and their rows in the unchanged replay."""
+    """Which of a thread's requests are steady, given its turns and their rows when everything is kept."""
 
     def __init__(self, requests: Sequence[Step], turns: Sequence[Turn], rows: Sequence[Row]) -> None:
-        self._turns, self._rows = turns, rows
-        self._contexts = [row.context for row in rows]
-        self._totals = list(accumulate((row.usage for row in rows), Usage.plus))  # Up to each request.
+        self.turns, self.rows = turns, rows
+        self.contexts = [row.context for row in rows]
+        self.totals = list(accumulate((row.usage for row in rows), Usage.plus))  # Up to each request.
         # After a removal or a change of model, how far the cache can look back depends on each block.
-        self._looks_far_back = len({turn.model for turn in turns}) > 1 or any(
+        self.looks_far_back = len({turn.model for turn in turns}) > 1 or any(
             request.removed and not request.compacted for request in requests
         )
         steady = _which_are_steady(requests, turns, rows)
-        self._ends = list(range(len(rows) + 1))  # From each request, the first that is not steady.
+        self.ends = list(range(len(rows) + 1))  # From each request, the first that is not steady.
         for index in reversed(range(len(rows))):
             if steady[index]:
-                self._ends[index] = self._ends[index + 1]
+                self.ends[index] = self.ends[index + 1]
 
-    def after(self, row: Row, trigger: int) -> Row | None:
-        """The steady requests that follow this row of a replay, as one row with the number of the last.
 
-        They stop short of the trigger, and of the higher price of a long prompt.
-        """
-        start = row.turn
-        if self._ends[start] - start < SHORTEST:
+class Stretches:
+    """Those of one replay. Each stops short of its trigger, its `stops`, and the price of a long prompt."""
+
+    def __init__(self, steady: Steady, trigger: float, stops: Sequence[int], each_block: bool) -> None:
+        self._steady, self._trigger, self._stops = steady, trigger, [*stops, len(steady.rows)]
+        self._each_block = each_block or steady.looks_far_back
+
+    def after(self, row: Row) -> Row | None:
+        """The steady requests that follow this row of the replay, as one row with the number of the last."""
+        kept, start = self._steady, row.turn
+        end = min(kept.ends[start], self._stops[bisect_left(self._stops, start)])
+        if end - start < SHORTEST:
             return None
-        model, more = models.model(row.model), row.context - self._contexts[start - 1]
+        model, more, most = models.model(row.model), row.context - kept.contexts[start - 1], self._trigger
         if model.long_prompt and row.context <= model.long_prompt.above:
-            trigger = min(trigger, model.long_prompt.above)
-        end = bisect_right(self._contexts, trigger - more, start, self._ends[start])
-        if end - start < SHORTEST or self._rows[start].cache_read + more < model.min_cacheable:
+            most = min(most, model.long_prompt.above)
+        end = bisect_right(kept.contexts, most - more, start, end)
+        if end - start < SHORTEST or kept.rows[start].cache_read + more < model.min_cacheable:
             return None
-        logged = self._totals[end - 1].minus(self._totals[start - 1])
-        usage = logged.plus(Usage(cache_read=more * (end - start)))
-        context = self._contexts[end - 1] + more
+        read_more = Usage(cache_read=more * (end - start))
+        usage = kept.totals[end - 1].minus(kept.totals[start - 1]).plus(read_more)
+        context = kept.contexts[end - 1] + more
         usd = sumprod(usage, rates(model, context)) / 1e6
-        return Row(end, self._rows[end - 1].at, row.model, context, *usage, usd, "", context <= model.window)
+        return Row(end, kept.rows[end - 1].at, row.model, context, *usage, usd, "", context <= model.window)
 
-    def as_one(self, start: int, end: int, each_block: bool) -> Turn:
+    def as_one(self, start: int, end: int) -> Turn:
         """A turn that leaves the context and the cache as those from `start` up to `end` would."""
-        last = self._turns[end - 1]
-        if each_block or self._looks_far_back:
-            return last._replace(blocks=[block for turn in self._turns[start:end] for block in turn.blocks])
-        tokens = self._contexts[end - 1] - self._contexts[start - 1]
+        turns, contexts = self._steady.turns, self._steady.contexts
+        last = turns[end - 1]
+        if self._each_block:
+            return last._replace(blocks=[block for turn in turns[start:end] for block in turn.blocks])
+        tokens = contexts[end - 1] - contexts[start - 1]
         return last._replace(blocks=[Block(last.blocks[-1].kind, ("steady", start), tokens)])
 
 

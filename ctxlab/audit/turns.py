@@ -122,6 +122,16 @@ def refetching(turns: Sequence[Turn], lost: Sequence[LostCall], cap: CapOutput |
     ]
 
 
+def capped_or_refetching(turns: Sequence[Turn], cap: CapOutput | None) -> list[int]:
+    """The indexes of the turns that do not add to the context what they did in the log."""
+    return [
+        index
+        for index, turn in enumerate(turns)
+        if turn.refetched
+        or (cap and any(b.kind == "tool_result" and cap.leaves(b) < b.tokens for b in turn.blocks))
+    ]
+
+
 def without_outlived_hits(turns: Sequence[Turn], ttl: TTL) -> list[Turn]:
     """A hit that the log shows after a pause is no evidence that a shorter-lived entry would have lasted."""
     kept = [turns[0]]
