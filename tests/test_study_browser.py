@@ -138,8 +138,11 @@ def test_a_lesson_link_opens_at_its_section_in_the_same_jupyterlab(page):
     area = panel(page, LINKED.id)
     press(area, "Start")
     click_right_options(area, 1)
-    page.set_viewport_size({"width": 700, "height": 16_000})
     labels = area.locator("label.widget-label-basic")
+    wide = labels.first.evaluate("label => label.clientWidth")
+    page.set_viewport_size({"width": 700, "height": 16_000})
+    # JupyterLab lays the page out again a moment after the window changes.
+    expect(labels.first).not_to_have_js_property("clientWidth", wide, timeout=PATIENCE)
     assert labels.evaluate_all("all => all.every(label => label.scrollWidth <= label.clientWidth)")
     assert max(labels.evaluate_all("all => all.map(label => label.clientHeight)")) > 40  # One has wrapped.
     press(area, "Check")
