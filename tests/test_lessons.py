@@ -35,7 +35,7 @@ def test_it_is_saved_whole_and_reads_without_a_kernel(lesson):
     assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
     code, text = "\n".join(cell.source for cell in cells), lesson.read_text(encoding="utf-8")
     assert all(part in code for part in ("predict(", ".reveal(", '.check("")'))
-    assert not re.search(r"widget-view|NBVAL_|nbval-|\"stderr\"|/home/|/root/|/tmp/|/Users/", text)
+    assert not re.search(r"widget-view|NBVAL_|nbval-|\"stderr\"|/(home|root|tmp|Users)/", text)
     for output in (
         output for cell in cells for output in cell.outputs if "image/png" in output.get("data", {})
     ):
