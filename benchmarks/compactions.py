@@ -19,10 +19,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ctxlab.accounting.billing import Turn
 from ctxlab.accounting.content import Json
 from ctxlab.accounting.policies import Policy
 from ctxlab.accounting.prompt import Block
-from ctxlab.accounting.session import Turn, run_session, total_usd
+from ctxlab.accounting.session import run_session, total_usd
 from ctxlab.accounting.usage import price
 from ctxlab.audit.compactions import (
     FOLLOWED,

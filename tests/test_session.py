@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec import structs
 
+from ctxlab.accounting.billing import FETCH_TOKENS, Observed, Turn
 from ctxlab.accounting.cache import Cache
 from ctxlab.accounting.history import PLACEHOLDER_TOKENS, TINY_TOKENS
 from ctxlab.accounting.models import add_model, model
@@ -21,9 +22,6 @@ from ctxlab.accounting.policies import (
 )
 from ctxlab.accounting.prompt import Block, Prompt
 from ctxlab.accounting.session import (
-    FETCH_TOKENS,
-    Observed,
-    Turn,
     described,
     on_model,
     run_session,

@@ -8,8 +8,8 @@ from operator import attrgetter
 from statistics import median
 from typing import Literal
 
+from ctxlab.accounting.billing import Row
 from ctxlab.accounting.policies import MIN_COMPACTION_TRIGGER, Compact, Policy, check_policy
-from ctxlab.accounting.session import Row
 from ctxlab.accounting.usage import price
 from ctxlab.agent.output_filter import MAX_CHARACTERS
 from ctxlab.audit.bill import grouped

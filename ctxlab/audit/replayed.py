@@ -10,11 +10,12 @@ from typing import NamedTuple
 from msgspec import structs
 
 from ctxlab.accounting import models
+from ctxlab.accounting.billing import KEEP_EVERYTHING, Row, Session, Turn
 from ctxlab.accounting.cache import SECONDS
 from ctxlab.accounting.models import Model
 from ctxlab.accounting.policies import CapOutput, Compact, Policy
 from ctxlab.accounting.prompt import TTL, Block
-from ctxlab.accounting.session import KEEP_EVERYTHING, Row, Session, Turn, on_model, run_session
+from ctxlab.accounting.session import on_model, run_session
 from ctxlab.accounting.usage import Usage, price
 from ctxlab.audit.levers import BREAKPOINTS, WARM_FIRST
 from ctxlab.audit.lost import Follower, Holders, LostCall, Tally, holders_in

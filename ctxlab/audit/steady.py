@@ -10,9 +10,9 @@ from itertools import accumulate
 from math import sumprod
 
 from ctxlab.accounting import models
+from ctxlab.accounting.billing import Row, Turn
 from ctxlab.accounting.cache import LOOKBACK, SECONDS
 from ctxlab.accounting.prompt import Block
-from ctxlab.accounting.session import Row, Turn
 from ctxlab.accounting.usage import Usage, rates
 from ctxlab.audit.threads import Step
 

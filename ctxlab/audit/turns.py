@@ -7,10 +7,11 @@ from itertools import count, pairwise
 from msgspec import structs
 
 from ctxlab.accounting import models
+from ctxlab.accounting.billing import Observed, Turn
 from ctxlab.accounting.cache import SECONDS
 from ctxlab.accounting.policies import CapOutput
 from ctxlab.accounting.prompt import TTL, Block
-from ctxlab.accounting.session import Observed, Turn, run_session
+from ctxlab.accounting.session import run_session
 from ctxlab.audit.exchange import LoggedBlock
 from ctxlab.audit.lost import LostCall, LostValue
 from ctxlab.audit.threads import Thread

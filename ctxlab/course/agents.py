@@ -10,9 +10,10 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ctxlab.accounting import models
+from ctxlab.accounting.billing import Row
 from ctxlab.accounting.cache import SECONDS
 from ctxlab.accounting.policies import at_least
-from ctxlab.accounting.session import Row, described, run_session, total_usd
+from ctxlab.accounting.session import described, run_session, total_usd
 from ctxlab.accounting.usage import price
 from ctxlab.course.exercise import Exercise, usd
 from ctxlab.course.parameters import key_in as key_in

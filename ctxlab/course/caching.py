@@ -9,9 +9,10 @@ from matplotlib.figure import Figure
 
 import ctxlab
 from ctxlab.accounting import models
+from ctxlab.accounting.billing import Lifetimes, Turn
 from ctxlab.accounting.cache import cache_agrees
 from ctxlab.accounting.content import Json
-from ctxlab.accounting.session import Lifetimes, Turn, run_session, usd_in_traffic
+from ctxlab.accounting.session import run_session, usd_in_traffic
 from ctxlab.accounting.usage import Usage
 from ctxlab.agent.catalogue import all_tools, load_catalogue
 from ctxlab.agent.loop import text_tool

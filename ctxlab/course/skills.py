@@ -6,7 +6,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
-from ctxlab.accounting.session import Turn, described, run_session, usd_in_traffic
+from ctxlab.accounting.billing import Turn
+from ctxlab.accounting.session import described, run_session, usd_in_traffic
 from ctxlab.agent.skills import EXAMPLES, levels, problems, read_skills
 from ctxlab.course.exercise import CLAUDE, Exercise
 from ctxlab.course.parameters import key_in

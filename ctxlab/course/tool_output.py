@@ -15,7 +15,8 @@ from pathlib import Path
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ctxlab.accounting.session import Caching, Row, described, run_session, total_usd
+from ctxlab.accounting.billing import Caching, Row
+from ctxlab.accounting.session import described, run_session, total_usd
 from ctxlab.accounting.tokens import sampled_tokens, text_tokens, tool_tokens
 from ctxlab.agent import hook
 from ctxlab.agent.output_filter import shorten

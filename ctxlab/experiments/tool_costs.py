@@ -9,7 +9,8 @@ from typing import Literal
 import pandas as pd
 
 from ctxlab.accounting import models
-from ctxlab.accounting.session import Turn, described, run_session, total_usd, usd_in_traffic
+from ctxlab.accounting.billing import Turn
+from ctxlab.accounting.session import described, run_session, total_usd, usd_in_traffic
 from ctxlab.accounting.tokens import FRAMING, Uncountable, tool_tokens
 from ctxlab.agent.catalogue import EXAMPLE, Catalogue
 from ctxlab.agent.tool_search import server_search

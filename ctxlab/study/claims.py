@@ -5,9 +5,10 @@ from typing import Any
 
 import pandas as pd
 
+from ctxlab.accounting.billing import Caching, Row
 from ctxlab.accounting.models import model, models
 from ctxlab.accounting.policies import CapOutput, Policy
-from ctxlab.accounting.session import Caching, Row, described, run_session, total_usd
+from ctxlab.accounting.session import described, run_session, total_usd
 from ctxlab.paths import DATA
 from ctxlab.study.price_drills import OLDER_MODELS
 from ctxlab.study.questions import read_table, source

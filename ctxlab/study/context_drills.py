@@ -3,12 +3,13 @@
 from itertools import accumulate, count
 from random import Random
 
+from ctxlab.accounting.billing import KEEP_EVERYTHING, Turn
 from ctxlab.accounting.cache import Cache
 from ctxlab.accounting.history import edited
 from ctxlab.accounting.models import model
 from ctxlab.accounting.policies import CapOutput, ClearToolResults, Compact, Policy
 from ctxlab.accounting.prompt import Block, Prompt
-from ctxlab.accounting.session import KEEP_EVERYTHING, Turn, described, run_session
+from ctxlab.accounting.session import described, run_session
 from ctxlab.accounting.usage import price
 from ctxlab.study.price_drills import thousands
 from ctxlab.study.questions import Worked

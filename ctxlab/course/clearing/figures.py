@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ctxlab.accounting.session import Row, total_usd
+from ctxlab.accounting.billing import Row
+from ctxlab.accounting.session import total_usd
 from ctxlab.accounting.usage import rates, split_by_class
 from ctxlab.views import style
 from ctxlab.views.text import dollars

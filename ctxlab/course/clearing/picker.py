@@ -8,9 +8,10 @@ from typing import NamedTuple
 import pandas as pd
 
 from ctxlab.accounting import models
+from ctxlab.accounting.billing import Row, Turn
 from ctxlab.accounting.policies import MIN_COMPACTION_TRIGGER, ClearToolResults, Compact, Policy, Truncate
 from ctxlab.accounting.prompt import TTL
-from ctxlab.accounting.session import Row, Turn, each_row, total_usd
+from ctxlab.accounting.session import each_row, total_usd
 from ctxlab.course.clearing.figures import KEEP
 from ctxlab.views.results import Shown, code, say, table
 from ctxlab.views.text import dollars
