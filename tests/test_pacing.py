@@ -1,10 +1,12 @@
 """The current time in a prompt, in a rehearsal that is over before the clock would change."""
 
 import asyncio
+import json
 import subprocess
 import sys
 import time
-from datetime import datetime, timedelta, timezone
+from datetime import UTC, datetime, timedelta, timezone
+from string import ascii_letters
 
 import anthropic
 import httpx2
@@ -17,6 +19,7 @@ from ctxlab.sources.simulated import Simulated
 from ctxlab.sources.source import Ask
 from ctxlab.testing import Meter
 
+URL = "http://ctxlab.invalid/v1/messages"
 LONG = "Work with care. " * 300
 CACHED = {"model": "claude-sonnet-5-6", "cache_control": {"type": "ephemeral"}}
 NEPAL = timezone(timedelta(hours=5, minutes=45))
@@ -40,12 +43,13 @@ for turn in range(4):
 """
 
 
-def converse(client, system=lambda: "", opening=lambda: "Begin.", later=lambda: "Go on.", turns=4):
+def converse(client, system=lambda: "", opening=lambda: "Begin.", later=lambda: "Go on.", turns=4, **more):
     """Whether each request read from the cache."""
     history, read = [], []
     for _ in range(turns):
         messages = [{"role": "user", "content": f"{opening()} {LONG}"}, *history]
-        reply = client.messages.create(**ask(system=f"It is {system()}. {LONG}", messages=messages, **CACHED))
+        request = ask(system=f"It is {system()}. {LONG}", messages=messages, **CACHED | more)
+        reply = client.messages.create(**request)
         history += [{"role": "assistant", "content": reply.content}, {"role": "user", "content": later()}]
         read.append(reply.usage.cache_read_input_tokens > 0)
     return read
@@ -100,15 +104,74 @@ def test_a_fixed_time_that_looks_current_turns_no_agent_red():
     assert read == [[False]] * 2 + [[True]] * 4
 
 
-def test_times_in_the_users_data_cost_one_wait_at_most():
-    paced, waits = Paced(Simulated()), []
-    with time_machine.travel(datetime(2027, 3, 1, 9, 0, 5), tick=False):
-        for name in ("Ann", "Bob", "Cy"):
-            request = httpx2.Request(
-                "POST", "http://ctxlab.invalid/v1/messages", json=ask(f"{name} at 14:30")
-            )
-            waits.append(round(sum(paced.answer(Ask(request, 0)))))
-    assert waits == [pytest.approx(55, abs=5), 0, 0]
+class OtherProcess:
+    """A client whose clock cannot be moved for it. Its waits are added up, and pass at once."""
+
+    def __init__(self, traveller, **options):
+        self.messages, self.waited = self, 0
+        self._paced, self._traveller = Paced(Simulated(**options)), traveller
+
+    def create(self, **request):
+        content = json.dumps(request, default=lambda block: block.to_dict())
+        steps = self._paced.answer(Ask(httpx2.Request("POST", URL, content=content), 0))
+        try:
+            while True:
+                seconds = next(steps)
+                self._traveller.shift(seconds)
+                self.waited += seconds
+        except StopIteration as done:
+            return anthropic.types.Message.construct(**done.value.body)
+
+
+@pytest.fixture
+def other():
+    with time_machine.travel(datetime(2027, 3, 1, 9, 0, 5, tzinfo=UTC), tick=False) as traveller:
+        yield OtherProcess(traveller)
+
+
+def test_times_in_the_users_data_cost_one_wait_at_most(other):
+    for name in ("Ann", "Bob", "Cy"):
+        converse(other, opening=f"{name} at {datetime.now(NEPAL):%H:%M}".__str__)
+    assert 50 < other.waited < 60
+
+
+def test_a_timetable_costs_one_wait_and_a_prompt_that_is_not_cached_none(other):
+    other.create(**ask(system=f"It is {CLOCKS['minutes']()}. {LONG}"))
+    assert other.waited < 1
+    timetable = " ".join(f"The {stop} bus: 16:{minute:02}." for minute, stop in enumerate(ascii_letters))
+    for _ in range(3):
+        assert all(converse(other, system=timetable.__str__)[1:])
+    assert 50 < other.waited < 60
+
+
+@pytest.mark.parametrize(
+    ("where", "zone"), [("system", "minutes"), ("system", "another zone"), ("opening", "minutes")]
+)
+def test_a_clock_is_caught_after_any_number_of_fixed_times_that_looked_current(other, where, zone):
+    for name in ("Ann", "Bob", "Cy", "Di"):
+        fixed = f"{name} at {datetime.now(NEPAL):%H:%M}"
+        assert converse(other, **{where: fixed.__str__})[1:] == [True] * 3
+    assert converse(other, **{where: CLOCKS[zone]}) == [False] * 4
+
+
+def test_a_fixed_time_after_the_same_words_hides_no_clock(other):
+    words = "In the morning it is"
+    assert not any(converse(other, system=lambda: f"{words} 8:07. {words} {time.strftime('%H:%M')}"))
+
+
+def test_each_agent_reads_its_clock_in_its_own_way(other):
+    tools = [{"name": "look", "input_schema": {"type": "object"}}]
+    assert converse(other, system=CLOCKS["minutes"]().__str__) == [False, True, True, True]
+    assert converse(other, system=CLOCKS["minutes"], tools=tools) == [False] * 4
+    assert converse(other, system=CLOCKS["minutes"]().__str__) == [False, True, True, True]
+
+
+def test_a_wait_is_not_used_up_by_calls_that_have_no_second_turn(other):
+    for _ in range(5):
+        converse(other, system=CLOCKS["minutes"], turns=1)
+    assert other.waited < 60
+    assert converse(other, system=CLOCKS["minutes"])[2:] == [False] * 2
+    assert converse(other, system=CLOCKS["minutes"]) == [False] * 4 and other.waited < 120
 
 
 def test_the_clock_is_put_back_whatever_else_moves_it_and_stays_put():

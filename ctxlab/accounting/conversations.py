@@ -103,7 +103,7 @@ class Tracker[Note]:
 
     def find(self, request: Mapping[str, Any]) -> Place[Note]:
         """Its messages must be dicts. What is in them may be anything, as in a log."""
-        asked, replies = _Asked(hash((_fingerprint(request.get("system")), _tool_names(request)))), []
+        asked, replies = _Asked(hash((_fingerprint(request.get("system")), tool_names(request)))), []
         for message in request["messages"]:
             if message.get("role") == "assistant":
                 replies.append((asked, message.get("content")))
@@ -196,5 +196,5 @@ def _substance(block: Json) -> object:
     return str(block["text"] if "text" in block else block.get("source") or block.get("type"))
 
 
-def _tool_names(request: Mapping[str, Any]) -> tuple[str, ...]:
+def tool_names(request: Mapping[str, Any]) -> tuple[str, ...]:
     return tuple(str(tool.get("name")) for tool in _blocks(request.get("tools")))

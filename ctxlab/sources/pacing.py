@@ -9,16 +9,18 @@ import json
 import re
 import threading
 import time
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from functools import cache
 from itertools import count
 from typing import Any, NamedTuple
 
 import httpx2
 
 from ctxlab.accounting.content import Json
-from ctxlab.accounting.conversations import Tracker
+from ctxlab.accounting.conversations import Tracker, tool_names
+from ctxlab.accounting.usage import Usage
 from ctxlab.sources.adapters import Source
 from ctxlab.sources.source import AS_PRICED, Ask, Reply, Waiting
 
@@ -33,22 +35,33 @@ _ZONE_SECONDS = 900  # Time zones differ by whole quarters of an hour.
 _HALF_A_DAY = 43_200
 _OLDEST_SECONDS = 30  # From reading the clock to sending the request.
 _MARGIN = 0.02  # Seconds. Some ways of reading the clock lag a little.
+_SHORT_WAIT = 1 + _MARGIN
 _CONTEXT = 20  # The characters before a time, by which it is known again.
-# Waits for a real minute, in each field. One in ten fixed times, as in a day's tickets, looks current.
-_MOST_WAITS = {"tools": 2, "system": 2, "first message": 1}
-_TURNS_REMEMBERED = 1_000
+_ZEROS = str.maketrans("123456789", "0" * 9)
+_TURNS_REMEMBERED, _TIMES_REMEMBERED = 1_000, 100_000
 
-type _Label = tuple[str, str]  # The field that a time is in, and the text before it.
+type _Agent = tuple[str, ...]  # Its model and the names of its tools.
+
+
+class _Label(NamedTuple):
+    """A place in the prompt."""
+
+    field: str
+    before: str
+    number: int  # Among those with the same text before them.
 
 
 @dataclass
 class _Clock:
-    """A place in the prompt that has held the current time."""
+    """A place in an agent's prompt that has held the current time."""
 
     first: str  # What it said then.
     seen_at: float  # On this process's clock.
-    changes_at: float  # On the monotonic clock.
+    is_settled: bool = False  # A conversation has gone on after a wait, so no more are needed.
     is_read_each_turn: bool = False
+    goes_on: bool = False  # Some conversation has had a second turn.
+    waited_at: set[object] = field(default_factory=set)  # Kinds of turn.
+    changes_at: float = 0  # On the monotonic clock.
 
     def has_run_on_to(self, said: str) -> bool:
         """Otherwise it is another fixed time in the same place, such as another shop's opening hour."""
@@ -56,10 +69,13 @@ class _Clock:
         return 0 < later_by <= time.time() - self.seen_at + 60 + _OLDEST_SECONDS
 
 
-class _Reading(NamedTuple):
+@dataclass
+class _Reading:
+    clock: _Clock
     said: str
     around: int  # A fingerprint of the rest of its field.
     moved_by: int  # Minutes.
+    was_held: bool = False
 
 
 class Paced:
@@ -71,60 +87,89 @@ class Paced:
         self._simulator = simulator
         # Moves this process's clock on by some seconds, which spares its own agents a wait for the minute.
         self.skip: Callable[[float], None] | None = None
-        self._skipped, self._waits_left = 0.0, Counter(_MOST_WAITS)
-        self._clocks: dict[_Label, _Clock] = {}
+        self._skipped = 0.0
+        self._clocks: dict[tuple[_Agent, _Label], _Clock] = {}
+        self._not_current: set[int] = set()  # Or a timetable would have a new current time after each wait.
+        self._waited_for_data: set[_Agent] = set()
         self._turns = Tracker[dict[_Label, _Reading]](_TURNS_REMEMBERED)
         self._minutes, self._lock = count(1), threading.Lock()
 
     def answer(self, ask: Ask) -> Waiting[Any]:
         fields = _fields(ask.body) if ask.is_query and ask.path.endswith("/messages") else {}
+        times = {label: found[0] for name in fields for label, found in _times(name, fields[name])}
+        if not times:
+            return (yield from self._simulator.answer(ask))
+        skip = self.skip if SAME_PROCESS_HEADER in ask.http.headers else None
+        agent, readings = (str(ask.body.get("model")), *tool_names(ask.body)), {}
+        around = cache(lambda name: hash(_TURNS_OVER.sub("", fields[name])))
         with self._lock:
-            times = self._watched_times(fields, SAME_PROCESS_HEADER in ask.http.headers)
-            place = self._turns.find(ask.body) if times else None
-            earlier = (place and place.parent) or {}
-            readings = {
-                label: self._reading(label, said, fields[label[0]], earlier.get(label))
-                for label, said in times.items()
-            }
+            place = self._turns.find(ask.body)
+            for label, said in times.items():
+                earlier = (place.parent or {}).get(label)
+                if clock := earlier.clock if earlier else self._clock_at(agent, label, said, bool(skip)):
+                    readings[label] = self._reading(clock, said, around(label.field), earlier)
         if any(reading.moved_by for reading in readings.values()):
             ask = _moved_on(ask, fields, readings)
         reply = yield from self._simulator.answer(ask)
-        if place and isinstance(reply, Reply) and reply.status == 200:
+        if isinstance(reply, Reply) and reply.status == 200:
             with self._lock:
                 self._turns.add(place, reply.body["content"], readings)
-            yield max(0, *(self._clocks[label].changes_at - time.monotonic() for label in times))
-            for label in times:
-                self._clocks[label].changes_at = 0  # freezegun stops the monotonic clock too.
+            if readings and Usage.from_api(reply.body["usage"]).cached:
+                turn = place.parent is None, reply.body["stop_reason"]
+                yield from self._hold(readings.values(), turn, skip)
         return reply
 
-    def _watched_times(self, fields: dict[str, str], can_skip: bool) -> dict[_Label, str]:
-        times: dict[_Label, str] = {}
-        for name, text in fields.items():
-            for found in TIME.finditer(text):
-                times.setdefault(_label(name, found), found[0])
-        seen_at = time.time()
-        now = seen_at - (0 if can_skip else self._skipped)
-        new = {
-            label: _until_it_changes(said, now) for label, said in times.items() if label not in self._clocks
-        }
-        waits = {label: wait for label, wait in new.items() if wait is not None}
-        if for_the_minute := {label: wait for label, wait in waits.items() if wait > 1 + _MARGIN}:
-            if can_skip and self.skip:
-                self.skip(seconds := max(for_the_minute.values()))
-                self._skipped, waits = self._skipped + seconds, dict.fromkeys(waits, 0)
-            else:
-                waits |= {label: 0 for label in for_the_minute if self._waits_left[label[0]] <= 0}
-                self._waits_left.subtract({field for field, _ in for_the_minute})
-        for label, wait in waits.items():
-            self._clocks[label] = _Clock(times[label], seen_at, time.monotonic() + wait)
-        return {label: said for label, said in times.items() if label in self._clocks}
+    def _now(self, can_skip: bool) -> float:
+        return time.time() - (0 if can_skip else self._skipped)
 
-    def _reading(self, label: _Label, said: str, field: str, earlier: _Reading | None) -> _Reading:
-        clock, around = self._clocks[label], hash(_TURNS_OVER.sub("", field))
+    def _clock_at(self, agent: _Agent, label: _Label, said: str, can_skip: bool) -> _Clock | None:
+        """None for a time that cannot be a clock's."""
+        if (agent, label) in self._clocks or (seen := hash((agent, label, said))) in self._not_current:
+            return self._clocks.get((agent, label))
+        now = self._now(can_skip)
+        if (wait := _until_it_changes(said, now)) is None:
+            if len(self._not_current) > _TIMES_REMEMBERED:
+                self._not_current.clear()
+            self._not_current.add(seen)
+            return None
+        clock = self._clocks[agent, label] = _Clock(said, time.time())
+        # One in fifteen times in a day's tickets is right for some zone, and each would cost a real minute.
+        may_be_data = label.field == "first message" or label.number > 0
+        if may_be_data and wait > _SHORT_WAIT and not can_skip and not _is_local_or_utc(said, now):
+            clock.is_settled = agent in self._waited_for_data
+            self._waited_for_data.add(agent)
+        return clock
+
+    def _reading(self, clock: _Clock, said: str, around: int, earlier: _Reading | None) -> _Reading:
         if earlier is None:  # Conversations start at different times, unless the clock was read only once.
-            return _Reading(said, around, next(self._minutes) if clock.has_run_on_to(said) else 0)
+            return _Reading(clock, said, around, next(self._minutes) if clock.has_run_on_to(said) else 0)
+        clock.goes_on = True
         clock.is_read_each_turn |= said != earlier.said and around == earlier.around
-        return _Reading(said, around, next(self._minutes) if clock.is_read_each_turn else earlier.moved_by)
+        clock.is_settled |= earlier.was_held or clock.is_read_each_turn
+        moved_by = next(self._minutes) if clock.is_read_each_turn else earlier.moved_by
+        return _Reading(clock, said, around, moved_by)
+
+    def _hold(
+        self, readings: Collection[_Reading], turn: object, skip: Callable[[float], None] | None
+    ) -> Waiting[None]:
+        """A wait shows nothing if the conversation ends there, so each kind of turn may have one."""
+        with self._lock:
+            for reading, clock in ((each, each.clock) for each in readings):
+                if clock.is_settled or (clock.goes_on, turn) in clock.waited_at:
+                    reading.was_held = clock.changes_at > time.monotonic()
+                    continue
+                if (wait := _until_it_changes(reading.said, self._now(bool(skip)))) is None:
+                    continue
+                clock.waited_at.add((clock.goes_on, turn))
+                reading.was_held = True
+                if skip and wait > _SHORT_WAIT:
+                    skip(wait)
+                    self._skipped += wait
+                else:
+                    clock.changes_at = time.monotonic() + wait
+        yield max(0, *(each.clock.changes_at - time.monotonic() for each in readings))
+        for each in readings:
+            each.clock.changes_at = 0  # freezegun stops the monotonic clock too.
 
 
 def _fields(body: Json) -> dict[str, str]:
@@ -136,9 +181,11 @@ def _fields(body: Json) -> dict[str, str]:
     return {name: json.dumps(value, ensure_ascii=False) for name, value in fields.items() if value}
 
 
-def _label(name: str, found: re.Match[str]) -> _Label:
-    before = found.string[max(found.start() - _CONTEXT, 0) : found.start()]
-    return name, re.sub("[0-9]", "0", before.rpartition('"')[2])
+def _times(name: str, text: str) -> Iterator[tuple[_Label, re.Match[str]]]:
+    numbers = defaultdict[str, Iterator[int]](count)
+    for found in TIME.finditer(text):
+        before = text[max(found.start() - _CONTEXT, 0) : found.start()].rpartition('"')[2].translate(_ZEROS)
+        yield _Label(name, before, next(numbers[before])), found
 
 
 def _on_the_dial(said: str) -> list[int]:
@@ -162,6 +209,11 @@ def _until_it_changes(said: str, now: float) -> float | None:
     return max(unit - age, 0) + _MARGIN if 0 <= age < unit + _OLDEST_SECONDS else None
 
 
+def _is_local_or_utc(said: str, now: float) -> bool:
+    offsets = 0, time.localtime(now).tm_gmtoff
+    return any((now + offset - _seconds(said)) % _HALF_A_DAY < 60 + _OLDEST_SECONDS for offset in offsets)
+
+
 def _later(said: str, minutes: int) -> str:
     if ":" not in said:
         return str(int(said) + 60 * minutes)
@@ -172,11 +224,11 @@ def _later(said: str, minutes: int) -> str:
 
 def _moved_on(ask: Ask, fields: dict[str, str], readings: dict[_Label, _Reading]) -> Ask:
     def moved(name: str) -> Any:
-        def later(found: re.Match[str]) -> str:
-            reading = readings.get(_label(name, found))
-            return _later(found[0], reading.moved_by) if reading and reading.said == found[0] else found[0]
-
-        return json.loads(TIME.sub(later, fields[name]))
+        text = fields[name]
+        for label, found in reversed(list(_times(name, text))):
+            if reading := readings.get(label):
+                text = text[: found.start()] + _later(found[0], reading.moved_by) + text[found.end() :]
+        return json.loads(text)
 
     body = ask.body | {name: moved(name) for name in fields}
     body["messages"] = [body.pop("first message"), *body["messages"][1:]]
