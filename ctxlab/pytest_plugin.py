@@ -7,6 +7,7 @@ from collections.abc import Callable, Generator, Mapping
 from contextlib import ExitStack, suppress
 from inspect import iscoroutinefunction
 from itertools import count
+from mmap import mmap
 from typing import TYPE_CHECKING, Any, NoReturn
 from zlib import crc32
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from ctxlab.testing import Meter
 
 BASELINES = "ctxlab-baselines"
+_REFUSAL_BYTES = 1_000
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -56,18 +58,36 @@ class _CostTest(ExitStack):
 
         super().__init__()
         self.meters: list[Meter] = []
-        self.refusal: str | None = None  # Kept, since an agent or a thread may swallow the error.
+        self.refused_hosts: set[str] = set()  # Those that other programs tried to reach.
+        # Kept, since an agent or a thread may swallow the error. A forked worker shares this memory.
+        self._refusal, self._pid = mmap(-1, _REFUSAL_BYTES), os.getpid()
+        self._servers: list[Server] = []
         self.enter_context(diverted(self._stand_in_for))
         self.enter_context(fenced(self._refuse_post, lambda: any(m.source == "live" for m in self.meters)))
-        self._servers: list[Server] = []
-        self.enter_context(programs_fenced(self._servers))
+        self.enter_context(programs_fenced(self._servers, self._note_program))
 
     def add(self, meter: "Meter") -> None:
         self.meters.append(self.enter_context(meter))
         self._servers.append(meter.server)
 
+    @property
+    def refusal(self) -> str:
+        return self._refusal[:].rstrip(b"\0").decode(errors="ignore")
+
+    def _note(self, why: str) -> None:
+        self._refusal[:] = f"Not sent: {why}".encode().ljust(_REFUSAL_BYTES, b"\0")[:_REFUSAL_BYTES]
+
+    def _note_program(self, host: str | None) -> None:
+        """A call to the API is only refused: it may be a program's telemetry, which a tunnel hides."""
+        if host:
+            self.refused_hosts.add(host)
+        else:
+            self._note("call ctxlab_meter() before starting a program that makes requests.")
+
     def _refuse(self, why: str) -> NoReturn:
-        self.refusal = f"Not sent: {why}"
+        self._note(why)
+        if os.getpid() != self._pid:  # A pool waits for ever for a worker that pytest's own error has ended.
+            raise RuntimeError(self.refusal)
         pytest.fail(self.refusal)
 
     def _refuse_post(self, host: str) -> None:
@@ -75,21 +95,31 @@ class _CostTest(ExitStack):
 
     def _stand_in_for(self, client: Any) -> Any:
         """A client keeps its own way only if that leads to one of the meters, or cannot cost anything."""
+        from anthropic import Anthropic, AsyncAnthropic
+
         from ctxlab.sources.client import adapter_of
         from ctxlab.sources.diversion import in_place_of
         from ctxlab.sources.pacing import SAME_PROCESS_HEADER
 
+        source = None
         with suppress(ValueError):  # It is not ctxlab's.
             source = adapter_of(client).source
-            if source.name != "live" or any(source is adapter_of(each.client).source for each in self.meters):
-                return client
+        own = next((each for each in self.meters if adapter_of(each.client).source is source), None)
+        served = next((m for m in self.meters if str(client.base_url).rstrip("/") == m.server.url), None)
+        if source and not own and source.name != "live":
+            return client
         if not self.meters:
             self._refuse("call ctxlab_meter() before the agent, or a fixture, makes a request.")
-        for meter in self.meters:
-            if str(client.base_url).rstrip("/") == meter.server.url:
-                headers = {SAME_PROCESS_HEADER: "true", "x-api-key": meter.server.key}
-                return client.with_options(default_headers=headers)
-        return in_place_of(client, meter.async_client if iscoroutinefunction(client.close) else meter.client)
+        meter, is_async = own or served or self.meters[-1], iscoroutinefunction(client.close)
+        if os.getpid() != self._pid:  # A fork's copy of the meter would count, and spend, by itself.
+            kind = AsyncAnthropic if is_async else Anthropic
+            return in_place_of(client, kind(base_url=meter.server.url, api_key=meter.server.key))
+        if own:
+            return client
+        if served:
+            headers = {SAME_PROCESS_HEADER: "true", "x-api-key": meter.server.key}
+            return client.with_options(default_headers=headers)
+        return in_place_of(client, meter.async_client if is_async else meter.client)
 
 
 _COST_TEST = pytest.StashKey[_CostTest]()
@@ -107,8 +137,11 @@ def pytest_runtest_setup(item: pytest.Item) -> Generator[None]:
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
     yield
-    if (test := item.stash.get(_COST_TEST, None)) and test.refusal:
-        pytest.fail(test.refusal)
+    if test := item.stash.get(_COST_TEST, None):
+        if test.refusal:
+            pytest.fail(test.refusal)
+        for host in sorted(test.refused_hosts):
+            item.warn(pytest.PytestWarning(f"A program's call to {host} was refused, and is not measured."))
 
 
 @pytest.hookimpl(wrapper=True)

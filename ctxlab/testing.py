@@ -1,6 +1,7 @@
 """A cost test for an agent: run it through a `Meter`, then check what it sent."""
 
 import json
+import os
 import time
 import warnings
 from collections import Counter, defaultdict
@@ -27,6 +28,7 @@ from ctxlab.sources.budget import Budget
 from ctxlab.sources.client import Client, adapter_of, async_client_for, client_for, make_source
 from ctxlab.sources.pacing import SAME_PROCESS_HEADER, Paced
 from ctxlab.sources.recordings import Query
+from ctxlab.sources.source import Unsendable
 from ctxlab.sources.traffic import Answered, Watched
 from ctxlab.views.text import dollars
 
@@ -67,7 +69,7 @@ class Meter:
         self._clock: Callable[[], float] = options.get("clock") or time.monotonic
         self._is_private = source != "simulated" or isinstance(options.get("replies"), Path | str)
         self._repeats_among: tuple[int, list[int]] = 0, []  # So many requests, and which of them repeat.
-        self._exit = ExitStack()
+        self._exit, self._pid = ExitStack(), os.getpid()
         if budget:
             options["budget_usd"] = budget
         access = options.get("base_url"), options.pop("api_key", None), options.pop("repeat", None)
@@ -83,8 +85,13 @@ class Meter:
         self.async_client = for_tasks.with_options(http_client=async_http, default_headers=here)
 
     def _watch(self, client: Client) -> Watched:
-        self._transports.append(Watched(adapter_of(client), self.answered.append, self._clock))
+        self._transports.append(Watched(adapter_of(client), self._count, self._clock))
         return self._transports[-1]
+
+    def _count(self, answered: Answered) -> None:
+        if os.getpid() != self._pid:
+            raise Unsendable("A forked process cannot add to the meter. Give it meter.server.url and .key.")
+        self.answered.append(answered)
 
     @cached_property
     def server(self) -> "Server":

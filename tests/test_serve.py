@@ -205,6 +205,22 @@ def test_a_stream_whose_caller_hangs_up_is_bought_once_and_a_whole_one_is_a_samp
     assert ctxlab.spent(served.inner) == pytest.approx(3 * ctxlab.cost(message()))
 
 
+def test_an_agent_that_stops_reading_early_can_be_replayed_and_rerun_for_nothing(server, tmp_path):
+    def first_words(served):
+        with served.sdk.messages.stream(**ask()) as stream:
+            next(iter(stream))
+        while served.is_answering:
+            time.sleep(0.01)
+
+    server.mid_stream = lambda: time.sleep(0.3)
+    for source in (live(server, recordings=tmp_path), serving("recorded", recordings=tmp_path)):
+        with source as served:
+            first_words(served)
+    with live(server, recordings=tmp_path) as served:
+        first_words(served)
+    assert len(server.requests) == 1
+
+
 def test_a_call_that_waits_its_turn_is_not_sent_once_its_caller_has_gone(server):
     finish = threading.Event()
     server.mid_stream = lambda: finish.wait(20)

@@ -1,6 +1,7 @@
 """A spending limit that holds because every attempt reserves its worst case first."""
 
 import math
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -98,6 +99,7 @@ class Budget:
         # and the set is copied before a loop.
         self._held: set[Reservation] = set()
         self._lock = threading.RLock()
+        self._pid = os.getpid()
 
     @property
     def free_usd(self) -> float:
@@ -141,6 +143,11 @@ class Budget:
             self.spent_usd += usd
 
     def _require(self, usd: float) -> None:
+        if usd > 0 and os.getpid() != self._pid:
+            raise BudgetExceeded(
+                "Not sent: a forked process has only a copy of the budget, and could spend it all again. "
+                "Use threads, or connect in each process with its own share."
+            )
         if usd > self.free_usd:
             held = sum(held.held_usd for held in tuple(self._held))
             unfinished = f"Open streams and unfinished calls hold ${held:.4f}. " if held else ""

@@ -1,22 +1,22 @@
 """Keeps a test away from the API: its clients, its own HTTP calls and the programs that it starts."""
 
-import inspect
 import os
 import socket
-import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from http.client import HTTPConnection
 from typing import Any
-from urllib.parse import urlsplit
 
-from ctxlab.sources.diversion import wrapped
 from ctxlab.sources.live import BUDGETED
-from ctxlab.sources.server import ADDRESS, Server, pointed_at
+from ctxlab.sources.patching import wrapped
+from ctxlab.sources.programs import started_with
+from ctxlab.sources.proxy import Proxy, address_of
+from ctxlab.sources.server import Server, pointed_at
 
 API = "https://api.anthropic.com"
+_proxy = cache(Proxy)
 
 
 @contextmanager
@@ -26,8 +26,7 @@ def fenced(refuse: Callable[[str], None], is_live: Callable[[], bool]) -> Iterat
     The HTTP libraries are watched as well as the sockets, since a proxy or an open connection hides the
     address from those. While `is_live()`, sockets are not watched: a live meter needs them.
     """
-    urls = [urlsplit(url) for url in (API, os.getenv("ANTHROPIC_BASE_URL")) if url]
-    addresses = {(url.hostname, str(url.port or (443 if url.scheme == "https" else 80))) for url in urls}
+    addresses = {(host, str(port)) for host, port in map(address_of, _closed_urls())}
 
     def check(host: Any, port: Any) -> None:
         name = host.decode() if isinstance(host, bytes) else str(host)
@@ -47,7 +46,7 @@ def fenced(refuse: Callable[[str], None], is_live: Callable[[], bool]) -> Iterat
 
     def handle(_: object, request: Any) -> None:
         if BUDGETED not in request.extensions:
-            check(request.url.host, request.url.port or (443 if request.url.scheme == "https" else 80))
+            check(*address_of(str(request.url)))
 
     watched: list[tuple[Any, str, Callable[..., None]]] = [
         (socket, "getaddrinfo", look_up),
@@ -64,28 +63,31 @@ def fenced(refuse: Callable[[str], None], is_live: Callable[[], bool]) -> Iterat
 
 
 @contextmanager
-def programs_fenced(servers: Sequence[Server]) -> Iterator[None]:
-    """A program started meanwhile gets no real key, even from a copy of the environment made on import.
+def programs_fenced(servers: Sequence[Server], on_refusal: Callable[[str | None], None]) -> Iterator[None]:
+    """A program started meanwhile gets no real key, and a proxy that will not take it to the API.
 
-    It is pointed at the newest of `servers`, or while there is none, at an address where nothing listens.
-    `os.environ` is left alone, since a client that a wider fixture makes may be meant for other tests too.
+    It is pointed at the newest of `servers`, or while there is none, at the proxy, which refuses it.
     """
-    signature = inspect.signature(subprocess.Popen.__init__)
+    proxy = _proxy(_closed_urls())
 
-    def start_fenced(start: Callable[..., None], /, *arguments: Any, **options: Any) -> None:
-        call = signature.bind(*arguments, **options)
-        given = os.environ if call.arguments.get("env") is None else call.arguments["env"]
-        inherited = {os.fsdecode(name): os.fsdecode(value) for name, value in given.items()}
+    def fence(inherited: dict[str, str]) -> dict[str, str]:
         keys = inherited.get("ANTHROPIC_API_KEY"), inherited.get("ANTHROPIC_AUTH_TOKEN")
         if not servers:
-            call.arguments["env"] = pointed_at(f"http://{ADDRESS}:{deaf.getsockname()[1]}", "none", inherited)
+            inherited = pointed_at(proxy.url, "none", inherited)
         elif not any(server.key in keys for server in servers):
-            call.arguments["env"] = servers[-1].environment(inherited)
-        start(*call.args, **call.kwargs)
+            inherited = servers[-1].environment(inherited)
+        return proxy.environment(inherited)
 
-    with socket.socket() as deaf, wrapped(subprocess.Popen, "__init__", start_fenced):
-        deaf.bind((ADDRESS, 0))
-        yield
+    before, proxy.on_refusal = proxy.on_refusal, on_refusal
+    try:
+        with started_with(fence):
+            yield
+    finally:
+        proxy.on_refusal = before
+
+
+def _closed_urls() -> tuple[str, ...]:
+    return tuple(filter(None, (API, os.getenv("ANTHROPIC_BASE_URL"))))
 
 
 def _after(
