@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from anthropic.types import Message
 from loopback import message
@@ -246,3 +247,9 @@ def test_pricing_loads_no_heavy_library():
     code = "import sys, ctxlab, ctxlab.cli; ctxlab.cost; "
     code += "print({'anthropic', 'pandas', 'matplotlib'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_counts_from_a_table_are_priced_and_a_misshapen_usage_is_named():
+    assert dollars(input_tokens=np.int64(MILLION), output_tokens=0.5 * MILLION) == pytest.approx(5 + 12.5)
+    with pytest.raises(ValueError, match=r"`usage` is not as the API writes it.*cache_creation"):
+        dollars(cache_creation=1_000)

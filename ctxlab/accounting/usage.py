@@ -1,12 +1,13 @@
 """Token counts by billing class, and what they cost."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from math import sumprod
 from operator import add, sub
 from typing import Any, NamedTuple, Self
 
 from ctxlab.accounting import bedrock, models
 from ctxlab.accounting.models import Model
+from ctxlab.accounting.reported import Counts, Reported, reported
 
 BATCH = 0.5
 US_ONLY = 1.1
@@ -55,20 +56,20 @@ class Usage(NamedTuple):
         return cls(*map(sum, zip(*usages, strict=True)))
 
     @classmethod
-    def from_api(cls, usage: Mapping[str, Any]) -> Self:
+    def from_api(cls, usage: Mapping[str, Any] | Counts[Any]) -> Self:
         """Read the counts of one `usage` object, or of one entry of its `iterations`."""
-        split = usage.get("cache_creation") or {}
-        one_hour = split.get("ephemeral_1h_input_tokens") or 0
-        five_minutes = split.get("ephemeral_5m_input_tokens") or 0
-        # After a server tool the split can add up to less than the total; the rest was written for 5 minutes.
-        rest = (usage.get("cache_creation_input_tokens") or 0) - one_hour
-        return cls(
-            usage.get("input_tokens") or 0,
-            rest if rest > five_minutes else five_minutes,
-            one_hour,
-            usage.get("cache_read_input_tokens") or 0,
-            usage.get("output_tokens") or 0,
-        )
+        said = usage if isinstance(usage, Counts) else reported(usage)
+        five_minutes, one_hour = said.cache_creation_input_tokens or 0, 0
+        if split := said.cache_creation:
+            one_hour = split.ephemeral_1h_input_tokens or 0
+            # After a server tool the split can add up to less than the total. The rest lasts 5 minutes.
+            five_minutes -= one_hour
+            if five_minutes < (stated := split.ephemeral_5m_input_tokens or 0):
+                five_minutes = stated
+        read, output = said.cache_read_input_tokens or 0, said.output_tokens or 0
+        return tuple.__new__(
+            cls, (said.input_tokens or 0, five_minutes, one_hour, read, output)
+        )  # For speed.
 
     def to_api(self) -> dict[str, Any]:
         return {
@@ -81,6 +82,9 @@ class Usage(NamedTuple):
             },
             "output_tokens": self.output,
         }
+
+
+_NOTHING = Usage()
 
 
 class Rates(NamedTuple):
@@ -118,7 +122,7 @@ def price(usage: Usage, model: Model | str) -> float:
 
     Price each request by itself: a sum of several could cross the long-prompt threshold.
     """
-    facts = models.model(model)
+    facts = model if isinstance(model, Model) else models.model(model)
     return sumprod(usage, _rates(facts, usage.prompt) if facts.long_prompt else facts.prices) / 1e6
 
 
@@ -136,60 +140,63 @@ def multiplier(
     return (BATCH if batch else 1) * speed * (US_ONLY if us_only else 1)
 
 
-def multiplier_of(options: Mapping[str, Any], model: Model | str) -> float:
+def multiplier_of(options: Mapping[str, Any] | Reported[Any], model: Model | str) -> float:
     """The multiplier that a response's `usage` reports, or that a request asks for."""
-    tier, speed, place = options.get("service_tier"), options.get("speed"), options.get("inference_geo")
-    return multiplier(model, batch=tier == "batch", fast=speed == "fast", us_only=place == "us")
+    if isinstance(options, Reported):
+        tier, speed, place = options.service_tier, options.speed, options.inference_geo
+    else:
+        tier, speed, place = map(options.get, ("service_tier", "speed", "inference_geo"))
+    batch, fast, us_only = tier == "batch", speed == "fast", place == "us"
+    return multiplier(model, batch=batch, fast=fast, us_only=us_only) if batch or fast or us_only else 1
 
 
 def passes(response: Mapping[str, Any]) -> list[tuple[str, Usage]]:
     """The model and the counts of every pass behind a response. The model's price need not be known."""
-    return [(entry.get("model") or response["model"], Usage.from_api(entry)) for entry in _entries(response)]
+    return [(entry.model or response["model"], Usage.from_api(entry)) for entry in _read(response)[1]]
 
 
-def _entries(response: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    """Top-level usage leaves compaction out, so `iterations`, where present, replaces it."""
-    usage: Any = response.get("usage")
-    if not response.get("model") or not hasattr(usage, "get"):
+def _read(response: Mapping[str, Any]) -> tuple[Reported[Any], Sequence[Counts[Any]]]:
+    """Its usage, and that of each pass. The top level leaves compaction out, so `iterations` replaces it."""
+    if (said := response.get("usage")) is None or not response.get("model"):
         raise ValueError("A response needs a `model` and a `usage` to be priced.")
-    entries = usage.get("iterations") or [usage]
+    usage = reported(said)
+    entries = usage.iterations or (usage,)
     for entry in entries:
-        if entry.get("input_tokens") is None and entry.get("output_tokens") is None:
+        if entry.input_tokens is None and entry.output_tokens is None:
             raise ValueError("The response's `usage` has neither `input_tokens` nor `output_tokens`.")
-    return entries
+    return usage, entries
 
 
 def priced_passes(response: Mapping[str, Any]) -> list[Pass]:
     """Every pass behind a response, with what it was billed. Fees for web searches come on top."""
-    return [Pass(*each) for each in _priced(response)]
+    every: list[Pass] = []
+    billed_for(response, every)
+    return every
 
 
-def _priced(response: Mapping[str, Any]) -> list[tuple[str, str, Usage, float]]:
-    """Plain tuples, and no search for refusals unless one could matter: an audit prices millions of these."""
-    priced: list[tuple[str, str, Usage, float]] = []
-    for entry in _entries(response):
-        name, usage = entry.get("model") or response["model"], Usage.from_api(entry)
+def billed_for(response: Mapping[str, Any], every: list[Pass] | None = None) -> tuple[Usage, float]:
+    """The counts of all the passes behind a response, and their dollars with any fees.
+
+    The passes themselves are made only to be added to `every`, since an audit prices millions of responses.
+    """
+    said, entries = _read(response)
+    total, total_usd, answered = _NOTHING, 0.0, []
+    for entry in entries:
+        name, kind, usage = entry.model or response["model"], entry.type or "message", Usage.from_api(entry)
         facts = models.model(name)
-        is_free = not usage.output and facts.id in _excused_models(response) - _answered(priced)
-        usd = 0.0 if is_free else price(usage, facts) * multiplier_of(response["usage"], facts)
-        priced.append((entry.get("type") or "message", name, usage, usd))
-    return priced
-
-
-def billed_for(response: Mapping[str, Any]) -> tuple[Usage, float]:
-    """The counts of all the passes behind a response, and their dollars with any fees."""
-    priced = _priced(response)
-    _, _, total, usd = priced.pop()
-    for _, _, usage, more in priced:
-        total, usd = total.plus(usage), usd + more
-    if tools := response["usage"].get("server_tool_use"):
-        usd += (tools.get("web_search_requests") or 0) * WEB_SEARCH_USD
-    return total, usd
-
-
-def _answered(priced: Iterable[tuple[str, str, Usage, float]]) -> set[str]:
-    """The models that have begun an answer, so that their refusal comes partway through."""
-    return {models.model(name).id for kind, name, usage, _ in priced if usage.output and kind == "message"}
+        # The refusal of a model that has begun an answer comes partway through, and is billed.
+        is_free = (
+            not entry.output_tokens and facts.id not in answered and facts.id in _excused_models(response)
+        )
+        usd = 0.0 if is_free else price(usage, facts) * multiplier_of(said, facts)
+        total, total_usd = usage if total is _NOTHING else total.plus(usage), total_usd + usd
+        if entry.output_tokens and kind == "message":
+            answered.append(facts.id)
+        if every is not None:
+            every.append(Pass(kind, name, usage, usd))
+    if tools := said.server_tool_use:
+        total_usd += (tools.web_search_requests or 0) * WEB_SEARCH_USD
+    return total, total_usd
 
 
 def _excused_models(response: Mapping[str, Any]) -> set[str]:

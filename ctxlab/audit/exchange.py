@@ -5,13 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from math import inf
-from typing import Annotated, Any, Literal, NamedTuple, TypedDict, cast
+from typing import Any, Literal, NamedTuple, cast
 from zlib import crc32
 
 import msgspec
 
 from ctxlab.accounting.content import Json, Walk
 from ctxlab.accounting.models import UnknownModel, api_id
+from ctxlab.accounting.reported import Checked
 from ctxlab.accounting.usage import Usage, billed_for, passes, price
 
 # How much to read: what the bill needs, also the blocks of each prompt, or also the start of their text.
@@ -28,35 +29,6 @@ SUMMARISER = "agent-acompact"  # How the thread of a logged compaction call begi
 UNKNOWN_LIFETIME = "Cache writes of unknown lifetime are priced for five minutes."
 
 _as_json = json.JSONEncoder(ensure_ascii=False).encode  # `dumps` would make an encoder for every block.
-
-Count = Annotated[int, msgspec.Meta(ge=0, le=10**12)] | None
-
-
-class _Writes(TypedDict, total=False):
-    ephemeral_5m_input_tokens: Count
-    ephemeral_1h_input_tokens: Count
-
-
-class _ServerTools(TypedDict, total=False):
-    web_search_requests: Count
-
-
-class _Counts(TypedDict, total=False):
-    model: str | None
-    type: str | None
-    input_tokens: Count
-    output_tokens: Count
-    cache_creation_input_tokens: Count
-    cache_read_input_tokens: Count
-    cache_creation: _Writes | None
-
-
-class LoggedUsage(_Counts, total=False):
-    iterations: list[_Counts] | None
-    server_tool_use: _ServerTools | None
-    service_tier: str | None
-    speed: str | None
-    inference_geo: str | None
 
 
 class Source(msgspec.Struct, frozen=True, gc=False):
@@ -192,7 +164,7 @@ def share_output(responses: Sequence[Exchange], tokens: int) -> float:
 
 def checked(response: Mapping[str, Any]) -> Json:
     """A response whose counts are numbers. Raises ValueError if they are not."""
-    usage = msgspec.convert(response.get("usage"), LoggedUsage, strict=False)
+    usage = msgspec.convert(response.get("usage"), Checked, strict=False)
     return {**response, "model": str(response.get("model") or "unnamed model"), "usage": usage}
 
 

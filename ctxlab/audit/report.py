@@ -41,11 +41,12 @@ def bill_report(bill: Bill) -> Json:
     dated = [day for day in days if day != UNDATED]
     subagents = totals([part for part in parts if part.subagent])
     unpriced = [name for name, row in by_model.items() if row["unpriced_requests"]]
-    threads = set(map(attrgetter("session", "thread"), exchanges))
+    kinds = set(map(attrgetter("session", "thread", "caveats", "simulated"), exchanges))
+    threads = {(session, thread) for session, thread, *_ in kinds}
     summarisers = Counter(session for session, thread in threads if thread.startswith(SUMMARISER))
     compactions = Counter(session for session, _ in bill.compactions.values())
     unlogged = (compactions - summarisers).total()
-    caveats = sorted({caveat for each in set(map(attrgetter("caveats"), exchanges)) for caveat in each})
+    caveats = sorted({caveat for _, _, each, _ in kinds for caveat in each})
     shortfalls = {
         "No request was found. The calls may be in another file, or on other days.": not exchanges,
         "The log may hold only part of some output counts.": total["output_is_lower_bound"],
@@ -57,7 +58,7 @@ def bill_report(bill: Bill) -> Json:
     reasons = [reason for reason, applies in shortfalls.items() if applies]
     return {
         "version": REPORT_VERSION,
-        "evidence": evidence({each.simulated for each in exchanges}),
+        "evidence": evidence(simulated for *_, simulated in kinds),
         "period": {"from": dated[0], "to": dated[-1]} if dated else None,
         "total": total | {"usd_is_lower_bound": bool(reasons)},
         "lower_bound_because": reasons,

@@ -260,7 +260,7 @@ def _expiry_before(opening: Detail) -> Cause | None:
 def _passes(exchange: Exchange, response: Json) -> tuple[Pass, list[Pass]]:
     """The pass that wrote the answer, and the others: a compaction, an advisor, a declined attempt."""
     if exchange.usd is None:
-        kinds = [entry.get("type") or "message" for entry in response["usage"].get("iterations") or [{}]]
+        kinds = [entry.type or "message" for entry in response["usage"].iterations or ()] or ["message"]
         every = [Pass(kind, *each, 0.0) for kind, each in zip(kinds, passes(response), strict=True)]
     else:
         every = priced_passes(response)

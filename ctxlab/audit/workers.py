@@ -15,8 +15,9 @@ from ctxlab.audit.exchange import Depth, Exchange, Ledger
 from ctxlab.audit.readers.lines import MAX_LINE, Lines, NotALog, Skipped
 
 SHARE = 16 * 2**20  # Bytes of a Claude Code log that one worker reads at a time.
-LONG_READ = 32 * 2**20  # Bytes. Below this, starting workers takes longer than it saves.
-BATCH = 4 * 2**20  # Bytes of small files that a worker is given at once.
+LONG_READ = 96 * 2**20  # Bytes. Below this, starting workers takes longer than it saves.
+GZIP_WORK = 3  # A gzipped byte takes at least this many times as long to read.
+BATCH = 8 * 2**20  # Bytes of small files that a worker is given at once.
 MAX_LEADING_JUNK = 1_000  # Lines. A file that has shown no record by then is not a log.
 READERS = (
     "claude_code",
@@ -86,7 +87,8 @@ def _read(share: Lines) -> _Found:
 
 
 def read_all(shares: Sequence[Lines], sizes: dict[Path, int], workers: int) -> Iterator[_Found]:
-    if sum(sizes.values()) < LONG_READ or workers == 1:
+    work = sum(size * GZIP_WORK if file.suffix == ".gz" else size for file, size in sizes.items())
+    if work < LONG_READ or workers == 1:
         yield from map(_read, shares)
         return
     from concurrent.futures import ProcessPoolExecutor

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from ctxlab.accounting.content import Json
+from ctxlab.accounting.reported import Checked
 from ctxlab.accounting.usage import Usage
 from ctxlab.audit.exchange import (
     SUMMARISER,
@@ -17,7 +18,6 @@ from ctxlab.audit.exchange import (
     Detail,
     Exchange,
     Ledger,
-    LoggedUsage,
     Sums,
     billed,
     blocks_in,
@@ -34,7 +34,7 @@ _COUNTED = frozenset(("assistant", "result", "cost-state"))
 _LAST_OF = "the last response of "
 _FALLBACK = re.compile(rb'fallback"(?<="fallback")')  # A search that began with the quote would stop often.
 _LINE_END = 2_000  # Bytes. A response's counts come after its content, within this of its line's end.
-_decode_usage = msgspec.json.Decoder(LoggedUsage, strict=False).decode
+_decode_usage = msgspec.json.Decoder(Checked, strict=False).decode
 
 
 def recognises(record: Json) -> bool:

@@ -9,12 +9,12 @@ import msgspec
 
 from ctxlab.accounting import bedrock
 from ctxlab.accounting.content import Json
+from ctxlab.accounting.reported import Reported
 from ctxlab.audit.exchange import (
     UNKNOWN_LIFETIME,
     Depth,
     Detail,
     Exchange,
-    LoggedUsage,
     billed,
     blocks_in,
     checked,
@@ -23,7 +23,7 @@ from ctxlab.audit.exchange import (
 )
 from ctxlab.audit.readers.lines import Lines
 
-_KNOWN = frozenset(LoggedUsage.__annotations__)
+_KNOWN = frozenset(Reported.__struct_fields__)
 _MAY_BE_BILLED = re.compile(r"(?i).*cach.*token")  # The other counts that gateways add repeat the API's own.
 
 
@@ -102,7 +102,7 @@ def _call(record: Json, lines: Lines) -> tuple[Exchange, Json, Any]:
         if not exchange.usage.cached and _MAY_BE_BILLED.match(name) and message["usage"][name]
     )
     if message is not logged:
-        if exchange.usage.written and not response["usage"].get("cache_creation"):
+        if exchange.usage.written and not response["usage"].cache_creation:
             exchange.caveats += (UNKNOWN_LIFETIME,)
         # Converse has its own shape of request, so its conversations are followed by their counts.
         request = (

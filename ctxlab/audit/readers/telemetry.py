@@ -156,8 +156,8 @@ def _exchange(span: _Span, exporter: Exporter, lines: Lines) -> Exchange:
     response = checked({"model": _model(fields, span.counts), "usage": options | usage})
     model, counts, usd = billed(response)
     estimate = float(fields.get("cost_usd") or 0) if span.claude_code and UNKNOWN_LIFETIME in caveats else 0
-    if estimate and (split := with_lifetimes(counts, response["usage"], model, estimate)):
-        response["usage"] |= split.to_api()
+    if estimate and (split := with_lifetimes(counts, options | usage, model, estimate)):
+        response = checked(response | {"usage": options | usage | split.to_api()})
         model, counts, usd = billed(response)
         caveats.remove(UNKNOWN_LIFETIME)
     if not any(counts):

@@ -1,0 +1,47 @@
+"""A response's `usage` as the API spells it. A log decodes into these twice as fast as into dicts."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct, ValidationError, convert
+
+
+class _Writes[Number](Struct, gc=False):
+    ephemeral_5m_input_tokens: Number | None = None
+    ephemeral_1h_input_tokens: Number | None = None
+
+
+class _ServerTools[Number](Struct, gc=False):
+    web_search_requests: Number | None = None
+
+
+class Counts[Number](Struct, gc=False):
+    """Of one pass, as in `iterations`."""
+
+    input_tokens: Number | None = None
+    cache_creation_input_tokens: Number | None = None
+    cache_read_input_tokens: Number | None = None
+    cache_creation: _Writes[Number] | None = None
+    output_tokens: Number | None = None
+    type: str | None = None
+    model: str | None = None
+
+
+class Reported[Number](Counts[Number]):
+    server_tool_use: _ServerTools[Number] | None = None
+    service_tier: str | None = None
+    inference_geo: str | None = None
+    iterations: list[Counts[Number]] | None = None
+    speed: str | None = None
+
+
+# A log's counts must be whole and plausible. A caller's may be any number, such as a mean from a DataFrame.
+Checked = Reported[Annotated[int, Meta(ge=0, le=10**12)]]
+_Unchecked = Reported[Any]
+
+
+def reported(usage: Any) -> Reported[Any]:
+    """Of a mapping, or of what is one already."""
+    try:
+        return usage if type(usage) is Reported else convert(usage, _Unchecked)
+    except ValidationError as error:
+        raise ValueError(f"The response's `usage` is not as the API writes it: {error}.") from None
