@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import batched, chain, product, zip_longest
@@ -111,16 +112,19 @@ def _nested(
         if groups > len(draws):
             raise ValueError(f"groups must be from 1 to {len(draws)}, not {groups}.")
     index, made, need_none = ToolIndex(tools), [], [each for each in asked if each["needs"] == NONE]
+    group_of = {tool["name"]: group for group, chosen in enumerate(draws) for tool in chosen}
+    own = defaultdict[int | None, list[Json]](list)
+    for each in asked:
+        own[group_of.get(accepted(each)[0])].append(each)
     for (group, chosen), kind in product(enumerate(draws[:groups]), kinds):
         # Dice of its own, so that a group is the same whichever others are asked for.
         dice = random.Random(f"{seed} {group} {kind}")
         queue, order = _queue(chosen, kind, index, dice), dice.sample(tools, len(tools))
-        own = [each for each in asked if accepted(each)[0] in queue[: len(chosen)]]
         for size in set(sizes):
             names = set(queue[:size])
             offered = {"tools": [tool for tool in order if tool["name"] in names], "size": size}
             shared = offered | {"group": group, "distractors": kind}
-            made += [each | shared for each in own + need_none[group :: len(draws)]]
+            made += [each | shared for each in own[group] + need_none[group :: len(draws)]]
     return sorted(made, key=lambda case: case["size"])
 
 
