@@ -13,9 +13,10 @@ from loopback import Server, ask, message
 import ctxlab
 from ctxlab.paths import data_folder
 from ctxlab.sources import wire
-from ctxlab.sources.client import spent
+from ctxlab.sources.client import make_source, spent
+from ctxlab.sources.fence import API
 from ctxlab.sources.recorded import NotRecorded
-from ctxlab.sources.source import Ask
+from ctxlab.sources.source import Ask, wait_for
 
 BLOCKS = [
     {"type": "thinking", "thinking": "hm", "signature": "sig"},
@@ -362,3 +363,18 @@ def test_a_body_is_read_as_the_standard_library_reads_it(value):
     sent = f'{{"system": {value}}}'
     ask = Ask(httpx2.Request("POST", "http://127.0.0.1/v1/messages", content=sent), caller=0)
     assert json.dumps(ask.body) == json.dumps(json.loads(sent))
+
+
+@pytest.mark.parametrize("path", [wire.MESSAGES, wire.COUNT_TOKENS, loopback.BATCHES])
+def test_a_local_models_prompts_are_not_sent_to_anthropic_when_base_url_is_forgotten(tmp_path, path):
+    def decide(model):
+        """A source only decides. With no adapter, nothing can be sent."""
+        request = ask("Private.", model=model)
+        body = {"requests": [{"params": request}]} if path == loopback.BATCHES else request
+        asked = Ask(httpx2.Request("POST", API + path, json=body), 0)
+        return wait_for(make_source("live", tmp_path, budget_usd=1).answer(asked))
+
+    with pytest.raises(anthropic.AnthropicError, match=r"no model 'smollm3-3b'.*base_url"):
+        decide("smollm3-3b")
+    with decide("claude-haiku-4-5") as paid:
+        assert b"Private." in paid.request.read()

@@ -122,6 +122,7 @@ class Live:
         return restored(call, query.body) if call and call.status == 200 else None
 
     def answer(self, ask: Ask) -> Waiting[Reply | PaidRequest]:
+        _keep_other_models_from_anthropic(ask)
         with ExitStack() as held:
             if not ask.is_query:
                 reservation = yield from self.budget.reserve(_other_worst_case(ask), ask.caller)
@@ -192,6 +193,16 @@ class Live:
 def claim_on(query: Query, repeat: int, destination: str) -> str:
     """The name that a call claims while it buys this reply."""
     return f"{destination} {query.key} {repeat}"
+
+
+def _keep_other_models_from_anthropic(ask: Ask) -> None:
+    """A local model passes any budget, and its user may have chosen it to keep the prompts private."""
+    if ask.http.url.host != "api.anthropic.com" or ask.http.method != "POST":
+        return
+    requests = [entry["params"] for entry in ask.body["requests"]] if ask.path == BATCHES else []
+    for name in (request.get("model") for request in ([ask.body] if ask.is_query else requests)):
+        if not str(name).startswith("claude"):
+            raise Unsendable(f"Not sent: Anthropic's API has no model {name!r}. Give its server as base_url.")
 
 
 def _other_worst_case(ask: Ask) -> float:
