@@ -72,8 +72,10 @@ class Step(msgspec.Struct, frozen=True, gc=False):
     @property
     def opening(self) -> Usage:
         """The pass that met the cache as the previous request left it."""
-        earlier = (each for each in self.other_passes if each.kind in ANSWERS and each.model == self.model)
-        return next((each.usage for each in earlier), self.usage)
+        for each in self.other_passes:
+            if each.kind in ANSWERS and each.model == self.model:
+                return each.usage
+        return self.usage
 
 
 class Item(NamedTuple):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from ctxlab.accounting.content import Json
+from ctxlab.audit.bill import grouped
 from ctxlab.audit.exchange import EXCERPT, Detail, LoggedBlock, blocks_in
 from ctxlab.audit.values import NAME, Finder, kinds_in, spelling, text_of_input
 
@@ -52,11 +53,12 @@ class Tracer:
         self._details, self._quote = details, quote
         calls = map(_calls_in, replies(details) if has_text(details) else [None] * len(details))
         self._calls = [[(str(call.get("name")), _values(call)) for call in each] for each in calls]
-        self._last_use = {
+        last_use = {
             value: index for index, each in enumerate(self._calls) for _, values in each for value in values
         }
-        self._numbers = {value: number for number, value in enumerate(self._last_use)}
-        self._finder = Finder(self._last_use)
+        self._numbers = {value: number for number, value in enumerate(last_use)}
+        self._last_used_at = grouped(last_use, last_use.__getitem__)
+        self._finder = Finder(last_use)
         self._holders: dict[str, list[Held]] = defaultdict(list)
         self._newest: dict[str, Held] = {}
         self._head: list[Any] = []
@@ -65,11 +67,12 @@ class Tracer:
 
     def held(self, index: int, added: Mapping[int, LoggedBlock]) -> tuple[Held, ...]:
         """What the blocks that are new in a request hold, of the values still to be used."""
+        for value in self._last_used_at.pop(index - 1, ()):
+            self._finder.forget(value)
         found = []
-        for number, logged in added.items() if self._last_use else ():
+        for number, logged in added.items() if self._last_used_at else ():
             text = text_of(logged.source.block) if logged.source else ""
-            for start, end, values in self._finder.by_piece(text):
-                wanted = [each for each in values if self._last_use[each] >= index]
+            for start, end, wanted in self._finder.by_piece(text):
                 piece = text[start:end].lower() if wanted and logged.kind == "tool_result" else ""
                 for value in wanted:
                     depth = _depth(value, piece, start, len(text) - end) if piece else 0.0

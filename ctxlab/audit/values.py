@@ -5,6 +5,7 @@ docs/tradeoff.md has the rule in words, and how each part of it fares on real co
 
 import re
 import string
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import chain, pairwise
@@ -67,13 +68,18 @@ class Finder:
 
     def __init__(self, values: Iterable[str]) -> None:
         self._values = set(values)
-        self._first_words: set[bytes] = set()
+        self._counts = Counter(map(_first_word, self._values))
+        self._first_words = set(self._counts)
         self._starts: dict[bytes, bytes] = {}  # By their first word, how all the longer values start.
-        for value in map(str.encode, self._values):
-            word = value.translate(_WORDS).partition(b" ")[0]
-            self._first_words.add(word)
-            if word != value:
-                self._starts[word] = _common_start(self._starts.get(word, value), value)
+        for value in self._values:
+            if (word := _first_word(value)) != (whole := value.encode()):
+                self._starts[word] = _common_start(self._starts.get(word, whole), whole)
+
+    def forget(self, value: str) -> None:
+        self._values.remove(value)
+        self._counts[word := _first_word(value)] -= 1
+        if not self._counts[word]:
+            self._first_words.remove(word)
 
     def found_in(self, text: str) -> set[str]:
         return {value for _, _, found in self.by_piece(text) for value in found}
@@ -119,6 +125,10 @@ def _spaced(text: str) -> bytes:
     if "\\" in text:  # JSON has its line breaks escaped, and their letter would stick to the next word.
         text = text.replace("\\n", " ").replace("\\t", " ")
     return text.encode(errors="replace").translate(_SPACES) + b" "
+
+
+def _first_word(value: str) -> bytes:
+    return value.encode().translate(_WORDS).partition(b" ")[0]
 
 
 def _common_start(one: bytes, other: bytes) -> bytes:
