@@ -251,5 +251,6 @@ def test_pricing_loads_no_heavy_library():
 
 def test_counts_from_a_table_are_priced_and_a_misshapen_usage_is_named():
     assert dollars(input_tokens=np.int64(MILLION), output_tokens=0.5 * MILLION) == pytest.approx(5 + 12.5)
+    assert dollars(input_tokens=MILLION, service_tier=np.nan, server_tool_use=[], cache_creation=0) == 5
     with pytest.raises(ValueError, match=r"`usage` is not as the API writes it.*cache_creation"):
         dollars(cache_creation=1_000)

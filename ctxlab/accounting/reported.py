@@ -40,8 +40,14 @@ _Unchecked = Reported[Any]
 
 
 def reported(usage: Any) -> Reported[Any]:
-    """Of a mapping, or of what is one already."""
+    """Of a mapping, or of what is one already. An empty field, or a table's NaN, is a missing one."""
+    if type(usage) is Reported:
+        return usage
+    if not hasattr(usage, "get"):
+        raise ValueError(f"The response's `usage` must be a mapping, not {type(usage).__name__}.")
+    given = {name: usage.get(name) for name in Reported.__struct_fields__}
+    stated = {n: value for n, value in given.items() if value == value and (value or n.endswith("_tokens"))}
     try:
-        return usage if type(usage) is Reported else convert(usage, _Unchecked)
+        return convert(stated, _Unchecked)
     except ValidationError as error:
         raise ValueError(f"The response's `usage` is not as the API writes it: {error}.") from None
