@@ -55,6 +55,7 @@ class _CostTest(ExitStack):
     def __init__(self) -> None:
         from ctxlab.sources.diversion import diverted
         from ctxlab.sources.fence import fenced, programs_fenced
+        from ctxlab.sources.proxy import RunningTest
 
         super().__init__()
         self.meters: list[Meter] = []
@@ -64,31 +65,31 @@ class _CostTest(ExitStack):
         self._servers: list[Server] = []
         self.enter_context(diverted(self._stand_in_for))
         self.enter_context(fenced(self._refuse_post, lambda: any(m.source == "live" for m in self.meters)))
-        self.enter_context(programs_fenced(self._servers, self._note_program))
+        self._proxy = self.enter_context(programs_fenced(RunningTest(self._servers, self._note_program)))
 
     def add(self, meter: "Meter") -> None:
         self.meters.append(self.enter_context(meter))
         self._servers.append(meter.server)
 
-    @property
-    def refusal(self) -> str:
-        return self._refusal[:].rstrip(b"\0").decode(errors="ignore")
+    def take_refusal(self) -> str:
+        refusal, self._refusal[:] = self._refusal[:], bytes(_REFUSAL_BYTES)
+        return refusal.rstrip(b"\0").decode(errors="ignore")
 
     def _note(self, why: str) -> None:
-        self._refusal[:] = f"Not sent: {why}".encode().ljust(_REFUSAL_BYTES, b"\0")[:_REFUSAL_BYTES]
+        self._refusal[:] = why.encode().ljust(_REFUSAL_BYTES, b"\0")[:_REFUSAL_BYTES]
 
     def _note_program(self, host: str | None) -> None:
         """A call to the API is only refused: it may be a program's telemetry, which a tunnel hides."""
         if host:
             self.refused_hosts.add(host)
         else:
-            self._note("call ctxlab_meter() before starting a program that makes requests.")
+            self._note("Not sent: call ctxlab_meter() before another process makes a request.")
 
     def _refuse(self, why: str) -> NoReturn:
-        self._note(why)
+        self._note(refusal := f"Not sent: {why}")
         if os.getpid() != self._pid:  # A pool waits for ever for a worker that pytest's own error has ended.
-            raise RuntimeError(self.refusal)
-        pytest.fail(self.refusal)
+            raise RuntimeError(refusal)
+        pytest.fail(refusal)
 
     def _refuse_post(self, host: str) -> None:
         self._refuse(f"this test calls {host} itself. Point that code at meter.server.url and .key.")
@@ -108,18 +109,18 @@ class _CostTest(ExitStack):
         served = next((m for m in self.meters if str(client.base_url).rstrip("/") == m.server.url), None)
         if source and not own and source.name != "live":
             return client
+        is_async = iscoroutinefunction(client.close)
+        if os.getpid() != self._pid:  # A fork's copy of a meter would count, and spend, by itself.
+            kind = AsyncAnthropic if is_async else Anthropic
+            return in_place_of(client, kind(base_url=self._proxy.url, api_key=self._proxy.key))
         if not self.meters:
             self._refuse("call ctxlab_meter() before the agent, or a fixture, makes a request.")
-        meter, is_async = own or served or self.meters[-1], iscoroutinefunction(client.close)
-        if os.getpid() != self._pid:  # A fork's copy of the meter would count, and spend, by itself.
-            kind = AsyncAnthropic if is_async else Anthropic
-            return in_place_of(client, kind(base_url=meter.server.url, api_key=meter.server.key))
         if own:
             return client
         if served:
-            headers = {SAME_PROCESS_HEADER: "true", "x-api-key": meter.server.key}
+            headers = {SAME_PROCESS_HEADER: "true", "x-api-key": served.server.key}
             return client.with_options(default_headers=headers)
-        return in_place_of(client, meter.async_client if is_async else meter.client)
+        return in_place_of(client, self.meters[-1].async_client if is_async else self.meters[-1].client)
 
 
 _COST_TEST = pytest.StashKey[_CostTest]()
@@ -131,17 +132,25 @@ def pytest_runtest_setup(item: pytest.Item) -> Generator[None]:
     _end_cost_test(item)  # A plugin that reruns a failed test sets it up again.
     if "ctxlab_meter" in getattr(item, "fixturenames", ()):
         item.stash[_COST_TEST] = _CostTest()
-    yield
+    yield from pytest_runtest_call(item)
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
-    yield
-    if test := item.stash.get(_COST_TEST, None):
-        if test.refusal:
-            pytest.fail(test.refusal)
-        for host in sorted(test.refused_hosts):
-            item.warn(pytest.PytestWarning(f"A program's call to {host} was refused, and is not measured."))
+    """Reports a refusal that was swallowed. Setup and teardown do the same."""
+    try:
+        yield
+    finally:
+        test = item.stash.get(_COST_TEST, None)
+        refusal = test.take_refusal() if test else ""
+    while test and test.refused_hosts:
+        host = test.refused_hosts.pop()
+        item.warn(pytest.PytestWarning(f"A program's call to {host} was refused, and is not measured."))
+    if refusal:
+        pytest.fail(refusal)
+
+
+pytest_runtest_teardown = pytest_runtest_call
 
 
 @pytest.hookimpl(wrapper=True)

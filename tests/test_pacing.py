@@ -20,7 +20,7 @@ from ctxlab.sources.source import Ask
 from ctxlab.testing import Meter
 
 URL = "http://ctxlab.invalid/v1/messages"
-LONG = "Work with care. " * 300
+LONG = "Work with care, and check each step before you take the next one. " * 75
 CACHED = {"model": "claude-sonnet-5-6", "cache_control": {"type": "ephemeral"}}
 NEPAL = timezone(timedelta(hours=5, minutes=45))
 CLOCKS = {
@@ -28,6 +28,9 @@ CLOCKS = {
     "minutes": lambda: f"{datetime.now():%A %H:%M}",
     "another zone": lambda: datetime.now(NEPAL).isoformat(timespec="minutes"),
     "twelve hours": lambda: time.strftime("%I:%M %p"),
+    "a file's name": lambda: time.strftime("%Y%m%d_%H%M%S"),
+    "hyphens": lambda: time.strftime("%Y-%m-%d_%H-%M"),
+    "French": lambda: time.strftime("%Hh%M"),
     "since 1970": lambda: str(int(time.time())),
 }
 PROGRAM = """
@@ -43,12 +46,20 @@ for turn in range(4):
 """
 
 
-def converse(client, system=lambda: "", opening=lambda: "Begin.", later=lambda: "Go on.", turns=4, **more):
+def converse(
+    client,
+    system=lambda: "",
+    opening=lambda: "Begin.",
+    later=lambda: "Go on.",
+    turns=4,
+    instructions=LONG,
+    **more,
+):
     """Whether each request read from the cache."""
     history, read = [], []
     for _ in range(turns):
         messages = [{"role": "user", "content": f"{opening()} {LONG}"}, *history]
-        request = ask(system=f"It is {system()}. {LONG}", messages=messages, **CACHED | more)
+        request = ask(system=f"It is {system()}. {instructions}", messages=messages, **CACHED | more)
         reply = client.messages.create(**request)
         history += [{"role": "assistant", "content": reply.content}, {"role": "user", "content": later()}]
         read.append(reply.usage.cache_read_input_tokens > 0)
@@ -145,13 +156,22 @@ def test_a_timetable_costs_one_wait_and_a_prompt_that_is_not_cached_none(other):
 
 
 @pytest.mark.parametrize(
-    ("where", "zone"), [("system", "minutes"), ("system", "another zone"), ("opening", "minutes")]
+    ("where", "zone", "instructions"),
+    [
+        ("system", "minutes", LONG),
+        ("opening", "minutes", LONG),
+        ("system", "another zone", "You do quite another job, so these are your own rules. " * 200),
+    ],
+    ids=["system", "opening", "another agent"],
 )
-def test_a_clock_is_caught_after_any_number_of_fixed_times_that_looked_current(other, where, zone):
+def test_a_clock_is_caught_after_any_number_of_fixed_times_that_looked_current(
+    other, where, zone, instructions
+):
     for name in ("Ann", "Bob", "Cy", "Di"):
         fixed = f"{name} at {datetime.now(NEPAL):%H:%M}"
         assert converse(other, **{where: fixed.__str__})[1:] == [True] * 3
-    assert converse(other, **{where: CLOCKS[zone]}) == [False] * 4
+    assert other.waited < 120
+    assert converse(other, **{where: CLOCKS[zone]}, instructions=instructions) == [False] * 4
 
 
 def test_a_fixed_time_after_the_same_words_hides_no_clock(other):
@@ -172,6 +192,51 @@ def test_a_wait_is_not_used_up_by_calls_that_have_no_second_turn(other):
     assert other.waited < 60
     assert converse(other, system=CLOCKS["minutes"])[2:] == [False] * 2
     assert converse(other, system=CLOCKS["minutes"]) == [False] * 4 and other.waited < 120
+
+
+def test_a_name_before_the_time_or_tools_for_each_ticket_make_no_new_wait(other):
+    for name in ascii_letters[:12]:
+        tools = [{"name": name, "input_schema": {"type": "object"}}]
+        said = f"{name} wrote at {CLOCKS['minutes']()}"
+        assert all(converse(other, opening=said.__str__, tools=tools)[1:])
+    assert other.waited < 60
+
+
+def test_a_subagent_with_the_same_tools_is_tried_too():
+    with Meter() as meter:
+        assert converse(meter.client, system=CLOCKS["seconds"]().__str__) == [False, True, True, True]
+        assert converse(meter.client, CLOCKS["seconds"], instructions=f"Research. {LONG}") == [False] * 4
+
+
+def test_two_agents_that_each_read_the_clock_once_miss_once_each(other):
+    for _ in range(2):
+        started = CLOCKS["minutes"]()
+        assert [converse(other, started.__str__, turns=1) for _ in range(3)] == [[False], [True], [True]]
+
+
+def test_a_clock_that_is_read_for_each_user_message_is_kept_through_its_tool_calls():
+    call = [{"type": "tool_use", "name": "look", "input": {}}]
+    tools, messages, read = [{"name": "look", "input_schema": {"type": "object"}}], [], []
+    with Meter(replies=[call, "Done."] * 3) as meter:
+        for _ in range(3):
+            system, content = f"It is {CLOCKS['minutes']()}. {LONG}", "Look."
+            for _ in range(2):
+                messages.append({"role": "user", "content": content})
+                reply = meter.client.messages.create(
+                    **ask(system=system, messages=messages, tools=tools, **CACHED)
+                )
+                messages.append({"role": "assistant", "content": reply.content})
+                content = [{"type": "tool_result", "tool_use_id": getattr(reply.content[0], "id", "")}]
+                read.append(reply.usage.cache_read_input_tokens > 0)
+    assert read == [False, True] * 3
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_does_not_time_out_while_it_is_held(stream):
+    with time_machine.travel(datetime(2027, 3, 1, 9, 41, 55)), Meter(replies=["Held."]) as meter:
+        client = anthropic.Anthropic(base_url=meter.server.url, api_key="any", timeout=3, max_retries=0)
+        reply = client.messages.create(**ask(system=f"It is 9:41. {LONG}", stream=stream, **CACHED))
+        assert "Held." in str(list(reply)) and datetime.now().minute == 42
 
 
 def test_the_clock_is_put_back_whatever_else_moves_it_and_stays_put():

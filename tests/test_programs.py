@@ -2,6 +2,7 @@
 
 import http.client
 import multiprocessing
+from functools import partial
 from urllib.parse import urlsplit
 
 import httpx2
@@ -9,7 +10,7 @@ import pytest
 from loopback import Server, ask, message
 from test_cost_tests import run_pytest
 
-from ctxlab.sources.proxy import Proxy
+from ctxlab.sources.proxy import Proxy, RunningTest
 from ctxlab.testing import Meter
 
 pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
@@ -54,10 +55,11 @@ def test_before():
 def test_it(ctxlab_meter, monkeypatch, start):
     monkeypatch.setenv("MINE", "kept")
     early = seen_by(start)
-    assert "the-real-key" not in early and "ANTHROPIC_API_KEY=none" in early
+    assert "the-real-key" not in early and "ANTHROPIC_API_KEY=ctxlab-" in early
     meter = ctxlab_meter()
     monkeypatch.setenv("ANTHROPIC_API_KEY", "the-real-key")
-    assert "the-real-key" not in seen_by(start) and meter.server.key in seen_by(start)
+    assert "the-real-key" not in seen_by(start) and "ANTHROPIC_API_KEY=ctxlab-" in seen_by(start)
+    assert meter.server.key in seen_by(WAYS[0])
     assert "MINE=kept" in seen_by(WAYS[0])
 
 def test_after():
@@ -72,9 +74,18 @@ def test_counted(ctxlab_meter):
     assert len(meter.answered) == 4
 
 def test_swallowed(ctxlab_meter):
-    with multiprocessing.get_context("fork").Pool(1) as pool, pytest.raises(RuntimeError):
-        ctxlab_meter()
+    with multiprocessing.get_context("fork").Pool(1) as pool, pytest.raises(anthropic.APIStatusError):
         pool.map(call, [0])
+
+@pytest.fixture(scope="module", params=["fork", "spawn"])
+def pool(request):
+    with multiprocessing.get_context(request.param).Pool(1) as pool:
+        yield pool
+
+@pytest.mark.parametrize("reply", ["One.", "Two."])
+def test_a_pool_that_outlives_a_meter(pool, ctxlab_meter, reply):
+    meter = ctxlab_meter(replies=[reply])
+    assert pool.map_async(call, [0]).get(60) == [reply] and len(meter.answered) == 1
 
 def test_live(ctxlab_meter):
     meter = ctxlab_meter("live")
@@ -88,20 +99,29 @@ OWN_ADDRESS = """
 POST = '''
 import json, os, sys, urllib.request
 url = (sys.argv[1] or os.environ["ANTHROPIC_BASE_URL"]) + "/v1/messages"
-urllib.request.urlopen(urllib.request.Request(url, sys.argv[2].encode(), {"x-api-key": "from-a-file"}))
+key = "from-a-file" if sys.argv[1] else os.environ["ANTHROPIC_API_KEY"]
+urllib.request.urlopen(urllib.request.Request(url, sys.argv[2].encode(), {"x-api-key": key}))
 '''
 
-def post(url=""):
+def post(url="", env=None):
     import json
-    return subprocess.run([sys.executable, "-S", "-c", POST, url, json.dumps(REQUEST)]).returncode
+    return subprocess.run([sys.executable, "-S", "-c", POST, url, json.dumps(REQUEST)], env=env).returncode
 
 def test_only_the_api_is_closed(ctxlab_meter):
     meter = ctxlab_meter()
     assert post(AT_IMPORT["ANTHROPIC_BASE_URL"]) == 1
     assert post(AT_IMPORT["OTHER_SERVICE"]) == post() == 0 and len(meter.answered) == 1
 
+def test_a_mock_of_the_tests_own_is_kept_and_the_key_is_not(ctxlab_meter):
+    ctxlab_meter()
+    assert post(env=AT_IMPORT | {"ANTHROPIC_BASE_URL": AT_IMPORT["OTHER_SERVICE"]}) == 0
+    assert b"the-real-key" not in subprocess.check_output("env", env=os.environ | {"LLM": "the-real-key"})
+
 def test_swallowed(ctxlab_meter):
     post()
+
+def test_swallowed_at_the_end(ctxlab_meter, request):
+    request.addfinalizer(post)
 """
 
 
@@ -131,7 +151,7 @@ def test_no_way_of_starting_a_program_passes_the_key_on(run):
 def test_forked_workers_are_counted_and_share_the_budget(run, server):
     server.answer = lambda body, headers: message(output_tokens=100)
     said = run(COMMON + FORKS, "--ctxlab-live", "--ctxlab-budget-usd=0.0015")
-    assert "1 failed, 2 passed" in said and "FAILED test_it.py::test_swallowed" in said, said
+    assert "1 failed, 6 passed" in said and "FAILED test_it.py::test_swallowed" in said, said
     assert len(server.requests) == 2
 
 
@@ -139,9 +159,13 @@ def test_a_program_with_its_own_key_and_address_is_stopped(run, server, monkeypa
     with Server() as other:
         monkeypatch.setenv("OTHER_SERVICE", other.url)
         said = run(COMMON + OWN_ADDRESS)
-    assert "1 failed, 1 passed" in said and "call ctxlab_meter() before starting a program" in said, said
+    assert (
+        "1 failed, 3 passed" in said
+        and "1 error" in said
+        and "call ctxlab_meter() before another process" in said
+    ), said
     assert "A program's call to 127.0.0.1 was refused" in said
-    assert (len(server.requests), len(other.requests)) == (0, 1)
+    assert (len(server.requests), len(other.requests)) == (0, 2)
 
 
 def test_a_tunnel_is_refused_only_to_the_api(server, no_proxies):
@@ -158,12 +182,30 @@ def test_a_tunnel_is_refused_only_to_the_api(server, no_proxies):
     assert len(server.requests) == 1
 
 
+def test_plain_http_gets_a_path_and_one_connection_for_each_request(server, no_proxies):
+    proxy = Proxy(("http://gateway.invalid",))
+    connection = http.client.HTTPConnection(*proxy.server_address)
+    for _ in range(2):
+        connection.request("POST", server.url, b'{"model": "any"}')
+        with connection.getresponse() as response:
+            assert response.headers["connection"] == "close" and response.read()
+    assert [path for path, _, _ in server.requests] == ["/", "/"]
+
+
+def test_the_proxy_leads_to_a_live_meter_only_with_its_own_key(server):
+    proxy = Proxy(("https://api.invalid",))
+    with Meter("live", budget_usd=1, base_url=server.url, api_key="dummy") as meter:
+        proxy.test = RunningTest([meter.server])
+        post = partial(httpx2.post, f"{proxy.url}/v1/messages", json=ask(), trust_env=False)
+        assert [post(headers={"x-api-key": key}).status_code for key in ("guess", proxy.key)] == [401, 200]
+
+
 def test_the_users_own_proxy_is_still_used_with_its_login_and_its_exceptions(server, monkeypatch, no_proxies):
     usual = server.url.replace("//", "//ann:secret@")
     monkeypatch.setenv("HTTP_PROXY", usual)
     proxy = Proxy(("https://gateway.corp.invalid",))
     given = proxy.environment({"HTTP_PROXY": usual, "no_proxy": ".corp.invalid,localhost"})
-    assert given["https_proxy"] == proxy.url and given["no_proxy"] == "localhost"
+    assert given["https_proxy"] == proxy.url and given["no_proxy"] == "localhost,127.0.0.1"
     assert httpx2.post("http://wiki.invalid/page", json=ask(), proxy=given["http_proxy"]).status_code == 200
     ((path, headers, _),) = server.requests
     assert (path, headers["proxy-authorization"]) == ("http://wiki.invalid/page", "Basic YW5uOnNlY3JldA==")

@@ -15,7 +15,7 @@ from ctxlab.accounting.session import described, run_session, total_usd
 from ctxlab.accounting.usage import Usage
 from ctxlab.course.exercise import Exercise, usd
 from ctxlab.paths import SHIPPED_RECORDINGS
-from ctxlab.sources.pacing import TIME
+from ctxlab.sources.times import TIME
 from ctxlab.testing import Meter
 from ctxlab.views import style
 from ctxlab.views.results import Shown, code, say

@@ -14,6 +14,7 @@ from ctxlab.paths import SHIPPED_RECORDINGS, data_folder
 from ctxlab.sources import credentials
 from ctxlab.sources.adapters import Adapter, AsyncAdapter, Source
 from ctxlab.sources.budget import Budget
+from ctxlab.sources.environments import LOOPBACK
 from ctxlab.sources.live import Live
 from ctxlab.sources.recorded import REPEAT_HEADER, Recorded
 from ctxlab.sources.recordings import Recordings, destination_of
@@ -22,7 +23,6 @@ from ctxlab.sources.traffic import Watched
 
 SOURCES = ("recorded", "live", "simulated")
 _NOWHERE = "http://ctxlab.invalid"
-_LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 type Client = anthropic.Anthropic | anthropic.AsyncAnthropic
 
@@ -204,7 +204,7 @@ def _client[Made: Client](
 
 
 def _network_options(base_url: str | None) -> dict[str, Any]:
-    may_use_proxies = base_url is None or _checked(base_url).host not in _LOOPBACK
+    may_use_proxies = base_url is None or _checked(base_url).host not in LOOPBACK
     return {"trust_env": may_use_proxies, "follow_redirects": False}
 
 

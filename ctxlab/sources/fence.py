@@ -3,17 +3,17 @@
 import os
 import socket
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from http.client import HTTPConnection
 from typing import Any
 
+from ctxlab.sources.environments import LOOPBACK, keys_in, pointed_at, without
 from ctxlab.sources.live import BUDGETED
 from ctxlab.sources.patching import wrapped
-from ctxlab.sources.programs import started_with
-from ctxlab.sources.proxy import Proxy, address_of
-from ctxlab.sources.server import Server, pointed_at
+from ctxlab.sources.programs import Environment, started_with
+from ctxlab.sources.proxy import Proxy, RunningTest, address_of
 
 API = "https://api.anthropic.com"
 _proxy = cache(Proxy)
@@ -63,27 +63,34 @@ def fenced(refuse: Callable[[str], None], is_live: Callable[[], bool]) -> Iterat
 
 
 @contextmanager
-def programs_fenced(servers: Sequence[Server], on_refusal: Callable[[str | None], None]) -> Iterator[None]:
+def programs_fenced(test: RunningTest) -> Iterator[Proxy]:
     """A program started meanwhile gets no real key, and a proxy that will not take it to the API.
 
-    It is pointed at the newest of `servers`, or while there is none, at the proxy, which refuses it.
+    It is pointed at the test's newest meter. While there is none, and for a pool's worker, which may be
+    used again by a later test, it is pointed at the proxy.
     """
-    proxy = _proxy(_closed_urls())
+    proxy, real_keys = _proxy(_closed_urls()), keys_in(os.environ)
 
-    def fence(inherited: dict[str, str]) -> dict[str, str]:
+    def to_the_proxy(inherited: Environment) -> Environment:
+        return proxy.environment(pointed_at(proxy.url, proxy.key, without(real_keys, inherited)))
+
+    def to_a_meter(inherited: Environment) -> Environment:
+        url = inherited.get("ANTHROPIC_BASE_URL", "")
         keys = inherited.get("ANTHROPIC_API_KEY"), inherited.get("ANTHROPIC_AUTH_TOKEN")
-        if not servers:
-            inherited = pointed_at(proxy.url, "none", inherited)
-        elif not any(server.key in keys for server in servers):
-            inherited = servers[-1].environment(inherited)
-        return proxy.environment(inherited)
+        is_local = url != os.getenv("ANTHROPIC_BASE_URL") and address_of(url)[0] in LOOPBACK
+        is_tests_own_mock = is_local and address_of(url) not in proxy.closed
+        if is_tests_own_mock or any(server.key in keys for server in test.servers):
+            return proxy.environment({"ANTHROPIC_API_KEY": "none"} | without(real_keys, inherited))
+        if not test.servers:
+            return to_the_proxy(inherited)
+        return proxy.environment(test.servers[-1].environment(without(real_keys, inherited)))
 
-    before, proxy.on_refusal = proxy.on_refusal, on_refusal
+    before, proxy.test = proxy.test, test
     try:
-        with started_with(fence):
-            yield
+        with started_with(to_a_meter, for_workers=to_the_proxy):
+            yield proxy
     finally:
-        proxy.on_refusal = before
+        proxy.test = before
 
 
 def _closed_urls() -> tuple[str, ...]:

@@ -14,13 +14,17 @@ from typing import Any
 from ctxlab.sources.patching import wrapped
 
 type Environment = dict[str, str]
+type _Change = Callable[[Environment], Environment]
 
 _POPEN = inspect.signature(subprocess.Popen.__init__)
 
 
 @contextmanager
-def started_with(change: Callable[[Environment], Environment]) -> Iterator[None]:
-    """Meanwhile, a program gets `change(environment)` in place of the one that it would have had."""
+def started_with(change: _Change, for_workers: _Change) -> Iterator[None]:
+    """Meanwhile, a program gets `change(environment)` in place of the one that it would have had.
+
+    The workers that `multiprocessing` starts without a plain fork get `for_workers(environment)`.
+    """
     exported: set[str] = set()
 
     def changed(given: Mapping[Any, Any] | None = None) -> Environment:
@@ -49,7 +53,7 @@ def started_with(change: Callable[[Environment], Environment]) -> Iterator[None]
 
     def prepare(first_message: Callable[[str], dict[str, Any]], name: str) -> dict[str, Any]:
         """A fork server's workers would have the environment that it started with."""
-        return first_message(name) | {"ctxlab": _AdoptedOnArrival(changed())}
+        return first_message(name) | {"ctxlab": _AdoptedOnArrival(for_workers(dict(os.environ)))}
 
     with ExitStack() as patches:
         patches.callback(export, os.environ)

@@ -21,9 +21,9 @@ from ctxlab.accounting.content import Json, content_of, plain
 from ctxlab.accounting.conversations import Gist, Place, Tracker
 from ctxlab.accounting.parts import content_parts
 from ctxlab.sources import wire
-from ctxlab.sources.pacing import TIME
 from ctxlab.sources.recording_file import Call
 from ctxlab.sources.recordings import Recordings
+from ctxlab.sources.times import TIME
 
 type Replies = Sequence[str | Sequence[Any]] | Path | str
 

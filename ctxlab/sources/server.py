@@ -1,6 +1,7 @@
 """A client's source behind the Messages protocol, on loopback."""
 
 import asyncio
+import math
 import os
 import re
 import secrets
@@ -8,6 +9,7 @@ import socket
 import threading
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AsyncExitStack, suppress
+from itertools import chain
 from typing import Self
 
 import anthropic
@@ -20,22 +22,17 @@ from starlette.types import Receive, Scope, Send
 from ctxlab.accounting.rules import Refusal, check_size
 from ctxlab.sources import wire
 from ctxlab.sources.budget import BudgetExceeded
+from ctxlab.sources.environments import ADDRESS, pointed_at, secrets_in
 from ctxlab.sources.recorded import NotRecorded
-from ctxlab.sources.source import ON_HANG_UP
+from ctxlab.sources.source import HOLDS, ON_HANG_UP
 
-ADDRESS = "127.0.0.1"
 _OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost)(:\d+)?", re.IGNORECASE)
 _PASSED_ON = re.compile("anthropic-(version|beta)|ctxlab-.*")
 _PASSED_BACK = re.compile(
     "content-type|request-id|retry-after.*|x-should-retry|anthropic-ratelimit-.*|ctxlab-.*"
 )
 _STATUSES = {BudgetExceeded: 402, NotRecorded: 404}
-# Credentials, addresses and the switches to a cloud's endpoint. The choice of a model is harmless.
-_LEADS_ELSEWHERE = re.compile(
-    r"ANTHROPIC_(?!LOG$|(.*_)?MODEL$).*|CLAUDE.*(_USE_|KEY|TOKEN(?!S)|URL|HELPER).*", re.IGNORECASE
-)
-_SECRET_NAME = re.compile("auth|key|token(?!s)", re.IGNORECASE)
-_SHORTEST_SECRET = 8
+_HEARTBEAT_SECONDS = 0.25
 _LAST_EVENT = re.compile(rb'"type":\s*"message_stop"')  # Whoever hangs up after it has had the reply.
 
 
@@ -119,7 +116,7 @@ class Server:
             asked = self._source.build_request(
                 "POST", request.scope["path"], content=await _body(request), headers=headers
             )
-            asked.extensions[ON_HANG_UP] = []
+            asked.extensions[ON_HANG_UP], asked.extensions[HOLDS] = [], []
             watching = asyncio.create_task(_on_hang_up(request.receive, asked.extensions[ON_HANG_UP]))
             afterwards.callback(watching.cancel)
             answer = await self._source.send(asked, stream=True)
@@ -135,7 +132,10 @@ class Server:
                 401, "The live endpoint refused the credentials that `ctxlab serve` was started with."
             )
         back = {name: value for name, value in answer.headers.items() if _PASSED_BACK.fullmatch(name)}
-        chunks = _without(_secrets(answer.request.headers.items()), answer)
+        chunks = _without(secrets_in(answer.request.headers.items()), answer)
+        pauses = chain.from_iterable(asked.extensions[HOLDS])
+        if first := next(pauses, None):
+            return StreamingResponse(_after(chain([first], pauses), chunks), answer.status_code, back)
         if "event-stream" in back.get("content-type", ""):
             return StreamingResponse(_before_its_end(watching.cancel, chunks), answer.status_code, back)
         watching.cancel()
@@ -154,21 +154,6 @@ class Server:
             raise Refusal("This server takes only the ANTHROPIC_API_KEY that it made when it started.", 401)
         if request.method != "POST" or request.scope["path"] not in (wire.MESSAGES, wire.COUNT_TOKENS):
             raise Refusal(f"ctxlab serves only POST {wire.MESSAGES} and POST {wire.COUNT_TOKENS}.", 404)
-
-
-def pointed_at(url: str, key: str, inherited: Mapping[str, str]) -> dict[str, str]:
-    """An environment that leads to a server on loopback, less Anthropic's credentials and any way round."""
-    dropped = {name for name in inherited if _LEADS_ELSEWHERE.fullmatch(name)}
-    keys = ["sk-ant-", *_secrets((name, inherited[name]) for name in dropped)]
-    kept = {
-        name: value
-        for name, value in inherited.items()
-        if name not in dropped and not any(real in value for real in keys)
-    }
-    direct = kept.get("no_proxy") or kept.get("NO_PROXY")
-    if direct != "*":
-        kept["no_proxy"] = kept["NO_PROXY"] = f"{direct},{ADDRESS}" if direct else ADDRESS
-    return kept | {"ANTHROPIC_BASE_URL": url, "ANTHROPIC_API_KEY": key}
 
 
 def listen(port: int) -> socket.socket:
@@ -209,9 +194,15 @@ async def _before_its_end(
         yield chunk
 
 
-def _secrets(settings: Iterable[tuple[str, str]]) -> list[str]:
-    values = (value.removeprefix("Bearer ") for name, value in settings if _SECRET_NAME.search(name))
-    return [value for value in values if len(value) >= _SHORTEST_SECRET]
+async def _after(pauses: Iterable[float], chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    """Line breaks, which mean nothing before JSON or an event, keep the client from timing out."""
+    for seconds in pauses:
+        beats = math.ceil(seconds / _HEARTBEAT_SECONDS)
+        for _ in range(beats):
+            yield b"\n"
+            await asyncio.sleep(seconds / beats)
+    async for chunk in chunks:
+        yield chunk
 
 
 async def _without(keys: list[str], answer: httpx2.Response) -> AsyncIterator[bytes]:

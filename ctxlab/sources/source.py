@@ -27,6 +27,8 @@ type Waiting[Result] = Generator[float, None, Result]
 # A request's extension: a list of functions, which a server calls if its client stops waiting.
 ON_HANG_UP = "ctxlab_on_hang_up"
 AS_PRICED = "ctxlab_as_priced"  # Another: the body that was priced, if not the one that was sent.
+# A list of waits, which a server sits out before the reply while it keeps its client from timing out.
+HOLDS = "ctxlab_holds"
 _LONGEST_WAIT = 900
 
 
