@@ -1,20 +1,26 @@
 """The calls that a replay leaves without a value which they copied from their context."""
 
-from bisect import bisect_right
-from collections import Counter, defaultdict
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from operator import itemgetter
+from itertools import accumulate, chain
+from operator import attrgetter
 from typing import NamedTuple
 
 import msgspec
 
 from ctxlab.accounting.history import History, Taker
+from ctxlab.audit.bill import grouped
 from ctxlab.audit.threads import Step, Thread
 from ctxlab.audit.trace import Held, Use
 
 FEWEST_TRACED, LEAST_SHARE_TRACED = 5, 0.02  # Of the calls. With less, a low figure would say nothing.
+_BLOCK = attrgetter("block")
 
-type Holders = dict[int, list[tuple[int, Held]]]  # By value, each with the request that it arrived in.
+
+class Holders(NamedTuple):
+    by_value: dict[int, list[Held]]  # In the order of their blocks.
+    arrived: list[int]  # The number of blocks up to each request.
 
 
 class LostValue(msgspec.Struct, frozen=True, gc=False):
@@ -50,11 +56,9 @@ class Tally(NamedTuple):
 
 
 def holders_in(thread: Thread) -> Holders:
-    holders: Holders = defaultdict(list)
-    for index, request in enumerate(thread.requests):
-        for held in request.held:
-            holders[held.value].append((index, held))
-    return holders
+    every = chain.from_iterable(request.held for request in thread.requests)
+    arrived = accumulate(len(request.added) for request in thread.requests)
+    return Holders(grouped(every, attrgetter("value")), list(arrived))
 
 
 class Follower:
@@ -67,7 +71,7 @@ class Follower:
         self.lost: list[LostCall] = []
         self._history, self._all = history, holders
         self._remaining: dict[int, list[Held]] = defaultdict(list)  # By value.
-        self._arrived: Counter[int] = Counter()
+        self._arrived: dict[int, int] = defaultdict(int)
         self._summarised: dict[int, int] = {}  # By value, the newest block with it that was summarised.
 
     def follow(self, requests: Sequence[Step], start: int, end: int) -> None:
@@ -87,8 +91,9 @@ class Follower:
 
     def _prune(self, value: int, index: int) -> list[Held]:
         """Drop the newest holders of a value that are gone by this request, and return the others."""
-        holders, arrived = self._remaining[value], bisect_right(self._all[value], index, key=itemgetter(0))
-        holders += [held for _, held in self._all[value][self._arrived[value] : arrived]]
+        holders, every = self._remaining[value], self._all.by_value[value]
+        arrived = bisect_left(every, self._all.arrived[index], self._arrived[value], key=_BLOCK)
+        holders += every[self._arrived[value] : arrived]
         self._arrived[value] = arrived
         while holders and (by := self._history.what_took(holders[-1].block, holders[-1].depth)):
             block = holders.pop().block

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -40,7 +40,7 @@ class Call(msgspec.Struct, frozen=True, gc=False, array_like=True):
     uses: tuple[Use, ...]
 
 
-class _Written(NamedTuple):
+class _Written(msgspec.Struct, gc=False):
     text: str
     kind: str
     is_argument: bool  # Whether it is the whole of one.
@@ -93,19 +93,18 @@ class Tracer:
         return tuple(Call(tool, tuple(self._uses(values, context))) for tool, values in self._calls[index])
 
     def _uses(self, values: Mapping[str, _Written], context: Container[int]) -> Iterator[Use]:
-        for value, (written, kind, is_argument) in values.items():
+        for value, written in values.items():
             if value not in self._newest:
                 # It needed no context for this, which may be an option of a tool that is not logged.
-                if is_argument and kind == NAME:
+                if written.is_argument and written.kind == NAME:
                     self._guessed.add(value)
             elif value not in self._fixed and value not in self._guessed:
                 holders = self._holders[value]
                 while holders and holders[-1].block not in context:
                     holders.pop()
                 held = holders[-1] if holders else self._newest[value]
-                yield Use(
-                    held.value, kind, held.block, held.depth, bool(holders), written[: EXCERPT * self._quote]
-                )
+                text = written.text[: EXCERPT * self._quote]
+                yield Use(held.value, written.kind, held.block, held.depth, bool(holders), text)
 
 
 def text_of(block: Any) -> str:
@@ -163,4 +162,4 @@ def _depth(value: str, piece: str, before: int, after: int) -> float:
         return _depth(value, piece.replace(",", ""), before, after) if "," in piece else 0.0
     whole, from_start = before + len(piece) + after, before + first + len(value)
     last = piece.rfind(value, max(whole - before - from_start, 0))  # Only one nearer its end can matter.
-    return round(min(2 * from_start, 2 * (whole - before - last), whole) / whole, 5)
+    return min(2 * from_start, 2 * (whole - before - last), whole) / whole

@@ -37,6 +37,7 @@ _BETWEEN_VALUES = re.compile(r"[^\w.@+,/-]|,(?!\d{3}\b)", re.ASCII)
 _JOINERS = b".@+,/-"
 _KEPT = (string.ascii_letters + string.digits + "_").encode() + _JOINERS
 _SPACES = bytes(byte if byte in _KEPT else ord(" ") for byte in range(256))
+_LOWERED = _SPACES.lower()
 _WORDS = bytes.maketrans(_JOINERS, b" " * len(_JOINERS))
 LONGEST = 200  # Characters. A longer run is encoded data.
 PIECE = 50_000  # Characters.
@@ -89,10 +90,12 @@ class Finder:
         end = 0
         while (start := end) < len(text):
             end = cut.start() if (cut := _BETWEEN_VALUES.search(text, start + PIECE)) else len(text)
-            yield start, end, self._found(_spaced(text[start:end]).lower())
+            yield start, end, self._found(_spaced(text[start:end], _LOWERED))
 
     def _found(self, spaced: bytes) -> set[str]:
         words = self._first_words.intersection(spaced.translate(_WORDS).split())
+        if not words and b"," not in spaced:
+            return set()
         parts = {*filter(None, map(self._starts.get, words)), *_THOUSANDS.findall(spaced)}
         runs = {run for part in parts for run in _runs_with(part, spaced)}
         return self._values.intersection(chain(map(bytes.decode, words), *map(_spellings, runs)))
@@ -120,11 +123,11 @@ def _leaves(value: Any) -> Iterator[str]:
             yield str(item)
 
 
-def _spaced(text: str) -> bytes:
+def _spaced(text: str, table: bytes = _SPACES) -> bytes:
     """The runs of characters that could hold a value, with a space after each."""
     if "\\" in text:  # JSON has its line breaks escaped, and their letter would stick to the next word.
         text = text.replace("\\n", " ").replace("\\t", " ")
-    return text.encode(errors="replace").translate(_SPACES) + b" "
+    return text.encode(errors="replace").translate(table) + b" "
 
 
 def _first_word(value: str) -> bytes:
@@ -189,7 +192,7 @@ def _spellings(run: bytes) -> tuple[str, ...]:
     found = set()
     for match in _candidates(run):
         found.add(spelling(whole := match[0]))
-        if not whole.isalnum():
+        if not whole.replace("_", "").isalnum():
             found.update(_WORD.findall(whole), map(spelling, whole.split(",")))
             stem = whole.rpartition(".")[0] if match.lastgroup == "file" else whole
             found.update([stem], map("-".join, pairwise(stem.split("-"))))
