@@ -14,12 +14,13 @@ import pytest
 import time_machine
 from loopback import ask
 
-from ctxlab.sources.pacing import Paced
+from ctxlab.sources.client import adapter_of
+from ctxlab.sources.pacing import SAME_PROCESS_HEADER, Paced
 from ctxlab.sources.simulated import Simulated
 from ctxlab.sources.source import Ask
 from ctxlab.testing import Meter
 
-URL = "http://ctxlab.invalid/v1/messages"
+URL, HERE = "http://ctxlab.invalid/v1/messages", {SAME_PROCESS_HEADER: "true"}
 LONG = "Work with care, and check each step before you take the next one. " * 75
 CACHED = {"model": "claude-sonnet-5-6", "cache_control": {"type": "ephemeral"}}
 NEPAL = timezone(timedelta(hours=5, minutes=45))
@@ -212,6 +213,23 @@ def test_two_agents_that_each_read_the_clock_once_miss_once_each(other):
     for _ in range(2):
         started = CLOCKS["minutes"]()
         assert [converse(other, started.__str__, turns=1) for _ in range(3)] == [[False], [True], [True]]
+
+
+def test_calls_that_share_a_reading_for_each_task_miss_once_a_task(other):
+    for _ in range(5):
+        now = CLOCKS["minutes"]()
+        assert [converse(other, now.__str__, turns=1) for _ in range(2)] == [[False], [True]]
+    assert other.waited < 60
+
+
+def test_a_thread_that_read_the_clock_before_the_wait_hides_no_later_miss():
+    with time_machine.travel(datetime(2027, 3, 1, 9, 41, 5)), Meter() as meter:
+        paced, stale = adapter_of(meter.client).source, ask(system=f"It is 09:41. {LONG}", **CACHED)
+        first = paced.answer(Ask(httpx2.Request("POST", URL, json=stale, headers=HERE), 0))
+        while datetime.now().minute == 41:  # It is left waiting, as another thread's call would be.
+            next(first)
+        meter.client.messages.create(**stale)
+        assert [converse(meter.client, CLOCKS["minutes"], turns=1) for _ in range(4)] == [[False]] * 4
 
 
 def test_a_clock_that_is_read_for_each_user_message_is_kept_through_its_tool_calls():

@@ -27,6 +27,7 @@ from ctxlab.sources.times import Label
 SAME_PROCESS_HEADER = "ctxlab-same-process"
 # How many prompts of one agent are tried. The rest are taken to be those with other data in them.
 _TRIES, _TRIES_OF_A_REAL_MINUTE = 5, {"tools": 2, "system": 2, "first message": 1}
+_STRAGGLERS = 0.3  # Seconds more of a wait, for threads that read the clock before it changed.
 _TURNS_REMEMBERED, _TIMES_REMEMBERED = 1_000, 100_000
 
 
@@ -47,6 +48,14 @@ class _Site(NamedTuple):
         return 2 * len(words & others) >= max(len(words), len(others))
 
 
+class _Openings(NamedTuple):
+    """Conversations in a row that opened with the same time."""
+
+    said: str = ""
+    number: int = 0
+    moved_by: int = 0
+
+
 @dataclass
 class _Clock:
     """A place in a prompt that has held the current time, and what is known of how the agent fills it."""
@@ -58,8 +67,8 @@ class _Clock:
     is_settled: bool = False  # A conversation has gone on after a wait, so no more are needed.
     is_read_each_turn: bool = False
     is_kept_after_tools: bool = False
-    outlasts_conversations: bool = False
-    has_run_on: bool = False  # Some conversation has opened with a later time.
+    sharing: int = 0  # How many conversations opened with the first reading, as those of one task do.
+    latest: _Openings = field(default_factory=_Openings)
     goes_on: bool = False  # Some conversation has had a second turn.
     waited_at: set[object] = field(default_factory=set)  # Kinds of turn.
     changes_at: float = 0  # On the monotonic clock.
@@ -83,12 +92,13 @@ class Paced:
         self._simulator = simulator
         # Moves this process's clock on by some seconds, which spares its own agents a wait for the minute.
         self.skip: Callable[[float], None] | None = None
-        self._skipped = 0.0
+        self._skipped, self._has_overlapped = 0.0, False
         self._tried: list[_Clock] = []
         # Each time is judged once, or a timetable would have a new current one after each wait.
         self._judged: dict[int, _Clock | None] = {}
         self._turns = Tracker[dict[Label, _Reading]](_TURNS_REMEMBERED)
-        self._minutes, self._lock = count(1), threading.Lock()
+        self._minutes = count(10)  # Past the times that the real clock will show.
+        self._lock = threading.Lock()
 
     def answer(self, ask: Ask) -> Waiting[Any]:
         fields = _fields(ask.body) if ask.is_query and ask.path.endswith("/messages") else {}
@@ -99,6 +109,7 @@ class Paced:
         around, readings = cache(lambda name: hash(times.timeless(fields[name]))), {}
         agent = tool_names(ask.body), fields.get("system", "")
         with self._lock:
+            self._has_overlapped |= any(each.changes_at > time.monotonic() for each in self._tried)
             place = self._turns.find(ask.body)
             for label, said in found.items():
                 if earlier := (place.parent or {}).get(label):
@@ -145,21 +156,24 @@ class Paced:
         return new
 
     def _opening(self, clock: _Clock, said: str) -> int:
-        """The minutes to add: conversations start at different times, unless the agent keeps its reading."""
-        has_waited = bool(clock.waited_at) and clock.changes_at <= time.monotonic()
-        clock.outlasts_conversations |= has_waited and said == clock.first and not clock.is_read_each_turn
+        """The minutes to add: conversations start at different times, unless they share one reading."""
+        clock.sharing += said == clock.first
         has_run_on = times.runs_on(clock.first, said, time.time() - clock.seen_at)
-        if has_run_on and not clock.has_run_on:  # This one differs from the first as it is.
-            clock.has_run_on = True
-            return 0
-        is_read_anew = has_run_on and not clock.outlasts_conversations
-        return next(self._minutes) if is_read_anew or clock.is_read_each_turn else 0
+        # Conversations that overlap cannot show which of them share a reading, so none is taken to.
+        if clock.is_read_each_turn or (has_run_on and self._has_overlapped):
+            return next(self._minutes)
+        _, number, moved_by = clock.latest if said == clock.latest.said else _Openings()
+        if has_run_on and number and number % clock.sharing == 0:
+            moved_by = next(self._minutes)
+        clock.latest = _Openings(said, number + 1, moved_by)
+        return moved_by
 
     def _going_on(self, earlier: _Reading, said: str, around: int, request: Json) -> _Reading:
         clock, after_tools = earlier.clock, _ends_in_a_tool_result(request)
         clock.goes_on = True
         clock.is_read_each_turn |= said != earlier.said and around == earlier.around
-        clock.is_kept_after_tools |= after_tools and earlier.was_held and said == earlier.said
+        if after_tools and (earlier.was_held or said != earlier.said):
+            clock.is_kept_after_tools = said == earlier.said
         clock.is_settled |= earlier.was_held or clock.is_read_each_turn
         is_read_anew = clock.is_read_each_turn and not (after_tools and clock.is_kept_after_tools)
         return _Reading(clock, said, around, next(self._minutes) if is_read_anew else earlier.moved_by)
@@ -169,16 +183,15 @@ class Paced:
     ) -> None:
         """A wait shows nothing if the conversation ends there, so each kind of turn may have one."""
         for reading, clock in ((each, each.clock) for each in readings):
-            if clock.is_settled or (clock.goes_on, turn) in clock.waited_at:
-                reading.was_held = clock.changes_at > time.monotonic()
-            elif (wait := times.until_it_changes(reading.said, self._now(bool(skip)))) is not None:
+            if (wait := times.until_it_changes(reading.said, self._now(bool(skip)))) is None:
+                continue
+            if not clock.is_settled and (clock.goes_on, turn) not in clock.waited_at:
                 clock.waited_at.add((clock.goes_on, turn))
-                reading.was_held = True
                 if skip and wait > 1 + times.MARGIN:
                     skip(wait)
-                    self._skipped += wait
-                else:
-                    clock.changes_at = time.monotonic() + wait
+                    self._skipped, wait = self._skipped + wait, 0
+                clock.changes_at = time.monotonic() + wait + _STRAGGLERS
+            reading.was_held = time.monotonic() + wait < clock.changes_at
 
 
 def _until_changed(clocks: Collection[_Clock]) -> Waiting[None]:
