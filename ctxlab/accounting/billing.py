@@ -18,6 +18,7 @@ type Caching = Lifetimes | Literal["logged"]
 
 KEEP_EVERYTHING = Policy()
 FETCH_TOKENS = 60  # The output of a call that asks for the notes, or for a result again.
+_make = tuple.__new__  # A named tuple in half the time. An audit makes millions.
 
 
 class Observed(msgspec.Struct, frozen=True, gc=False):
@@ -107,7 +108,7 @@ class Session:
         for extra in self.passes:
             usage, usd, longest = usage.plus(extra), usd + price(extra, model), max(longest, extra.prompt)
         self.last_seen = seen or self.last_seen
-        return Row(number, turn.at, turn.model, context, *usage, usd, edit, longest <= model.window)
+        return _make(Row, (number, turn.at, turn.model, context, *usage, usd, edit, longest <= model.window))
 
     def _remove_observed(self, identities: frozenset[Hashable]) -> None:
         """What was fetched again goes when the last of its originals does."""
@@ -186,7 +187,7 @@ class Session:
         written = end - read
         if ttl == "1h" or one_hour > written:
             one_hour = written
-        self.passes.append(Usage(tokens - end, written - one_hour, one_hour, read, output))
+        self.passes.append(_make(Usage, (tokens - end, written - one_hour, one_hour, read, output)))
 
     def _as_observed(self, read: int, end: int, seen: Observed) -> tuple[int, int]:
         """Correct the rules' cache read, and the end of what is cached, by what the log showed.

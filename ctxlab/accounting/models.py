@@ -98,6 +98,11 @@ class Model:
         """In the order of the fields of `Usage`."""
         return self.input, self.cache_write_5m, self.cache_write_1h, self.cache_read, self.output
 
+    @cached_property
+    def long_prompt_prices(self) -> tuple[float, ...]:
+        tier = self.long_prompt or LongPrompt(0, 1, 1)
+        return *(rate * tier.input for rate in self.prices[:-1]), self.output * tier.output
+
     @property
     def is_claude(self) -> bool:
         return self.status != "other"

@@ -44,19 +44,17 @@ class Prompt:
         return [(index, block.marker) for index, block in enumerate(self.blocks) if block.marker]
 
     def extend(self, blocks: Iterable[Block]) -> None:
-        end, key, position, kind = self.tokens, 0, 0, ""
-        if self.blocks:
-            key, position, kind = self.keys[-1], self.positions[-1], self.blocks[-1].kind
+        own, ends, keys, positions = self.blocks, self.ends, self.keys, self.positions
+        end = self.tokens
+        key, position, kind = (keys[-1], positions[-1], own[-1].kind) if own else (0, 0, "")
         for block in blocks:
-            end += block.tokens
-            key = hash((key, block.identity))
             previous, kind = kind, block.kind
             if kind != "hidden" and not (kind == previous and kind in _RUN_KINDS):
                 position += 1
-            self.blocks.append(block)
-            self.ends.append(end)
-            self.keys.append(key)
-            self.positions.append(position)
+            own.append(block)
+            ends.append(end := end + block.tokens)
+            keys.append(key := hash((key, block.identity)))
+            positions.append(position)
         self.tokens = end
 
     def truncate(self, length: int) -> None:

@@ -112,8 +112,8 @@ def rates(model: Model | str, prompt: int = 0) -> Rates:
 
 
 def _rates(facts: Model, prompt: int) -> tuple[float, ...]:
-    if (tier := facts.long_prompt) and prompt > tier.above:
-        return *(rate * tier.input for rate in facts.prices[:-1]), facts.output * tier.output
+    if facts.long_prompt and prompt > facts.long_prompt.above:
+        return facts.long_prompt_prices
     return facts.prices
 
 

@@ -95,10 +95,10 @@ class Follower:
         arrived = bisect_left(every, self._all.arrived[index], self._arrived[value], key=_BLOCK)
         holders += every[self._arrived[value] : arrived]
         self._arrived[value] = arrived
+        newest = self._summarised.get(value, -1)
         while holders and (by := self._history.what_took(holders[-1].block, holders[-1].depth)):
-            block = holders.pop().block
-            if by == "compact":
-                self._summarised[value] = max(block, self._summarised.get(value, block))
+            if (block := holders.pop().block) > newest and by == "compact":
+                self._summarised[value] = newest = block
         return holders
 
 

@@ -42,8 +42,11 @@ class CapEach(CapOutput):
     limits: tuple[tuple[str, int, int], ...] = ()  # A kind, its limit, and what a longer result becomes.
 
     def leaves(self, result: Block) -> int:
-        over = (left for kind, limit, left in self.limits if kind == result.where and result.tokens > limit)
-        return min(over, default=result.tokens)
+        tokens = result.tokens
+        for kind, limit, left in self.limits:
+            if kind == result.where and result.tokens > limit and left < tokens:
+                tokens = left
+        return tokens
 
 
 class Rules(NamedTuple):

@@ -109,6 +109,8 @@ class Tracer:
 
 def text_of(block: Any) -> str:
     """All that the model can read in a block."""
+    if isinstance(block, str):
+        return block
     if isinstance(block, list):
         return "\n".join(map(text_of, block))
     if not isinstance(block, dict):
