@@ -21,7 +21,7 @@ import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 
 from ctxlab.accounting.content import Json
 from ctxlab.accounting.usage import Usage
@@ -161,21 +161,28 @@ SHAPES: dict[str, Callable[[int], list[str]]] = {
 
 
 def growth(few: int) -> None:
-    """In one process and after a first run, since starting Python would flatter the ratio."""
+    """In one process and after a first run, since starting Python would flatter the ratio.
+
+    The small log is timed five times before the large one and five after, since a machine's speed drifts.
+    """
     print(f"CPU time of the report on {10 * few:,} requests, and against {few:,}:")
     for shape, files in SHAPES.items():
-        seconds = []
-        for requests in (30, few, 10 * few):
-            with tempfile.TemporaryDirectory() as scratch:
-                for number, text in enumerate(files(requests)):
-                    Path(scratch, f"{number}.jsonl").write_text(text)
-                start = time.process_time()
-                report = audit(scratch)
-                as_text(report)
-                seconds.append(time.process_time() - start)
-            if report["total"]["requests"] != requests or not report["replay"]["options"]:
-                sys.exit(f"{shape}: {requests:,} requests were not explained and replayed.")
-        print(f"  {shape:<26}{seconds[2]:6.1f} s {seconds[2] / seconds[1]:6.1f} times")
+        _, *seconds = (report_seconds(files, n) for n in (30, *[few] * 5, 10 * few, *[few] * 5))
+        large = seconds.pop(5)
+        print(f"  {shape:<26}{large:6.1f} s {large / fmean(seconds):6.1f} times")
+
+
+def report_seconds(files: Callable[[int], list[str]], requests: int) -> float:
+    with tempfile.TemporaryDirectory() as scratch:
+        for number, text in enumerate(files(requests)):
+            Path(scratch, f"{number}.jsonl").write_text(text)
+        start = time.process_time()
+        report = audit(scratch)
+        as_text(report)
+        seconds = time.process_time() - start
+    if report["total"]["requests"] != requests or not report["replay"]["options"]:
+        sys.exit(f"{requests:,} requests were not explained and replayed.")
+    return seconds
 
 
 def whole_report(folder: Path, runs: int) -> None:
