@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from itertools import islice
+from itertools import chain, islice
 from operator import attrgetter
 from statistics import median
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from ctxlab.accounting.billing import Row
 from ctxlab.accounting.policies import MIN_COMPACTION_TRIGGER, Compact, Policy, check_policy
@@ -35,6 +35,14 @@ LARGEST_PREFIX = 60_000  # In published Claude Code logs, a larger first prompt 
 BASH_PREVIEW, MCP_NOTICE = 2_250, 1_400  # Characters, as Claude Code 2.1.358 writes them.
 
 _policy = lru_cache(1_024)(Policy)  # Thousands of short threads need the same few, and checking one is slow.
+
+
+class _Share(NamedTuple):
+    """The part of an outcome that falls on conversations, or on threads of one request."""
+
+    of_lone_requests: bool
+    change: Change
+    case: Scenario
 
 
 def rows_under(thread: Thread, policy: Policy) -> list[Row]:
@@ -70,6 +78,7 @@ class Replay:
         self._versions = {AS_LOGGED.fixes: self.as_logged}
         self._usual_prefix = median([each.prefix for each in self.as_logged] or [0])
         self._outcomes: dict[tuple[Change, Scenario], Repriced] = {}
+        self._sums: dict[_Share, Repriced] = {}
         self.unchanged = self.outcome(AS_LOGGED)
 
     def outcome(self, change: Change, case: Scenario = "middle") -> Repriced:
@@ -79,16 +88,19 @@ class Replay:
 
     def prepare(self, outcomes: Iterable[tuple[Change, Scenario]]) -> None:
         """Find many outcomes at once, so that processes which share the work seldom wait for each other."""
-        wanted = [each for each in dict.fromkeys(outcomes) if each not in self._outcomes]
-        threads, rules = [], []
-        for change, case in wanted:
-            if change.fixes not in self._versions:
-                self._versions[change.fixes] = [each.fixed(change.fixes) for each in self.as_logged]
-            threads += self._versions[change.fixes]
-            rules += [self._rules(each, change, case) for each in self._versions[change.fixes]]
-        found = iter(self._map(Replayed.repriced, threads, rules))
-        for each in wanted:
-            self._outcomes[each] = self._total(list(islice(found, len(self.threads))))
+        wanted = {each: _shares(*each) for each in outcomes if each not in self._outcomes}
+        new: dict[_Share, list[Replayed]] = {}
+        for share in chain.from_iterable(wanted.values()):
+            if (fixes := share.change.fixes) not in self._versions:
+                self._versions[fixes] = [each.fixed(fixes) for each in self.as_logged]
+            if share not in self._sums and share not in new:
+                new[share] = [
+                    each for each in self._versions[fixes] if _is_lone(each) == share.of_lone_requests
+                ]
+        rules = [self._rules(each, share.change, share.case) for share in new for each in new[share]]
+        found = iter(self._map(Replayed.repriced, list(chain.from_iterable(new.values())), rules))
+        self._sums |= {share: _sum(list(islice(found, len(new[share])))) for share in new}
+        self._outcomes |= {each: _with_lone(*map(self._sums.__getitem__, wanted[each])) for each in wanted}
 
     def saved(self, change: Change, case: Scenario = "middle") -> float:
         return self.unchanged.usd - self.outcome(change, case).usd
@@ -114,18 +126,8 @@ class Replay:
         return [Rules(self._fitted(each, policy)) for each in self.as_logged]
 
     def total(self, parts: Sequence[Outcome]) -> Repriced:
-        return self._total([part.repriced for part in parts])
-
-    def _total(self, parts: Sequence[Repriced]) -> Repriced:
-        # A lone request, such as the one that wrote a summary, is as long as it is under any change.
-        grown = [part for part, each in zip(parts, self.threads, strict=True) if len(each.requests) > 1]
-        return Repriced(
-            sum(part.usd for part in parts),
-            max((part.peak_context for part in grown or parts), default=0),
-            all(part.fits for part in parts),
-            sum(part.compactions for part in parts),
-            Tally(*map(sum, zip(*(part.lost for part in parts), strict=True))),
-        )
+        kinds = grouped(zip(self.as_logged, parts, strict=True), lambda pair: _is_lone(pair[0]))
+        return _with_lone(*(_sum([part.repriced for _, part in kinds[lone]]) for lone in (False, True)))
 
     def check(self) -> dict[str, float]:
         """How far from the logged input bill the replay is, and how far the cache rules would be alone."""
@@ -148,7 +150,7 @@ class Replay:
         # A lone request has no later ones to make room for. Of a log that begins in mid-conversation, what a
         # compaction would leave is unknown.
         starts_midway = thread.claude_code and replayed.prefix > max(LARGEST_PREFIX, 2 * self._usual_prefix)
-        if len(thread.requests) == 1:
+        if _is_lone(replayed):
             return _policy(cap=policy.cap)
         return replace(policy, compact=None) if starts_midway else policy
 
@@ -183,6 +185,33 @@ class Replay:
         counts_losses = case == "middle" or bool(share) or not policy.compact
         reread, refetch = (0.0, share > 0) if measured else (share, False)
         return Rules(policy, model, ttl, reread, refetch, dropped, counts_losses)
+
+
+def _is_lone(replayed: Replayed) -> bool:
+    return len(replayed.thread.requests) == 1
+
+
+def _shares(change: Change, case: Scenario) -> tuple[_Share, _Share]:
+    """Most changes that are tried cannot touch a lone request, and a log may hold nothing else."""
+    felt = replace(
+        change, clear=None, clear_at_least=0, keep=None, compact=None, truncate=None, truncate_to=None
+    )
+    return _Share(False, change, case), _Share(True, felt, case)
+
+
+def _sum(parts: Sequence[Repriced]) -> Repriced:
+    return Repriced(
+        sum(part.usd for part in parts),
+        max((part.peak_context for part in parts), default=0),
+        all(part.fits for part in parts),
+        sum(part.compactions for part in parts),
+        Tally(*map(sum, zip(*(part.lost for part in parts), strict=True))),
+    )
+
+
+def _with_lone(conversations: Repriced, lone: Repriced) -> Repriced:
+    """A lone request, such as the one that wrote a summary, is as long as it is under any change."""
+    return _sum([conversations, lone])._replace(peak_context=conversations.peak_context or lone.peak_context)
 
 
 def _cap(replayed: Replayed, change: Change) -> CapEach | None:

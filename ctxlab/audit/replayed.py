@@ -205,8 +205,8 @@ class Replayed:
         turns = without_outlived_hits(turns, rules.ttl) if rules.ttl else turns
         turns = refetching(turns, refetch, rules.policy.cap) if refetch else turns
         session = Session(rules.policy, rules.ttl or "logged", rules.reread)
-        follower, rows = Follower(session.history, self._holders), list[Row]()
         follows = self.has_calls and rules.counts_losses and not (refetch or session.keeps_everything)
+        follower, rows = Follower(session.history, self._holders) if follows else None, list[Row]()
         steady = None if every_row else self._steady_under(rules, turns, follows)
         start = 0
         while start < len(turns):
@@ -214,10 +214,10 @@ class Replayed:
             if steady and (stretch := steady.after(rows[-1])):
                 rows.append(stretch)
                 session.request(stretch.turn, steady.as_one(start + 1, stretch.turn))
-            if follows:
+            if follower:
                 follower.follow(self.thread.requests, start, rows[-1].turn)
             start = rows[-1].turn
-        return rows, tuple(follower.lost)
+        return rows, tuple(follower.lost if follower else ())
 
     def _steady_under(self, rules: Rules, turns: Sequence[Turn], follows: bool) -> Stretches | None:
         """None unless the rules take something away, by a cap or a compaction and by nothing else."""
