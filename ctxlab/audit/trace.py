@@ -164,4 +164,4 @@ def _depth(value: str, piece: str, before: int, after: int) -> float:
         return _depth(value, piece.replace(",", ""), before, after) if "," in piece else 0.0
     whole, from_start = before + len(piece) + after, before + first + len(value)
     last = piece.rfind(value, max(whole - before - from_start, 0))  # Only one nearer its end can matter.
-    return min(2 * from_start, 2 * (whole - before - last), whole) / whole
+    return round(min(2 * from_start, 2 * (whole - before - last), whole) / whole, 5)
