@@ -132,12 +132,21 @@ def pytest_runtest_setup(item: pytest.Item) -> Generator[None]:
     _end_cost_test(item)  # A plugin that reruns a failed test sets it up again.
     if "ctxlab_meter" in getattr(item, "fixturenames", ()):
         item.stash[_COST_TEST] = _CostTest()
-    yield from pytest_runtest_call(item)
+    yield from _reporting_refusals(item)
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
-    """Reports a refusal that was swallowed. Setup and teardown do the same."""
+    yield from _reporting_refusals(item)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item: pytest.Item) -> Generator[None]:
+    yield from _reporting_refusals(item)
+
+
+def _reporting_refusals(item: pytest.Item) -> Generator[None]:
+    """Fails a phase of the test that swallowed a refusal."""
     try:
         yield
     finally:
@@ -148,9 +157,6 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
         item.warn(pytest.PytestWarning(f"A program's call to {host} was refused, and is not measured."))
     if refusal:
         pytest.fail(refusal)
-
-
-pytest_runtest_teardown = pytest_runtest_call
 
 
 @pytest.hookimpl(wrapper=True)

@@ -14,7 +14,6 @@ import ctxlab
 from ctxlab.paths import data_folder
 from ctxlab.sources import wire
 from ctxlab.sources.client import make_source, spent
-from ctxlab.sources.fence import API
 from ctxlab.sources.recorded import NotRecorded
 from ctxlab.sources.source import Ask, wait_for
 
@@ -371,7 +370,7 @@ def test_a_local_models_prompts_are_not_sent_to_anthropic_when_base_url_is_forgo
         """A source only decides. With no adapter, nothing can be sent."""
         request = ask("Private.", model=model)
         body = {"requests": [{"params": request}]} if path == loopback.BATCHES else request
-        asked = Ask(httpx2.Request("POST", API + path, json=body), 0)
+        asked = Ask(httpx2.Request("POST", wire.API + path, json=body), 0)
         return wait_for(make_source("live", tmp_path, budget_usd=1).answer(asked))
 
     with pytest.raises(anthropic.AnthropicError, match=r"no model 'smollm3-3b'.*base_url"):

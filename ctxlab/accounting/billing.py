@@ -18,7 +18,7 @@ type Caching = Lifetimes | Literal["logged"]
 
 KEEP_EVERYTHING = Policy()
 FETCH_TOKENS = 60  # The output of a call that asks for the notes, or for a result again.
-_make = tuple.__new__  # A named tuple in half the time. An audit makes millions.
+_make = tuple.__new__  # Quicker than calling the class. An audit replays each request many times.
 
 
 class Observed(msgspec.Struct, frozen=True, gc=False):

@@ -126,7 +126,7 @@ def model(name: Model | str) -> Model:
     """The facts for a model id: Anthropic's, with or without its date, a cloud's, a gateway's or your own."""
     if isinstance(name, Model):
         return name
-    found = _look_up(_known(), name)
+    found = find(name)
     if found is None:
         raise UnknownModel(
             f"No price is known for the model {name!r}. Give one in dollars per million tokens, zero for a "

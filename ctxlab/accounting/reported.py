@@ -1,4 +1,4 @@
-"""A response's `usage` as the API spells it. A log decodes into these twice as fast as into dicts."""
+"""A response's `usage` as the API spells it. A log decodes into these faster than into dicts."""
 
 from typing import Annotated, Any
 

@@ -67,9 +67,8 @@ class Usage(NamedTuple):
             if five_minutes < (stated := split.ephemeral_5m_input_tokens or 0):
                 five_minutes = stated
         read, output = said.cache_read_input_tokens or 0, said.output_tokens or 0
-        return tuple.__new__(
-            cls, (said.input_tokens or 0, five_minutes, one_hour, read, output)
-        )  # For speed.
+        counts = said.input_tokens or 0, five_minutes, one_hour, read, output
+        return tuple.__new__(cls, counts)  # Quicker than cls().
 
     def to_api(self) -> dict[str, Any]:
         return {

@@ -20,6 +20,7 @@ from ctxlab.sources.recorded import REPEAT_HEADER, Recorded
 from ctxlab.sources.recordings import Recordings, destination_of
 from ctxlab.sources.rehearsal import Replies
 from ctxlab.sources.traffic import Watched
+from ctxlab.sources.wire import API
 
 SOURCES = ("recorded", "live", "simulated")
 _NOWHERE = "http://ctxlab.invalid"
@@ -136,9 +137,7 @@ def live_destination(client: Client) -> str:
     source = adapter_of(client).source
     if not isinstance(source, Recorded):
         return destination_of(str(client.base_url))
-    return source.destination or destination_of(
-        os.getenv("ANTHROPIC_BASE_URL") or "https://api.anthropic.com"
-    )
+    return source.destination or destination_of(os.getenv("ANTHROPIC_BASE_URL") or API)
 
 
 def make_source(

@@ -14,8 +14,8 @@ from ctxlab.sources.live import BUDGETED
 from ctxlab.sources.patching import wrapped
 from ctxlab.sources.programs import Environment, started_with
 from ctxlab.sources.proxy import Proxy, RunningTest, address_of
+from ctxlab.sources.wire import API
 
-API = "https://api.anthropic.com"
 _proxy = cache(Proxy)
 
 

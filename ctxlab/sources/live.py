@@ -197,7 +197,7 @@ def claim_on(query: Query, repeat: int, destination: str) -> str:
 
 def _keep_other_models_from_anthropic(ask: Ask) -> None:
     """A local model passes any budget, and its user may have chosen it to keep the prompts private."""
-    if ask.http.url.host != "api.anthropic.com" or ask.http.method != "POST":
+    if ask.http.url.host != wire.API_HOST or ask.http.method != "POST":
         return
     requests = [entry["params"] for entry in ask.body["requests"]] if ask.path == BATCHES else []
     for name in (request.get("model") for request in ([ask.body] if ask.is_query else requests)):

@@ -39,7 +39,12 @@ class _Site(NamedTuple):
     tools: tuple[str, ...]
     system: str
 
-    def is_same_agents(self, other: "_Site") -> bool:
+    @property
+    def prompt(self) -> tuple[int, tuple[str, ...]]:
+        """The same for all the times in one field of one prompt, which share a wait."""
+        return self.around, self.tools
+
+    def has_same_agent(self, other: "_Site") -> bool:
         if self.label.field != other.label.field:
             return False
         if (self.label, self.tools) == (other.label, other.tools):
@@ -136,7 +141,7 @@ class Paced:
 
     def _clock_at(self, site: _Site, said: str, can_skip: bool) -> _Clock | None:
         """None for a time that cannot be a clock's."""
-        if (key := hash((site.label, site.around, site.tools, said))) not in self._judged:
+        if (key := hash((site.label, site.prompt, said))) not in self._judged:
             if len(self._judged) > _TIMES_REMEMBERED:
                 self._judged.clear()
             is_current = times.until_it_changes(said, self._now(can_skip)) is not None
@@ -145,13 +150,14 @@ class Paced:
 
     def _new_or_known(self, site: _Site, said: str, can_skip: bool) -> _Clock:
         new = _Clock(site, said, time.time(), times.is_local_or_utc(said, self._now(can_skip)))
-        kin = [c for c in self._tried if c.is_local == new.is_local and c.site.is_same_agents(site)]
-        if known := next((each for each in kin if each.site[:3] == site[:3]), None):
-            return known
+        similar = [c for c in self._tried if c.is_local == new.is_local and c.site.has_same_agent(site)]
+        for clock in similar:
+            if (clock.site.label, clock.site.prompt) == (site.label, site.prompt):
+                return clock
         is_slow = times.is_in_minutes(said) and not can_skip
         tries = _TRIES_OF_A_REAL_MINUTE[site.label.field] if is_slow else _TRIES
-        if len({each.site[1:3] for each in kin} - {site[1:3]}) >= tries:
-            return max(reversed(kin), key=lambda each: each.site.label == site.label)
+        if len({each.site.prompt for each in similar} - {site.prompt}) >= tries:
+            return max(reversed(similar), key=lambda each: each.site.label == site.label)
         self._tried.append(new)
         return new
 

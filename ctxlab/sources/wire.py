@@ -10,6 +10,8 @@ from jiter import from_json
 
 from ctxlab.accounting.content import Json
 
+API_HOST = "api.anthropic.com"
+API = f"https://{API_HOST}"
 MESSAGES = "/v1/messages"
 COUNT_TOKENS = "/v1/messages/count_tokens"
 SOURCE_HEADER = "ctxlab-source"

@@ -88,6 +88,7 @@ def main(argv: list[str]) -> int:
 def _probe(options: argparse.Namespace) -> int:
     from ctxlab.commands.verify import probes, probing  # These load the SDK.
     from ctxlab.sources.client import connect, spent
+    from ctxlab.sources.wire import API_HOST
 
     known = {probe.name: probe for probe in (*probes.PROBES, *probes.HOUR_LONG)}
     if unknown := set(options.only or ()) - known.keys():
@@ -103,7 +104,7 @@ def _probe(options: argparse.Namespace) -> int:
     if not (client.api_key or client.auth_token or client.credentials):
         raise ValueError("--live needs a key: set ANTHROPIC_API_KEY.")
 
-    server = "Anthropic's API" if client.base_url.host == "api.anthropic.com" else "another server"
+    server = "Anthropic's API" if client.base_url.host == API_HOST else "another server"
     print(f"ctxlab {__version__}, {datetime.now(UTC):%Y-%m-%d}, {model} on {server}\n")
     print("| Probe | Assumption | Simulated | Observed | Verdict |\n|---|---|---|---|---|")
     verdicts: Counter[str] = Counter()
