@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import date, timedelta
 from functools import cache
+from itertools import groupby
 from math import fsum
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,15 +20,19 @@ DAY = 86_400.0  # Seconds.
 
 class Subtotal(NamedTuple):
     session: str
+    thread: str
     project: str
     model: str
-    day: str
     subagent: bool
+    simulated: bool
+    is_sum: bool
+    final: bool
+    caveats: tuple[str, ...]
+    day: str
     requests: int
     unpriced: int
     usage: Usage
     usd: float
-    final: bool
 
 
 @dataclass
@@ -78,9 +83,9 @@ def _date(days: float) -> str:
 
 
 def grouped[T, K](items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
+    groups: dict[K, list[T]] = defaultdict(list)
+    for name, run in groupby(items, key):
+        groups[name] += run
     return groups
 
 
@@ -100,9 +105,13 @@ def totals(parts: Sequence[Subtotal]) -> dict[str, Any]:
 
 def subtotals(exchanges: Sequence[Exchange]) -> Iterator[Subtotal]:
     """One pass over the exchanges, from which every table of totals is made."""
-    groups = grouped(exchanges, lambda e: (e.session, e.project, e.model, e.subagent, e.at and e.at // DAY))
-    for (session, project, model, subagent, _), group in groups.items():
-        key = session, project, model, day_of(group[0].at), subagent
+    for (*alike, _), group in grouped(exchanges, _kind_and_day).items():
         prices = [each.usd for each in group if each.usd is not None]
-        usage, final = Usage.total([each.usage for each in group]), all(each.final for each in group)
-        yield Subtotal(*key, len(group), len(group) - len(prices), usage, fsum(prices), final)
+        counts = len(group), len(group) - len(prices), Usage.total([each.usage for each in group])
+        yield Subtotal._make((*alike, day_of(group[0].at), *counts, fsum(prices)))
+
+
+def _kind_and_day(e: Exchange) -> tuple[object, ...]:
+    """In the order of a subtotal's fields. `attrgetter` would take three times as long."""
+    day = e.at and e.at // DAY
+    return e.session, e.thread, e.project, e.model, e.subagent, e.simulated, e.is_sum, e.final, e.caveats, day

@@ -90,7 +90,7 @@ class Detail:
         return self.reply or ({"role": "assistant", "content": content} if content else None)
 
 
-class Exchange(msgspec.Struct, gc=False, array_like=True):
+class Exchange(msgspec.Struct, gc=False, array_like=True, omit_defaults=True):
     id: str  # The response's. A gateway may give the same one to many.
     mark: str  # Tells such responses apart, and is the same in a copy.
     file: str
@@ -99,11 +99,11 @@ class Exchange(msgspec.Struct, gc=False, array_like=True):
     model: str
     usage: Usage  # Of all its passes.
     usd: float | None  # None for a model with no known price.
-    thread: str = "main"
     project: str = ""
     request_id: str | None = None
     final: bool = True  # Whether the output count is known to be the last one.
     claude_code: bool = False
+    thread: str = "main"
     subagent: bool = False
     simulated: bool = False
     copied: bool = False  # The log says that it was copied from another session.

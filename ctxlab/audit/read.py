@@ -5,6 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -143,11 +144,18 @@ def _suffixes(file: Path) -> set[str]:
 
 def _name_projects(exchanges: Sequence[Exchange]) -> None:
     """Claude Code changes folder as it works, so its project is where the session started."""
-    for group in grouped(exchanges, lambda each: each.session if each.claude_code else each.file).values():
-        first = min(group, key=lambda each: each.at or 0)
+    alike = grouped(
+        exchanges, lambda each: (each.claude_code, each.session, each.file, each.project)
+    ).values()
+    for groups in grouped(
+        alike, lambda same: same[0].session if same[0].claude_code else same[0].file
+    ).values():
+        first = groups[0][0] if len(groups) == 1 else min(chain(*groups), key=lambda each: each.at or 0)
         project = (first.claude_code and first.project) or Path(first.file).absolute().parent.name
-        for exchange in group:
-            exchange.project = project if first.claude_code else exchange.project or project
+        for same in groups:
+            if same[0].project != project and (first.claude_code or not same[0].project):
+                for exchange in same:
+                    exchange.project = project
 
 
 def read_threads(bill: Bill, text: bool = False) -> list["Thread"]:

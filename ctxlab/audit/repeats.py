@@ -24,8 +24,8 @@ SAME_COUNTS = (
 
 def counted_once(sightings: Sequence[Exchange]) -> list[Exchange]:
     """Each response once. A forked or resumed session's file repeats those of the session it came from."""
-    several_formats = len(set(map(attrgetter("format"), sightings))) > 1
-    if not several_formats and len(set(map(attrgetter("id"), sightings))) == len(sightings):
+    several_formats = len({each.format for each in sightings}) > 1
+    if not several_formats and len({each.id for each in sightings}) == len(sightings):
         return list(sightings)
     # Some formats know a response only by its request's id.
     ids = {e.request_id: e.id for e in sightings if not e.anonymous} if several_formats else {}

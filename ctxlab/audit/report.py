@@ -28,7 +28,7 @@ def audit(source: Logs, *, text: bool = False) -> Json:
 
 
 def bill_report(bill: Bill) -> Json:
-    exchanges, parts = bill.exchanges, list(subtotals(bill.exchanges))
+    parts = list(subtotals(bill.exchanges))
 
     def by(attribute: str) -> Json:
         rows = {name: totals(group) for name, group in grouped(parts, attrgetter(attribute)).items()}
@@ -41,14 +41,13 @@ def bill_report(bill: Bill) -> Json:
     dated = [day for day in days if day != UNDATED]
     subagents = totals([part for part in parts if part.subagent])
     unpriced = [name for name, row in by_model.items() if row["unpriced_requests"]]
-    kinds = set(map(attrgetter("session", "thread", "caveats", "simulated"), exchanges))
-    threads = {(session, thread) for session, thread, *_ in kinds}
+    threads = {(part.session, part.thread) for part in parts}
     summarisers = Counter(session for session, thread in threads if thread.startswith(SUMMARISER))
     compactions = Counter(session for session, _ in bill.compactions.values())
     unlogged = (compactions - summarisers).total()
-    caveats = sorted({caveat for _, _, each, _ in kinds for caveat in each})
+    caveats = sorted({caveat for part in parts for caveat in part.caveats})
     shortfalls = {
-        "No request was found. The calls may be in another file, or on other days.": not exchanges,
+        "No request was found. The calls may be in another file, or on other days.": not parts,
         "The log may hold only part of some output counts.": total["output_is_lower_bound"],
         f"Compactions whose own call is not in the logs: {unlogged:,}.": unlogged > 0,
         **dict.fromkeys(caveats, True),
@@ -58,14 +57,14 @@ def bill_report(bill: Bill) -> Json:
     reasons = [reason for reason, applies in shortfalls.items() if applies]
     return {
         "version": REPORT_VERSION,
-        "evidence": evidence(simulated for *_, simulated in kinds),
+        "evidence": evidence(part.simulated for part in parts),
         "period": {"from": dated[0], "to": dated[-1]} if dated else None,
         "total": total | {"usd_is_lower_bound": bool(reasons)},
         "lower_bound_because": reasons,
         "unpriced_models": unpriced,
         "skipped": [each._asdict() for each in bill.skipped],
         "subagents": subagents | {"share": (subagents["usd"] or 0) / (total["usd"] or 1)},
-        "sums": totals(list(subtotals([each for each in exchanges if each.is_sum]))),
+        "sums": totals([part for part in parts if part.is_sum]),
         "by_model": by_model,
         "by_project": by("project"),
         "by_day": days,

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
-from typing import Any
 
 import msgspec
 
@@ -123,7 +122,7 @@ class _Responses:
         self.file, self.keep, self.user_turns = file, keep, 0
         self.found: list[Exchange] = []
         self._latest: dict[str, tuple[Exchange, int]] = {}  # By id, with the user turns up to then.
-        self._fallbacks: dict[str, Any] = {}
+        self._fallbacks: dict[str, list[Json]] = {}
         self._previous: object = None
         # Of a stream: each session's responses since its last result, and each subagent's latest.
         self._run: dict[str, list[Exchange]] = defaultdict(list)
@@ -136,12 +135,12 @@ class _Responses:
             return None
         key = message.id or line.request_id or line.uuid or _checksum(session, message)
         sighting = (key, message.usage, message.stop_reason, message.diagnostics, session)
-        # A fallback block says whether a declined attempt was free. Such an attempt wrote nothing before it.
-        if _FALLBACK.search(message.content, 0, 300):
-            self._fallbacks[key] = decoded(message.content)
-        elif sighting == self._previous:
+        if sighting == self._previous and key not in self._fallbacks:
             return None
         self._previous = sighting
+        # A fallback block says whether a declined attempt was free. Such an attempt wrote nothing before it.
+        if _FALLBACK.search(message.content, 0, 300):
+            self._fallbacks.setdefault(key, []).extend(blocks_in(decoded(message.content)))
         response = {
             "model": message.model or "unnamed model",
             "usage": _decode_usage(message.usage),
