@@ -9,7 +9,7 @@ from support_logs import api_log, claude_code_log
 from test_audit_resumed import start_of
 
 from ctxlab.accounting import models
-from ctxlab.accounting.session import on_model, run_session
+from ctxlab.accounting.session import total_usd
 from ctxlab.audit import parallel
 from ctxlab.audit.levers import Change
 from ctxlab.audit.read import read_bill, read_threads
@@ -54,5 +54,5 @@ def test_one_replay_gives_each_model_the_bill_of_its_own(tmp_path):
     [thread] = read_threads(read_bill(agent(60, pauses={20: 900}).save(tmp_path)))
     shared = Replayed(thread)
     for model in (each for each in models.models() if each.is_claude):
-        alone = run_session(on_model(shared.turns, model.id), ttl="logged")
-        assert shared.rows(Rules(model=model.id)) == alone
+        alone = Replayed(thread).rows(Rules(model=model.id))
+        assert shared.outcome(Rules(model=model.id)).usd == pytest.approx(total_usd(alone), rel=1e-12)

@@ -1,12 +1,15 @@
 """A replay that passes over steady stretches gives the outcome of one that works out every request."""
 
+import math
 import random
 from collections import Counter
 
 import pytest
 
+from ctxlab.accounting.billing import Session
 from ctxlab.accounting.policies import CapOutput, Compact, Policy
 from ctxlab.accounting.usage import Usage
+from ctxlab.audit import steady
 from ctxlab.audit.exchange import BlockReader, Detail, Exchange, billed
 from ctxlab.audit.replayed import Replayed, Rules
 from ctxlab.audit.threads import thread_of
@@ -52,26 +55,44 @@ def random_thread(rng):
     return thread_of(exchanges)
 
 
-def test_passing_over_steady_requests_changes_no_outcome():
-    rng, seen = random.Random(0), Counter()
-    for _ in range(300):
-        replayed = Replayed(random_thread(rng))
-        rule = Compact(
-            rng.randint(replayed.peak // 3, replayed.peak),
-            summary_tokens=rng.choice([200, 3_000]),
-            restart_tokens=rng.choice([None, 4_000]),
-            prefix_cached=rng.choice([1, 0.5]),
-        )
-        cap = rng.choice([None, CapOutput(rng.choice([10, 60, 60]))])
-        policy = Policy(cap=cap, compact=rng.choice([rule, None]) if cap else rule)
-        rules = Rules(policy, ttl=rng.choice([None, None, "5m", "1h"]), counts_losses=rng.random() < 0.7)
-        rows, (_, lost) = replayed.rows(rules), replayed._run(rules, every_row=True)
-        outcome, refetching = replayed.outcome(rules), replayed.outcome(rules._replace(refetch=True))
-        assert outcome.usd == pytest.approx(sum(row.usd for row in rows), rel=1e-12)
-        assert outcome.lost == lost
-        fetched, _ = replayed._run(rules, lost, every_row=True)
-        assert refetching.usd == pytest.approx(replayed._paid(fetched, rules), rel=1e-12)
-        assert outcome.repriced.peak_context == max(row.context for row in rows)
-        assert outcome.repriced.fits == all(row.fits for row in rows)
-        seen.update(requests=len(rows), rows=len(replayed._run(rules)[0]), lost=len(lost))
-    assert seen["rows"] < 0.7 * seen["requests"] and seen["lost"] > 1_000
+def random_rules(rng, peak):
+    rule = Compact(
+        rng.randint(peak // 3, peak),
+        summary_tokens=rng.choice([200, 3_000]),
+        restart_tokens=rng.choice([None, 4_000]),
+        prefix_cached=rng.choice([1, 0.5]),
+    )
+    cap, reread = rng.choice([None, CapOutput(rng.choice([10, 60, 60]))]), rng.choice([0, 0, 0, 0.5])
+    return Rules(
+        Policy(cap=cap, compact=rng.choice([rule, rule, None])),
+        model=rng.choice([None, None, None, *MODELS]),
+        ttl=rng.choice([None, None, "5m", "1h"]),
+        reread=reread,
+        refetch=not reread and rng.random() < 0.5,
+        dropped=rng.choice([0, 0, 200, 4_000]),
+        counts_losses=rng.random() < 0.7,
+    )
+
+
+def results(thread, rules):
+    """The dollars, and what must be exactly the same."""
+    replayed = Replayed(thread)
+    outcomes = [replayed.outcome(each) for each in (Rules(), *rules)]
+    usd = [replayed.usd_by_rules_alone(), *(each.usd for each in outcomes)]
+    return usd, [(each.repriced[1:], each.lost) for each in outcomes]
+
+
+def test_passing_over_steady_requests_changes_no_outcome(monkeypatch):
+    rng, seen, bill = random.Random(0), Counter(), Session.request
+    monkeypatch.setattr(Session, "request", lambda *given: seen.update([steady.SHORTEST]) or bill(*given))
+    for _ in range(250):
+        thread = random_thread(rng)
+        rules = [random_rules(rng, Replayed(thread).peak) for _ in range(3)]
+        usd, rest = results(thread, rules)
+        with monkeypatch.context() as patch:
+            patch.setattr(steady, "SHORTEST", math.inf)
+            slow_usd, slow_rest = results(thread, rules)
+        assert usd == pytest.approx(slow_usd, rel=1e-12)
+        assert rest == slow_rest
+        seen["lost"] += sum(len(lost) for _, lost in rest)
+    assert seen[steady.SHORTEST] < 0.7 * seen[math.inf] and seen["lost"] > 1_000

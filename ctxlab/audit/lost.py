@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, chain
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -67,23 +67,28 @@ class Follower:
     Blocks never come back, so each holder of a value is passed over once, however long the thread.
     """
 
-    def __init__(self, history: History, holders: Holders) -> None:
+    def __init__(self, history: History, requests: Sequence[Step], holders: Holders) -> None:
         self.lost: list[LostCall] = []
-        self._history, self._all = history, holders
+        self._history, self._requests, self._all = history, requests, holders
+        self._known_as = list(range(holders.arrived[-1]))  # The identity of each block in the history.
         self._remaining: dict[int, list[Held]] = defaultdict(list)  # By value.
         self._arrived: dict[int, int] = defaultdict(int)
         self._summarised: dict[int, int] = {}  # By value, the newest block with it that was summarised.
 
-    def follow(self, requests: Sequence[Step], start: int, end: int) -> None:
+    def merge(self, start: Any, end: Any) -> None:
+        """The history has the blocks from `start` up to `end` as one, under the number of the first."""
+        self._known_as[start:end] = [start] * (end - start)
+
+    def follow(self, start: int, end: int) -> None:
         """Nothing may have left the history since the request at `start`."""
-        history = self._history
+        history, known_as = self._history, self._known_as
         for index in range(start, end) if history.taken or history.capped else ():
-            for call in requests[index].calls:
+            for call in self._requests[index].calls:
                 values = [
                     LostValue(use, by, self._summarised.get(use.value) in history.summarised)
                     for use in call.uses
                     if use.in_context
-                    and (by := history.what_took(use.block, use.depth))
+                    and (by := history.what_took(known_as[use.block], use.depth))
                     and not self._prune(use.value, index)
                 ]
                 if values:
@@ -95,9 +100,10 @@ class Follower:
         arrived = bisect_left(every, self._all.arrived[index], self._arrived[value], key=_BLOCK)
         holders += every[self._arrived[value] : arrived]
         self._arrived[value] = arrived
-        newest = self._summarised.get(value, -1)
-        while holders and (by := self._history.what_took(holders[-1].block, holders[-1].depth)):
-            if (block := holders.pop().block) > newest and by == "compact":
+        newest, what_took = self._summarised.get(value, -1), self._history.what_took
+        while holders and (by := what_took(block := self._known_as[holders[-1].block], holders[-1].depth)):
+            holders.pop()
+            if block > newest and by == "compact":
                 self._summarised[value] = newest = block
         return holders
 

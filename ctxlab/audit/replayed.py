@@ -3,7 +3,6 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from math import inf
 from operator import add, attrgetter
 from typing import NamedTuple
 
@@ -15,11 +14,11 @@ from ctxlab.accounting.cache import SECONDS
 from ctxlab.accounting.models import Model
 from ctxlab.accounting.policies import CapOutput, Compact, Policy
 from ctxlab.accounting.prompt import TTL, Block
-from ctxlab.accounting.session import on_model, run_session
+from ctxlab.accounting.session import on_model
 from ctxlab.accounting.usage import Usage, price
 from ctxlab.audit.levers import BREAKPOINTS, WARM_FIRST
 from ctxlab.audit.lost import Follower, Holders, LostCall, Tally, holders_in
-from ctxlab.audit.steady import Steady, Stretches
+from ctxlab.audit.steady import Steady, Stretches, row_of
 from ctxlab.audit.threads import Step, Thread
 from ctxlab.audit.turns import (
     blocks_by_request,
@@ -98,17 +97,22 @@ class Replayed:
         if any(self._mixed_ttl_usd):
             self.ttls |= SECONDS.keys()
         self._outcomes: dict[Rules, Outcome] = {}
-        self._rows_by_ttl: dict[TTL | None, list[Row]] = {}
-        self._steady: dict[TTL | None, Steady] = {}
-        self._billed_by_kind_of_model: dict[Hashable, list[tuple[int, float, int, Usage]]] = {}
+        self._billed_by_kind_of_model: dict[Hashable, list[Row]] = {}
 
     @cached_property
     def _blocks(self) -> list[list[Block]]:
         return blocks_by_request(self.thread)
 
     @cached_property
-    def turns(self) -> list[Turn]:
-        return with_observed_reads(self.thread, turns_of(self.thread, self._blocks))
+    def _steady(self) -> Steady:
+        return Steady(self.thread)
+
+    @cached_property
+    def _as_logged(self) -> tuple[list[Turn], Stretches]:
+        turns = turns_of(self.thread, self._blocks)
+        stretches = Stretches(self._steady, turns)
+        by_rules = stretches.replay(Session(KEEP_EVERYTHING, "logged", 0), turns)
+        return with_observed_reads(self.thread, turns, by_rules), stretches
 
     @cached_property
     def _holders(self) -> Holders:
@@ -167,74 +171,51 @@ class Replayed:
 
     def rows(self, rules: Rules) -> list[Row]:
         """One for each request. Their dollars add up to the outcome's."""
-        rows, _ = self._run(rules, every_row=True)
+        rows, _ = self._replay(rules, every_row=True)
         each = zip(rows, self._multipliers, self._extra_usd(rules), strict=True)
         return [row._replace(usd=row.usd * multiplier + extra) for row, multiplier, extra in each]
 
     def usd_by_rules_alone(self) -> float:
         turns = turns_of(self.thread, self._blocks, events=False)
-        return self._paid(run_session(turns, ttl="logged"), Rules())
+        rows = Stretches(self._steady, turns).replay(Session(KEEP_EVERYTHING, "logged", 0), turns)
+        return self._paid(rows, Rules())
 
-    def _run(
-        self, rules: Rules, refetch: Sequence[LostCall] = (), every_row: bool = False
-    ) -> tuple[list[Row], tuple[LostCall, ...]]:
-        if rules == Rules(ttl=rules.ttl):
-            return self._all_kept(rules.ttl), ()
+    def _run(self, rules: Rules, refetch: Sequence[LostCall] = ()) -> tuple[list[Row], tuple[LostCall, ...]]:
         if rules.model and rules.policy == KEEP_EVERYTHING:
             return self._on_another_model(rules, models.model(rules.model)), ()
-        return self._replay(rules, refetch, every_row)
+        return self._replay(rules, refetch)
 
     def _on_another_model(self, rules: Rules, model: Model) -> list[Row]:
         """Models that count and cache alike are billed for the same tokens, so one replay serves them all."""
         alike = rules._replace(model=None), model.tokenizer, model.min_cacheable
         if alike not in self._billed_by_kind_of_model:
-            rows, _ = self._replay(rules)
-            self._billed_by_kind_of_model[alike] = [(r.turn, r.at, r.context, r.usage) for r in rows]
+            self._billed_by_kind_of_model[alike], _ = self._replay(rules)
         return [
-            Row(turn, at, model.id, context, *usage, price(usage, model), "", context <= model.window)
-            for turn, at, context, usage in self._billed_by_kind_of_model[alike]
+            row_of(row.turn, row.at, model, row.context, row[4:9])
+            for row in self._billed_by_kind_of_model[alike]
         ]
 
     def _replay(
         self, rules: Rules, refetch: Sequence[LostCall] = (), every_row: bool = False
     ) -> tuple[list[Row], tuple[LostCall, ...]]:
         """One pass of the policy gives both the bill and the losses. A row may be a steady stretch."""
-        turns = without_compactions(self.turns, self._replaced(rules.policy.compact))
+        policy, (turns, stretches) = rules.policy, self._as_logged
+        turns = without_compactions(turns, self._replaced(policy.compact))
         turns = with_shorter_prefix(turns, rules.dropped) if rules.dropped else turns
-        turns = on_model(turns, rules.model) if rules.model else turns
+        if rules.model:
+            turns = on_model(turns, rules.model)
+            stretches = Stretches(self._steady, turns)
         turns = without_outlived_hits(turns, rules.ttl) if rules.ttl else turns
-        turns = refetching(turns, refetch, rules.policy.cap) if refetch else turns
-        session = Session(rules.policy, rules.ttl or "logged", rules.reread)
+        turns = refetching(turns, refetch, policy.cap) if refetch else turns
+        session = Session(policy, rules.ttl or "logged", rules.reread)
         follows = self.has_calls and rules.counts_losses and not (refetch or session.keeps_everything)
-        follower, rows = Follower(session.history, self._holders) if follows else None, list[Row]()
-        steady = None if every_row else self._steady_under(rules, turns, follows)
-        start = 0
-        while start < len(turns):
-            rows.append(session.request(start + 1, turns[start]))
-            if steady and (stretch := steady.after(rows[-1])):
-                rows.append(stretch)
-                session.request(stretch.turn, steady.as_one(start + 1, stretch.turn))
-            if follower:
-                follower.follow(self.thread.requests, start, rows[-1].turn)
-            start = rows[-1].turn
-        return rows, tuple(follower.lost if follower else ())
-
-    def _steady_under(self, rules: Rules, turns: Sequence[Turn], follows: bool) -> Stretches | None:
-        """None unless the rules take something away, by a cap or a compaction and by nothing else."""
-        cap, compact = rules.policy.cap, rules.policy.compact
-        if rules.model or rules.reread or rules.dropped or rules.policy != Policy(cap=cap, compact=compact):
-            return None
-        trigger, stops = compact.trigger if compact else inf, capped_or_refetching(turns, cap)
-        if trigger >= self.peak and not stops:
-            return None
-        if rules.ttl not in self._steady:
-            self._steady[rules.ttl] = Steady(self.thread.requests, self.turns, self._all_kept(rules.ttl))
-        return Stretches(self._steady[rules.ttl], trigger, stops, each_block=follows or bool(cap))
-
-    def _all_kept(self, ttl: TTL | None) -> list[Row]:
-        if ttl not in self._rows_by_ttl:
-            self._rows_by_ttl[ttl], _ = self._replay(Rules(ttl=ttl))
-        return self._rows_by_ttl[ttl]
+        follower = Follower(session.history, self.thread.requests, self._holders) if follows else None
+        stops: Sequence[int] = ()
+        if every_row or _needs_each_result(rules):
+            stops = range(len(turns))
+        elif policy.cap or refetch:
+            stops = capped_or_refetching(turns, policy.cap)
+        return stretches.replay(session, turns, stops, follower), tuple(follower.lost if follower else ())
 
     def _replaced(self, rule: Compact | None) -> dict[int, float]:
         """The logged compactions that a lower trigger takes the place of, and what each one's call cost."""
@@ -255,6 +236,13 @@ class Replayed:
         for index, usd in self._replaced(rules.policy.compact).items():
             extra[index] -= usd
         return extra
+
+
+def _needs_each_result(rules: Rules) -> bool:
+    """Whether what is taken away, or read again, depends on the blocks in a steady stretch."""
+    policy = rules.policy
+    edits = policy.clear or policy.clear_thinking or policy.truncate or policy.memory
+    return bool(edits or (policy.compact and rules.reread))
 
 
 def _usd(request: Step, usage: Usage) -> float:

@@ -1,92 +1,142 @@
 """Most logged requests only add to the one before, and read the rest from the cache. Call those steady.
 
-After a cap or a compaction, a steady request is billed as before but for the length of that read. So such a
-replay takes whole stretches of them from the replay that keeps everything, and works out just the others.
+They stay steady on another model, with another TTL, and after a cap or a compaction. So a replay adds up
+whole stretches of them from running totals, and works out just the others.
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
-from itertools import accumulate
-from math import sumprod
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import accumulate, pairwise
+from math import inf, sumprod
+from operator import sub
 
 from ctxlab.accounting import models
-from ctxlab.accounting.billing import Row, Turn
+from ctxlab.accounting.billing import Row, Session, Turn
 from ctxlab.accounting.cache import LOOKBACK, SECONDS
+from ctxlab.accounting.models import Model
 from ctxlab.accounting.prompt import Block
-from ctxlab.accounting.usage import Usage, rates
-from ctxlab.audit.threads import Step
+from ctxlab.accounting.usage import rates
+from ctxlab.audit.lost import Follower
+from ctxlab.audit.threads import Thread
 
 SHORTEST = 2  # Requests. Passing over a stretch takes as long as replaying one.
 
 
 class Steady:
-    """Which of a thread's requests are steady, given its turns and their rows when everything is kept."""
+    """Which of a thread's requests are steady."""
 
-    def __init__(self, requests: Sequence[Step], turns: Sequence[Turn], rows: Sequence[Row]) -> None:
-        self.turns, self.rows = turns, rows
-        self.contexts = [row.context for row in rows]
-        self.totals = list(accumulate((row.usage for row in rows), Usage.plus))  # Up to each request.
+    def __init__(self, thread: Thread) -> None:
+        pairs = list(enumerate(pairwise(thread.requests), start=1))
+        self.ends = list(range(len(pairs) + 2))  # From each request, the first that is not steady.
+        for index in reversed(list(_steady_requests(thread) if pairs else ())):
+            self.ends[index] = self.ends[index + 1]
+        self.after_pauses = [index for index, (a, b) in pairs if b.at - a.at >= SECONDS["5m"]]
         # After a removal or a change of model, how far the cache can look back depends on each block.
-        self.looks_far_back = len({turn.model for turn in turns}) > 1 or any(
-            request.removed and not request.compacted for request in requests
-        )
-        steady = _which_are_steady(requests, turns, rows)
-        self.ends = list(range(len(rows) + 1))  # From each request, the first that is not steady.
-        for index in reversed(range(len(rows))):
-            if steady[index]:
-                self.ends[index] = self.ends[index + 1]
+        far = (index for index, (a, b) in pairs if a.model != b.model or (b.removed and not b.compacted))
+        self.last_far_look = max(far, default=0)
+
+
+def _steady_requests(thread: Thread) -> Iterator[int]:
+    """A stretch leaves a cache entry only at its end, so it has no request that a later one goes back to."""
+    requests, ttls = thread.requests, list(thread.ttls())
+    removed = {number for request in requests if not request.compacted for number in request.removed}
+    arrived, cacheable = len(requests[0].added), max(1, *(each.min_cacheable for each in models.models()))
+    for index, (before, now) in enumerate(pairwise(requests), start=1):
+        if ttls[index] != ttls[0]:  # From here on, the prefix's lifetime may not be the conversation's.
+            return
+        numbers, arrived = range(arrived, arrived + len(now.added)), arrived + len(now.added)
+        if (
+            cacheable <= now.usage.cache_read == before.usage.cached
+            and now.at - before.at < SECONDS[ttls[0]]
+            and (now.model, now.multiplier) == (before.model, before.multiplier)
+            and not (now.removed or now.compacted or before.compacted)
+            and not (now.reason or now.cause or now.other_passes)
+            and 0 < len(numbers) < LOOKBACK
+            and removed.isdisjoint(numbers)
+        ):
+            yield index
+
+
+def row_of(turn: int, at: float, model: Model, context: int, usage: Sequence[int]) -> Row:
+    """For one request or several with no edit, whose prompts are all priced as one of `context` tokens."""
+    usd = sumprod(usage, rates(model, context)) / 1e6
+    return Row._make((turn, at, model.id, context, *usage, usd, "", context <= model.window))
 
 
 class Stretches:
-    """Those of one replay. Each stops short of its trigger, its `stops`, and the price of a long prompt."""
+    """Replays a thread whose steady requests have the sizes of those in `turns`."""
 
-    def __init__(self, steady: Steady, trigger: float, stops: Sequence[int], each_block: bool) -> None:
-        self._steady, self._trigger, self._stops = steady, trigger, [*stops, len(steady.rows)]
-        self._each_block = each_block or steady.looks_far_back
+    def __init__(self, steady: Steady, turns: Sequence[Turn]) -> None:
+        self._steady, self._turns = steady, turns
 
-    def after(self, row: Row) -> Row | None:
-        """The steady requests that follow this row of the replay, as one row with the number of the last."""
-        kept, start = self._steady, row.turn
-        end = min(kept.ends[start], self._stops[bisect_left(self._stops, start)])
-        if end - start < SHORTEST:
-            return None
-        model, more, most = models.model(row.model), row.context - kept.contexts[start - 1], self._trigger
-        if model.long_prompt and row.context <= model.long_prompt.above:
-            most = min(most, model.long_prompt.above)
-        end = bisect_right(kept.contexts, most - more, start, end)
-        if end - start < SHORTEST or kept.rows[start].cache_read + more < model.min_cacheable:
-            return None
-        read_more = Usage(cache_read=more * (end - start))
-        usage = kept.totals[end - 1].minus(kept.totals[start - 1]).plus(read_more)
-        context = kept.contexts[end - 1] + more
-        usd = sumprod(usage, rates(model, context)) / 1e6
-        return Row(end, kept.rows[end - 1].at, row.model, context, *usage, usd, "", context <= model.window)
+    @cached_property
+    def _sizes(self) -> list[int]:
+        """The tokens that have arrived by each request, including any that have gone since."""
+        return list(accumulate([sum([block.tokens for block in turn.blocks]) for turn in self._turns]))
 
-    def as_one(self, start: int, end: int) -> Turn:
-        """A turn that leaves the context and the cache as those from `start` up to `end` would."""
-        turns, contexts = self._steady.turns, self._steady.contexts
-        last = turns[end - 1]
-        if self._each_block:
-            return last._replace(blocks=[block for turn in turns[start:end] for block in turn.blocks])
-        tokens = contexts[end - 1] - contexts[start - 1]
-        return last._replace(blocks=[Block(last.blocks[-1].kind, ("steady", start), tokens)])
+    @cached_property
+    def _totals(self) -> list[tuple[int, int, int, int]]:
+        """Up to each request, if all were steady: the tokens left uncached, written, read and put out."""
+        uncached = [turn.observed.uncached if turn.observed else 0 for turn in self._turns]
+        cached = list(map(sub, self._sizes, uncached))
+        read = list(map(min, [0, *cached], cached))
+        columns = uncached, map(sub, cached, read), read, [turn.output for turn in self._turns]
+        return list(zip(*map(accumulate, columns), strict=True))
 
+    @cached_property
+    def _long_prompts(self) -> list[float]:
+        """Where any model's price goes up, since models that count and cache alike share their rows."""
+        return sorted({inf, *(each.long_prompt.above for each in models.models() if each.long_prompt)})
 
-def _which_are_steady(requests: Sequence[Step], turns: Sequence[Turn], rows: Sequence[Row]) -> list[bool]:
-    """A stretch leaves a cache entry only at its end, so it has no request that a later one goes back to."""
-    seen = [turn.observed for turn in turns if turn.observed]
-    removed = {number for request in requests if not request.compacted for number in request.removed}
-    steady, lifetimes = [False], {seen[0].ttl}
-    for index, (request, turn) in enumerate(zip(requests[1:], turns[1:], strict=True), start=1):
-        before, now = seen[index - 1], seen[index]
-        lifetimes.add(now.ttl)
-        steady.append(
-            rows[index].cache_read == rows[index - 1].context - before.uncached
-            and not (now.read_at_least or now.read_at_most is not None or now.removed)
-            and not (now.restart or before.restart)
-            and (turn.model, request.multiplier) == (turns[index - 1].model, requests[index - 1].multiplier)
-            and 0 < len(turn.blocks) < LOOKBACK
-            and removed.isdisjoint(block.identity for block in turn.blocks)
-            and not lifetimes.issuperset(SECONDS)  # With both, the prefix's lifetime may not be this one.
+    def replay(
+        self,
+        session: Session,
+        turns: Sequence[Turn],
+        stops: Sequence[int] = (),
+        follower: Follower | None = None,
+    ) -> list[Row]:
+        """A row for each stretch, with its last request's number, and for each other request.
+
+        `stops` are the turns that the session's policy, or fetching again, makes longer or shorter.
+        """
+        stops = sorted([*stops, *(self._steady.after_pauses if session.ttl == "5m" else ()), len(turns)])
+        rows, start = [], 0
+        while start < len(turns):
+            rows.append(row := session.request(start + 1, turns[start]))
+            end = min(self._steady.ends[row.turn], stops[bisect_left(stops, row.turn)])
+            if end - row.turn >= SHORTEST and (stretch := self._after(row, end, session)):
+                rows.append(stretch)
+                session.request(stretch.turn, self._as_one(turns, row.turn, stretch.turn, follower))
+            if follower:
+                follower.follow(start, rows[-1].turn)
+            start = rows[-1].turn
+        return rows
+
+    def _after(self, row: Row, end: int, session: Session) -> Row | None:
+        """The stretch that follows this row. It stops short of a compaction and of a higher price."""
+        start, model, rule = row.turn, session.models[row.model], session.policy.compact
+        most = min(
+            self._long_prompts[bisect_left(self._long_prompts, row.context)], rule.trigger if rule else inf
         )
-    return steady
+        more = row.context - self._sizes[start - 1]
+        end = bisect_right(self._sizes, most - more, start, end)
+        if end - start < SHORTEST or row.context - session.last_seen.uncached < model.min_cacheable:
+            return None
+        uncached, written, read, output = map(sub, self._totals[end - 1], self._totals[start - 1])
+        hour = written * ((session.last_seen.ttl if session.ttl == "logged" else session.ttl) == "1h")
+        usage = uncached, written - hour, hour, read + more * (end - start), output
+        return row_of(end, self._turns[end - 1].at, model, self._sizes[end - 1] + more, usage)
+
+    def _as_one(self, turns: Sequence[Turn], start: int, end: int, follower: Follower | None) -> Turn:
+        """A turn that leaves the context and the cache as those from `start` up to `end` would."""
+        at, model, blocks, output, observed, *_ = turns[end - 1]
+        if start < self._steady.last_far_look:
+            return Turn(
+                at, model, [block for turn in turns[start:end] for block in turn.blocks], output, observed
+            )
+        first, last = turns[start].blocks[0], blocks[-1]
+        if follower:
+            follower.merge(first.identity, last.identity)
+        tokens = self._sizes[end - 1] - self._sizes[start - 1] - last.tokens
+        return Turn(at, model, [Block("text", first.identity, tokens), last], output, observed)

@@ -1,17 +1,16 @@
 """A logged thread as the turns of a session, and those turns as a change would leave them."""
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from itertools import count, pairwise
 
 from msgspec import structs
 
 from ctxlab.accounting import models
-from ctxlab.accounting.billing import Observed, Turn
+from ctxlab.accounting.billing import Observed, Row, Turn
 from ctxlab.accounting.cache import SECONDS
 from ctxlab.accounting.policies import CapOutput
 from ctxlab.accounting.prompt import TTL, Block
-from ctxlab.accounting.session import run_session
 from ctxlab.audit.exchange import LoggedBlock
 from ctxlab.audit.lost import LostCall, LostValue
 from ctxlab.audit.threads import Thread
@@ -53,15 +52,19 @@ def turns_of(thread: Thread, arrivals: Sequence[Sequence[Block]], events: bool =
     return turns
 
 
-def with_observed_reads(thread: Thread, turns: Sequence[Turn]) -> list[Turn]:
+def with_observed_reads(thread: Thread, turns: Sequence[Turn], by_rules: Iterable[Row]) -> list[Turn]:
     """Carry a logged cache read over as an event only where the rules get it wrong.
 
     A miss that the rules explain stays with the rules, so that a longer TTL or one model can prevent it.
     """
-    corrected = []
-    for request, turn, row in zip(thread.requests, turns, run_session(turns, ttl="logged"), strict=True):
-        seen, logged = turn.observed, request.usage.cache_read
+    corrected, done = list(turns), 0
+    for row in by_rules:
+        index, done = done, row.turn
+        if done - index > 1:  # A steady stretch.
+            continue
+        request, seen = thread.requests[index], turns[index].observed
         assert seen is not None
+        logged = request.usage.cache_read
         changed = request.reason in ("tools_changed", "system_changed") or (
             request.cause and request.cause.where
         )
@@ -69,7 +72,8 @@ def with_observed_reads(thread: Thread, turns: Sequence[Turn]) -> list[Turn]:
             seen = structs.replace(seen, read_at_most=logged)
         if logged > row.cache_read:
             seen = structs.replace(seen, read_at_least=logged)
-        corrected.append(turn if seen is turn.observed else turn._replace(observed=seen))
+        if seen is not turns[index].observed:
+            corrected[index] = turns[index]._replace(observed=seen)
     return corrected
 
 
