@@ -13,7 +13,7 @@ from ctxlab.audit.exchange import EXCERPT, Detail, LoggedBlock, blocks_in
 from ctxlab.audit.values import NAME, Finder, kinds_in, spelling, text_of_input
 
 _FILLER = re.compile(r"(.)\1{19}")
-_UNREAD = ("type", "id", "tool_use_id", "signature", "data", "encrypted_content", "cache_control")
+_UNREAD = {"type", "id", "tool_use_id", "signature", "data", "encrypted_content", "cache_control"}
 
 
 class Held(msgspec.Struct, frozen=True, gc=False, array_like=True, order=True):
@@ -118,7 +118,9 @@ def text_of(block: Any) -> str:
     if "input" in block:
         return text_of_input(block["input"])
     is_text = block.get("type") == "text"  # A plain-text document has its words under "data".
-    return text_of([part for key, part in block.items() if key not in _UNREAD or (is_text and key == "data")])
+    return "\n".join(
+        [text_of(part) for key, part in block.items() if key not in _UNREAD or (is_text and key == "data")]
+    )
 
 
 def has_text(details: Sequence[Detail]) -> bool:

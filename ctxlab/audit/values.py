@@ -28,7 +28,8 @@ _CANDIDATE = re.compile(
     """.replace("EXTENSIONS", _EXTENSIONS.replace(" ", "|")),
     re.ASCII | re.VERBOSE,
 )
-_JOINT = re.compile(r"[^_]_[^_]|[a-z][A-Z]")
+_TWO_DIGITS = re.compile(r"\d\D*\d")
+_DIGIT_OR_JOINT = re.compile(r"\d|[^_]_[^_]|[a-z][A-Z]")
 _NUMBER = re.compile(r"[\d,]+(\.\d+)?")
 _MEASURE = re.compile(r"\d{1,3}-?[a-z]+")  # Such as 30-day or 500ms.
 _WORD = re.compile(r"\w+")
@@ -89,7 +90,8 @@ class Finder:
         """The start, the end and the values of each piece, so that no value is sought through a huge text."""
         end = 0
         while (start := end) < len(text):
-            end = cut.start() if (cut := _BETWEEN_VALUES.search(text, start + PIECE)) else len(text)
+            cut = len(text) > start + PIECE and _BETWEEN_VALUES.search(text, start + PIECE)
+            end = cut.start() if cut else len(text)
             yield start, end, self._found(_spaced(text[start:end], _LOWERED))
 
     def _found(self, spaced: bytes) -> set[str]:
@@ -117,7 +119,9 @@ def _leaves(value: Any) -> Iterator[str]:
     waiting = [value]
     while waiting:
         item = waiting.pop()
-        if isinstance(item, dict | list):
+        if isinstance(item, str):
+            yield item
+        elif isinstance(item, dict | list):
             waiting += reversed(item.values() if isinstance(item, dict) else item)
         elif item is not None:
             yield str(item)
@@ -172,18 +176,19 @@ def _values(run: bytes) -> tuple[tuple[str, str], ...]:
 
 def _whole_or_parts(word: str) -> list[str]:
     """A hyphen is a part of an id such as ORD-48213. Between plain words it is only punctuation."""
-    return [word] if sum(map(str.isdigit, word)) >= 2 else word.split("-")
+    return word.split("-") if "-" in word and not _TWO_DIGITS.search(word) else [word]
 
 
 def _kind_of_word(word: str) -> str | None:
-    digits = sum(map(str.isdigit, word))
+    if len(word) < 4:
+        return None
     if word.isdigit():  # A model makes up round numbers, for limits and timeouts.
-        return "id" if len(word) >= 4 and not word.endswith("00") else None
+        return None if word.endswith("00") else "id"
     if _MEASURE.fullmatch(word):
         return None
-    if digits >= 2 and len(word) >= 4:
+    if _TWO_DIGITS.search(word):
         return "id"
-    return NAME if len(word) >= 6 and (digits or _JOINT.search(word)) else None
+    return NAME if len(word) >= 6 and _DIGIT_OR_JOINT.search(word) else None
 
 
 @lru_cache(maxsize=2**16)

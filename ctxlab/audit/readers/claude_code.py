@@ -71,9 +71,10 @@ def exchanges(lines: Lines, depth: Depth) -> Iterator[Exchange]:
 
     records = lines.records(Line, shorten)
     if depth != "totals":
-        from ctxlab.audit.readers.claude_code_threads import Threads, calls_before_results
+        from ctxlab.audit.readers.claude_code_threads import Threads
 
-        threads, records = Threads(depth), calls_before_results(lines)
+        threads = Threads(lines, depth)
+        records = threads.calls_before_results()
     for line in records:
         kind = line.type
         if not project and line.cwd:

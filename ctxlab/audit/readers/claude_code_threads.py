@@ -1,6 +1,5 @@
 """The conversations in a Claude Code log, followed line by line. Totals need none of this."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -46,14 +45,31 @@ def _message(role: str) -> Json:
 class Threads:
     """Follows the main conversation and each subagent, to say what arrived before each request."""
 
-    def __init__(self, depth: Depth) -> None:
-        self.blocks, self.requests, self.subagents = BlockReader(depth), Requests(), 0
+    def __init__(self, lines: Lines, depth: Depth) -> None:
+        self.lines, self.logged = lines, list(_numbered(lines))
+        # Most logs have no requests, and putting their messages together for nothing is slow.
+        self.requests = Requests() if any(line.whole for line in self.logged) else None
+        self.blocks, self.subagents = BlockReader(depth), 0
         self.readings: dict[tuple[str, str], _Reading] = {}
         self.places: dict[str | None, tuple[str, str]] = {}  # The session and thread of each line, by uuid.
 
+    def calls_before_results(self) -> Iterator[Line]:
+        """A quick tool's result can be logged ahead of its call, and then waits for it."""
+        to_come = {line.uuid for line in self.logged if line.type == "assistant"} - {None}
+        waiting: dict[str | None, list[Line]] = {}
+        for line in self.logged:
+            self.lines.count = line.number
+            if line.type == "user" and line.parent_uuid in to_come:
+                waiting.setdefault(line.parent_uuid, []).append(line)
+            else:
+                to_come.discard(line.uuid)
+                yield line
+                yield from waiting.pop(line.uuid, ())
+
     def note(self, line: Line, session: str, new: Exchange | None) -> None:
-        if line.whole:
-            self.requests.note(line.whole)
+        requests = self.requests
+        if requests and line.whole:
+            requests.note(line.whole)
             return
         place, repeated = (session, self._thread(line)), line.uuid in self.places
         if place not in self.readings:  # A resumed session goes on from the lines that it copied.
@@ -67,18 +83,20 @@ class Threads:
         if new or (line.type == "assistant" and said and said.id != reading.reply_id and not repeated):
             reading.reply_id = said.id if said else None
             reading.reply, reading.came_back = _message("assistant"), _message("user")
-            self.requests.start_turn(place)
+            if requests:
+                requests.start_turn(place)
         if new and new.detail:
             new.thread, detail = place[1], new.detail
             detail.arrived, detail.compacted = reading.history[reading.sent :], reading.compacted
             detail.sent_at, detail.reply = reading.ready_at or new.at, reading.reply
-            detail.sent, detail.loaded = self.requests.find(line.request_ref), reading.loaded
+            detail.sent, detail.loaded = requests and requests.find(line.request_ref), reading.loaded
             reading.sent, reading.compacted = len(reading.history), False
         if repeated:
             return
         if line.subtype == "compact_boundary":
             self.readings[place] = _Reading(compacted=True, ready_at=reading.ready_at)
-            self.requests.start_turn(place)
+            if requests:
+                requests.start_turn(place)
         elif line.type == "attachment":
             self._attach(decoded(line.attachment), line.number, reading)
         elif line.type in ("user", "assistant") and said:
@@ -87,7 +105,8 @@ class Threads:
                 reading.came_back if line.type == "user" else reading.reply,
             )
             message["content"] += (blocks := blocks_in(content))
-            self.requests.said(place, line.type, blocks)
+            if requests:
+                requests.said(place, line.type, blocks)
             reading.history += self.blocks.of(content, line.number, message)
             reading.ready_at = seconds(line.timestamp) if line.type == "user" else None
 
@@ -116,19 +135,12 @@ class Threads:
         return name
 
 
-def calls_before_results(lines: Lines) -> Iterator[Line]:
-    """A quick tool's result can be logged ahead of its call, and then waits for it."""
-    numbered, decoder = [], msgspec.json.Decoder(Line)
+def _numbered(lines: Lines) -> Iterator[Line]:
+    decoder = msgspec.json.Decoder(Line)
     for text in lines:
         if line := lines.record(text, decoder):
-            line.whole = lines.record(text, _WHOLE) if line.type in RECORDS else None
-            numbered.append((lines.count, line))
-    to_come = {line.uuid for _, line in numbered if line.type == "assistant"} - {None}
-    waiting: dict[str | None, list[Line]] = defaultdict(list)
-    for number, line in numbered:
-        line.number = lines.count = number
-        if line.type == "user" and line.parent_uuid in to_come:
-            waiting[line.parent_uuid].append(line)
-        else:
-            to_come.discard(line.uuid)
-            yield from [line, *waiting.pop(line.uuid, ())]
+            line.number, line.whole = (
+                lines.count,
+                lines.record(text, _WHOLE) if line.type in RECORDS else None,
+            )
+            yield line
