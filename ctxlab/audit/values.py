@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import chain, pairwise
+from os.path import commonprefix
 from typing import Any
 
 # A whole path is no value, since a model joins one from its parts. Nor is any dotted name, such as os.path.
@@ -33,7 +34,7 @@ _DIGIT_OR_JOINT = re.compile(r"\d|[^_]_[^_]|[a-z][A-Z]")
 _NUMBER = re.compile(r"[\d,]+(\.\d+)?")
 _MEASURE = re.compile(r"\d{1,3}-?[a-z]+")  # Such as 30-day or 500ms.
 _WORD = re.compile(r"\w+")
-_THOUSANDS = re.compile(rb",(?<=\d,)\d{3}")  # A search that began with the digit would stop often.
+_THOUSANDS = re.compile(r",(?<=\d,)\d{3}")  # A search that began with the digit would stop often.
 _BETWEEN_VALUES = re.compile(r"[^\w.@+,/-]|,(?!\d{3}\b)", re.ASCII)
 _JOINERS = b".@+,/-"
 _KEPT = (string.ascii_letters + string.digits + "_").encode() + _JOINERS
@@ -59,7 +60,7 @@ def values_in_input(tool_input: Any) -> set[str]:
 
 def kinds_in(text: str) -> dict[str, str]:
     """Each value of a text, with its kind."""
-    return dict(chain.from_iterable(map(_values, set(_spaced(text).split()))))
+    return dict(chain.from_iterable(map(_values, set(_spaced(text).decode().split()))))
 
 
 class Finder:
@@ -72,10 +73,12 @@ class Finder:
         self._values = set(values)
         self._counts = Counter(map(_first_word, self._values))
         self._first_words = set(self._counts)
-        self._starts: dict[bytes, bytes] = {}  # By their first word, how all the longer values start.
+        self._starts: dict[str, str] = {}  # By their first word, how all the longer values start.
         for value in self._values:
-            if (word := _first_word(value)) != (whole := value.encode()):
-                self._starts[word] = _common_start(self._starts.get(word, whole), whole)
+            if (word := _first_word(value)) != value:
+                self._starts[word] = (
+                    commonprefix([self._starts[word], value]) if word in self._starts else value
+                )
 
     def forget(self, value: str) -> None:
         self._values.remove(value)
@@ -94,13 +97,18 @@ class Finder:
             end = cut.start() if cut else len(text)
             yield start, end, self._found(_spaced(text[start:end], _LOWERED))
 
-    def _found(self, spaced: bytes) -> set[str]:
-        words = self._first_words.intersection(spaced.translate(_WORDS).split())
-        if not words and b"," not in spaced:
-            return set()
-        parts = {*filter(None, map(self._starts.get, words)), *_THOUSANDS.findall(spaced)}
-        runs = {run for part in parts for run in _runs_with(part, spaced)}
-        return self._values.intersection(chain(map(bytes.decode, words), *map(_spellings, runs)))
+    def _found(self, encoded: bytes) -> set[str]:
+        words, spaced = (
+            self._first_words.intersection(encoded.translate(_WORDS).decode().split()),
+            encoded.decode(),
+        )
+        runs = set()
+        for part in {*filter(None, map(self._starts.get, words)), *_THOUSANDS.findall(spaced)}:
+            end = 0
+            while (at := spaced.find(part, end)) >= 0:
+                end = spaced.index(" ", at)
+                runs.add(spaced[spaced.rfind(" ", 0, at) + 1 : end])
+        return self._values.intersection(chain(words, *map(_spellings, runs)))
 
 
 def spelling(value: str) -> str:
@@ -134,32 +142,19 @@ def _spaced(text: str, table: bytes = _SPACES) -> bytes:
     return text.encode(errors="replace").translate(table) + b" "
 
 
-def _first_word(value: str) -> bytes:
-    return value.encode().translate(_WORDS).partition(b" ")[0]
+def _first_word(value: str) -> str:
+    return value.encode().translate(_WORDS).decode().partition(" ")[0]
 
 
-def _common_start(one: bytes, other: bytes) -> bytes:
-    while not other.startswith(one):
-        one = one[:-1]
-    return one
-
-
-def _runs_with(part: bytes, spaced: bytes) -> Iterator[bytes]:
-    end = 0
-    while (at := spaced.find(part, end)) >= 0:
-        end = spaced.index(b" ", at)
-        yield spaced[spaced.rfind(b" ", 0, at) + 1 : end]
-
-
-def _candidates(run: bytes) -> Iterator[re.Match[str]]:
+def _candidates(run: str) -> Iterator[re.Match[str]]:
     if len(run) <= LONGEST:
-        return _CANDIDATE.finditer(run.decode())
-    parts = (part for part in re.split(rb"[,/]", run) if len(part) <= LONGEST)
-    return (found for part in parts for found in _CANDIDATE.finditer(part.decode()))
+        return _CANDIDATE.finditer(run)
+    parts = (part for part in re.split(r"[,/]", run) if len(part) <= LONGEST)
+    return chain.from_iterable(map(_CANDIDATE.finditer, parts))
 
 
 @lru_cache(maxsize=2**16)
-def _values(run: bytes) -> tuple[tuple[str, str], ...]:
+def _values(run: str) -> tuple[tuple[str, str], ...]:
     if run.isalpha() and run[1:].islower():  # A plain word, as most are.
         return ()
     found: list[tuple[str, str | None]] = []
@@ -192,7 +187,7 @@ def _kind_of_word(word: str) -> str | None:
 
 
 @lru_cache(maxsize=2**16)
-def _spellings(run: bytes) -> tuple[str, ...]:
+def _spellings(run: str) -> tuple[str, ...]:
     """All that can be copied out of a run in lower case: its values, and their parts."""
     found = set()
     for match in _candidates(run):
