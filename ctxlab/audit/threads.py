@@ -6,8 +6,7 @@ each prompt's growth among the blocks that arrived, so the parts always add up t
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, count, pairwise, takewhile
-from operator import attrgetter
+from itertools import accumulate, count, takewhile
 from typing import Any, NamedTuple
 
 import msgspec
@@ -266,15 +265,16 @@ def _passes(exchange: Exchange, response: Json) -> tuple[Pass, list[Pass]]:
         every = [Pass(kind, *each, 0.0) for kind, each in zip(kinds, passes(response), strict=True)]
     else:
         every = priced_passes(response)
-    every = [Pass(kind, api_id(model), usage, usd) for kind, model, usage, usd in every]
-    # The bill may have seen more of the output, in another file or in a stream's result.
-    more = exchange.usage.output - sum(each.usage.output for each in every)
     answer = every.pop(max((i for i, each in enumerate(every) if each.kind in ANSWERS), default=-1))
-    return (answer._replace(usage=answer.usage.plus(Usage(output=more))) if more else answer), every
+    others = [each._replace(model=api_id(each.model)) for each in every]
+    # The bill may have seen more of the output, in another file or in a stream's result.
+    output = exchange.usage.output - sum([each.usage.output for each in others])
+    usage = answer.usage if output == answer.usage.output else answer.usage._replace(output=output)
+    return Pass(answer.kind, api_id(answer.model), usage, answer.usd), others
 
 
 def _tokens(blocks: Iterable[LoggedBlock]) -> int:
-    return sum(map(attrgetter("tokens"), blocks))
+    return sum([block.tokens for block in blocks])
 
 
 def _with_reply_size(blocks: Sequence[LoggedBlock], output: int | None) -> list[LoggedBlock]:
@@ -291,10 +291,14 @@ def _scaled(blocks: Sequence[LoggedBlock], total: int) -> list[LoggedBlock]:
     """The blocks in the same proportions, adding up to exactly `total`."""
     estimate = _tokens(blocks)
     visible = min(total, int(estimate * MAX_SCALE))
-    ends = [end * visible // (estimate or 1) for end in accumulate(block.tokens for block in blocks)]
-    sizes = (end - start for start, end in pairwise([0, *ends]))
-    sized = [structs.replace(block, tokens=size) for block, size in zip(blocks, sizes, strict=True)]
-    return [block for block in [*sized, LoggedBlock("text", total - visible)] if block.tokens or block.source]
+    sized, estimated, start = [], 0, 0
+    for block in blocks:
+        estimated += block.tokens
+        end = estimated * visible // (estimate or 1)
+        if end > start or block.source:
+            sized.append(structs.replace(block, tokens=end - start))
+        start = end
+    return sized + [LoggedBlock("text", total - visible)] if total > visible else sized
 
 
 def _guess_removed(

@@ -164,6 +164,7 @@ def _depth(value: str, piece: str, before: int, after: int) -> float:
     """`before` and `after` are the lengths of the text on each side of the piece."""
     if (first := piece.find(value)) < 0:  # A number's spelling has no thousands separator.
         return _depth(value, piece.replace(",", ""), before, after) if "," in piece else 0.0
-    whole, from_start = before + len(piece) + after, before + first + len(value)
-    last = piece.rfind(value, max(whole - before - from_start, 0))  # Only one nearer its end can matter.
-    return round(min(2 * from_start, 2 * (whole - before - last), whole) / whole, 5)
+    whole, nearest = before + len(piece) + after, before + first + len(value)
+    if (last := piece.rfind(value, max(whole - before - nearest, 0))) >= 0:  # It is nearer the end.
+        nearest = whole - before - last
+    return round(2e5 * nearest / whole) / 1e5 if 2 * nearest < whole else 1.0  # Quicker than `round(x, 5)`.
