@@ -4,7 +4,7 @@ A period's bill is its requests, times the tokens of a mean request, times the p
 weighed as one model prices them, so that a change of model shows in the price alone.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from datetime import date, timedelta
 from math import sumprod
@@ -17,6 +17,7 @@ from ctxlab.audit.bill import day_of, grouped
 from ctxlab.audit.exchange import Exchange
 from ctxlab.audit.explain import cache_misses
 from ctxlab.audit.threads import Thread
+from ctxlab.audit.workers import Mapper
 
 WEIGHTS = (1, 1.25, 2, 0.1, 5)  # Of each class in `Usage`: its usual price, with uncached input at 1.
 
@@ -30,7 +31,7 @@ class _Period(NamedTuple):
 
 
 def change(
-    exchanges: Sequence[Exchange], threads: Sequence[Thread], split: date | None = None
+    exchanges: Sequence[Exchange], threads: Sequence[Thread], split: date | None = None, mapper: Mapper = map
 ) -> Json | None:
     """Compare the days before `split` with the rest; by default, the two halves. None if there is one day."""
     priced = grouped((each for each in exchanges if each.at is not None and each.usd), lambda e: day_of(e.at))
@@ -43,7 +44,9 @@ def change(
     # Of an odd number of days the middle one is left out, or the longer half would seem to have grown.
     lengths = ((split - first).days, (last - split).days + 1) if split else (span // 2, span // 2)
     starts = first, last - timedelta(lengths[1] - 1)
-    missed = _missed_by_day(threads)
+    missed: Counter[str] = Counter()
+    for by_day in mapper(_missed_by_day, threads):
+        missed.update(by_day)
 
     def period(start: date, length: int) -> _Period:
         days = [day for day in sorted(priced) if 0 <= (date.fromisoformat(day) - start).days < length]
@@ -74,15 +77,14 @@ def change(
     }
 
 
-def _missed_by_day(threads: Sequence[Thread]) -> dict[str, float]:
+def _missed_by_day(thread: Thread) -> dict[str, float]:
     """The weighed tokens that cache misses added."""
     missed: dict[str, float] = defaultdict(float)
-    for thread in threads:
-        for miss in cache_misses(thread):
-            if miss["usd"]:
-                usage = thread.requests[miss["request"] - 1].opening
-                hit = usage.reading(usage.cache_read + miss["tokens"])
-                missed[day_of(miss["time"])] += sumprod(usage, WEIGHTS) - sumprod(hit, WEIGHTS)
+    for miss in cache_misses(thread):
+        if miss["usd"]:
+            usage = thread.requests[miss["request"] - 1].opening
+            hit = usage.reading(usage.cache_read + miss["tokens"])
+            missed[day_of(miss["time"])] += sumprod(usage, WEIGHTS) - sumprod(hit, WEIGHTS)
     return missed
 
 

@@ -10,7 +10,6 @@ from typing import Literal, NamedTuple
 
 from ctxlab.accounting.billing import Row
 from ctxlab.accounting.policies import MIN_COMPACTION_TRIGGER, Compact, Policy, check_policy
-from ctxlab.accounting.usage import price
 from ctxlab.agent.output_filter import MAX_CHARACTERS
 from ctxlab.audit.bill import grouped
 from ctxlab.audit.compactions import calibration
@@ -132,8 +131,7 @@ class Replay:
     def check(self) -> dict[str, float]:
         """How far from the logged input bill the replay is, and how far the cache rules would be alone."""
         by_rules = sum(self._map(Replayed.usd_by_rules_alone, self.as_logged))
-        paid = (request for thread in self.threads for request in thread.requests if request.multiplier)
-        input_usd = sum(price(r.usage._replace(output=0), r.model) * r.multiplier for r in paid) or 1
+        input_usd = sum(self._map(Replayed.input_usd, self.as_logged)) or 1
         return {
             "logged_usd": self.logged_usd,
             "unchanged_usd": self.unchanged.usd,
@@ -216,7 +214,8 @@ def _with_lone(conversations: Repriced, lone: Repriced) -> Repriced:
 
 def _cap(replayed: Replayed, change: Change) -> CapEach | None:
     """Over its cap, Claude Code gives a preview of a command that succeeded, and none of an MCP result."""
-    if not replayed.largest_results:
+    caps = change.cap or change.bash_cap or change.read_cap or change.mcp_cap or change.hook
+    if not (caps and replayed.largest_results):
         return None
 
     def tokens(characters: int | None) -> int | None:

@@ -175,6 +175,10 @@ class Replayed:
         each = zip(rows, self._multipliers, self._extra_usd(rules), strict=True)
         return [row._replace(usd=row.usd * multiplier + extra) for row, multiplier, extra in each]
 
+    def input_usd(self) -> float:
+        """As logged."""
+        return sum(_usd(request, Usage(*request.usage[:-1])) for request in self.thread.requests)
+
     def usd_by_rules_alone(self) -> float:
         turns = turns_of(self.thread, self._blocks, events=False)
         rows = Stretches(self._steady, turns).replay(Session(KEEP_EVERYTHING, "logged", 0), turns)

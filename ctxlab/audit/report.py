@@ -96,7 +96,7 @@ def full_report(
         sessions = list(report["by_session"])
         if (thread or turn is not None) and len(sessions) != 1:
             raise ValueError(f"These paths hold {len(sessions)} sessions. Choose one with --session ID.")
-        report["change"] = periods.change(bill.exchanges, threads, split)
+        report["change"] = periods.change(bill.exchanges, threads, split, processes.map)
         if thread:
             names = [each.name for each in threads]
             if thread not in names:
