@@ -72,10 +72,10 @@ class Tracer:
         found = []
         for number, logged in added.items() if self._last_used_at else ():
             text = text_of(logged.source.block) if logged.source else ""
-            for start, end, wanted in self._finder.by_piece(text):
-                piece = text[start:end].lower() if wanted and logged.kind == "tool_result" else ""
+            is_result = logged.kind == "tool_result"
+            for start, piece, wanted in self._finder.by_piece(text):
                 for value in wanted:
-                    depth = _depth(value, piece, start, len(text) - end) if piece else 0.0
+                    depth = _depth(value, piece, start, len(text) - start - len(piece)) if is_result else 0.0
                     held = self._newest.get(value)
                     if held is None or held.block != number or depth < held.depth:
                         self._newest[value] = held = Held(number, self._numbers[value], depth)

@@ -89,19 +89,21 @@ class Finder:
     def found_in(self, text: str) -> set[str]:
         return {value for _, _, found in self.by_piece(text) for value in found}
 
-    def by_piece(self, text: str) -> Iterator[tuple[int, int, set[str]]]:
-        """The start, the end and the values of each piece, so that no value is sought through a huge text."""
+    def by_piece(self, text: str) -> Iterator[tuple[int, str, set[str]]]:
+        """The start of each piece, its runs in lower case and in their places, and its values.
+
+        That way no value is sought through the whole of a huge text.
+        """
         end = 0
         while (start := end) < len(text):
             cut = len(text) > start + PIECE and _BETWEEN_VALUES.search(text, start + PIECE)
             end = cut.start() if cut else len(text)
-            yield start, end, self._found(_spaced(text[start:end], _LOWERED))
+            encoded = _spaced(text[start:end], _LOWERED)
+            piece = encoded.decode()
+            yield start, piece, self._found(encoded.translate(_WORDS).decode().split(), piece + " ")
 
-    def _found(self, encoded: bytes) -> set[str]:
-        words, spaced = (
-            self._first_words.intersection(encoded.translate(_WORDS).decode().split()),
-            encoded.decode(),
-        )
+    def _found(self, every_word: list[str], spaced: str) -> set[str]:
+        words = self._first_words.intersection(every_word)
         runs = set()
         for part in {*filter(None, map(self._starts.get, words)), *_THOUSANDS.findall(spaced)}:
             end = 0
@@ -136,10 +138,11 @@ def _leaves(value: Any) -> Iterator[str]:
 
 
 def _spaced(text: str, table: bytes = _SPACES) -> bytes:
-    """The runs of characters that could hold a value, with a space after each."""
-    if "\\" in text:  # JSON has its line breaks escaped, and their letter would stick to the next word.
-        text = text.replace("\\n", " ").replace("\\t", " ")
-    return text.encode(errors="replace").translate(table) + b" "
+    """The runs of characters that could hold a value, with a space for every other character."""
+    encoded = text.encode("ascii", errors="replace")
+    if b"\\" in encoded:  # JSON has its line breaks escaped, and their letter would stick to the next word.
+        encoded = encoded.replace(b"\\n", b"  ").replace(b"\\t", b"  ")
+    return encoded.translate(table)
 
 
 def _first_word(value: str) -> str:
