@@ -96,6 +96,10 @@ class Change:
     def stated(self) -> Json:
         return {each.name: value for each in fields(self) if (value := getattr(self, each.name))}
 
+    @property
+    def caps(self) -> bool:
+        return bool(self.cap or self.bash_cap or self.read_cap or self.mcp_cap or self.hook)
+
     def plus(self, other: "Change") -> "Change":
         return replace(self, **other.stated())
 

@@ -74,7 +74,7 @@ class Replay:
         self._uncertain = {(thread.session, thread.name) for thread in uncertain}
         self.may_be_unrelated = sum(thread.usd for thread in uncertain) > NOTABLE * self.logged_usd
         self.as_logged = [Replayed(thread) for thread in self.threads]
-        self._versions = {AS_LOGGED.fixes: self.as_logged}
+        self._versions = {AS_LOGGED.fixes: grouped(self.as_logged, _is_lone)}
         self._usual_prefix = median([each.prefix for each in self.as_logged] or [0])
         self._outcomes: dict[tuple[Change, Scenario], Repriced] = {}
         self._sums: dict[_Share, Repriced] = {}
@@ -91,11 +91,9 @@ class Replay:
         new: dict[_Share, list[Replayed]] = {}
         for share in chain.from_iterable(wanted.values()):
             if (fixes := share.change.fixes) not in self._versions:
-                self._versions[fixes] = [each.fixed(fixes) for each in self.as_logged]
+                self._versions[fixes] = grouped((each.fixed(fixes) for each in self.as_logged), _is_lone)
             if share not in self._sums and share not in new:
-                new[share] = [
-                    each for each in self._versions[fixes] if _is_lone(each) == share.of_lone_requests
-                ]
+                new[share] = self._versions[fixes][share.of_lone_requests]
         rules = [self._rules(each, share.change, share.case) for share in new for each in new[share]]
         found = iter(self._map(Replayed.repriced, list(chain.from_iterable(new.values())), rules))
         self._sums |= {share: _sum(list(islice(found, len(new[share])))) for share in new}
@@ -194,7 +192,11 @@ def _shares(change: Change, case: Scenario) -> tuple[_Share, _Share]:
     felt = replace(
         change, clear=None, clear_at_least=0, keep=None, compact=None, truncate=None, truncate_to=None
     )
-    return _Share(False, change, case), _Share(True, felt, case)
+    # The cases differ only in what follows when something is taken away.
+    takes_away = change.caps or change.clear or change.compact or change.truncate
+    return _Share(False, change, case if takes_away else "middle"), _Share(
+        True, felt, case if change.caps else "middle"
+    )
 
 
 def _sum(parts: Sequence[Repriced]) -> Repriced:
@@ -214,8 +216,7 @@ def _with_lone(conversations: Repriced, lone: Repriced) -> Repriced:
 
 def _cap(replayed: Replayed, change: Change) -> CapEach | None:
     """Over its cap, Claude Code gives a preview of a command that succeeded, and none of an MCP result."""
-    caps = change.cap or change.bash_cap or change.read_cap or change.mcp_cap or change.hook
-    if not (caps and replayed.largest_results):
+    if not (change.caps and replayed.largest_results):
         return None
 
     def tokens(characters: int | None) -> int | None:

@@ -191,7 +191,7 @@ class Replayed:
 
     def _on_another_model(self, rules: Rules, model: Model) -> list[Row]:
         """Models that count and cache alike are billed for the same tokens, so one replay serves them all."""
-        alike = rules._replace(model=None), model.tokenizer, model.min_cacheable
+        alike = rules.ttl, rules.dropped, model.tokenizer, model.min_cacheable
         if alike not in self._billed_by_kind_of_model:
             self._billed_by_kind_of_model[alike], _ = self._replay(rules)
         return [
