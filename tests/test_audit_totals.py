@@ -382,6 +382,17 @@ def test_a_declined_attempt_is_free_unless_its_category_is_billed(tmp_path, cate
     assert found["total"]["usd"] == pytest.approx(usd) == sum(found["usd_by_class"].values())
 
 
+def test_each_of_two_declined_attempts_is_free(tmp_path):
+    names, answer = ("claude-fable-5", "claude-opus-4-7"), {"input_tokens": 20_000, "output_tokens": 1_000}
+    declined = [answer | {"type": "message", "model": name, "output_tokens": 0} for name in names]
+    usage, log = answer | {"iterations": [*declined, answer | {"type": "fallback_message"}]}, Log()
+    for name in names:
+        block = {"type": "fallback", "from": {"model": name}, "trigger": {"category": "cyber"}}
+        log.reply(usage, id="one", model="claude-opus-4-8", message={"content": [block]})
+    found = audit(log.save(tmp_path))
+    assert found["total"]["usd"] == pytest.approx(0.125) == sum(found["usd_by_class"].values())
+
+
 def test_a_gzipped_log_counts_like_a_plain_one_and_its_damage_is_reported(tmp_path):
     plain, zipped = agent(30).save(tmp_path / "a" / "logs"), tmp_path / "b" / "logs" / "s1.jsonl.gz"
     zipped.parent.mkdir(parents=True)

@@ -116,9 +116,8 @@ class Stretches:
     def _after(self, row: Row, end: int, session: Session) -> Row | None:
         """The stretch that follows this row. It stops short of a compaction and of a higher price."""
         start, model, rule = row.turn, session.models[row.model], session.policy.compact
-        most = min(
-            self._long_prompts[bisect_left(self._long_prompts, row.context)], rule.trigger if rule else inf
-        )
+        next_price = self._long_prompts[bisect_left(self._long_prompts, row.context)]
+        most = min(next_price, rule.trigger if rule else inf)
         more = row.context - self._sizes[start - 1]
         end = bisect_right(self._sizes, most - more, start, end)
         if end - start < SHORTEST or row.context - session.last_seen.uncached < model.min_cacheable:
@@ -130,13 +129,12 @@ class Stretches:
 
     def _as_one(self, turns: Sequence[Turn], start: int, end: int, follower: Follower | None) -> Turn:
         """A turn that leaves the context and the cache as those from `start` up to `end` would."""
-        at, model, blocks, output, observed, *_ = turns[end - 1]
+        first, last = turns[start].blocks[0], turns[end - 1].blocks[-1]
         if start < self._steady.last_far_look:
-            return Turn(
-                at, model, [block for turn in turns[start:end] for block in turn.blocks], output, observed
-            )
-        first, last = turns[start].blocks[0], blocks[-1]
-        if follower:
-            follower.merge(first.identity, last.identity)
-        tokens = self._sizes[end - 1] - self._sizes[start - 1] - last.tokens
-        return Turn(at, model, [Block("text", first.identity, tokens), last], output, observed)
+            blocks = [block for turn in turns[start:end] for block in turn.blocks]
+        else:
+            tokens = self._sizes[end - 1] - self._sizes[start - 1] - last.tokens
+            blocks = [Block("text", first.identity, tokens), last]
+            if follower:
+                follower.merge(first.identity, last.identity)
+        return turns[end - 1]._replace(blocks=blocks)

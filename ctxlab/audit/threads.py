@@ -298,7 +298,7 @@ def _scaled(blocks: Sequence[LoggedBlock], total: int) -> list[LoggedBlock]:
         if end > start or block.source:
             sized.append(structs.replace(block, tokens=end - start))
         start = end
-    return sized + [LoggedBlock("text", total - visible)] if total > visible else sized
+    return [*sized, LoggedBlock("text", total - visible)] if total > visible else sized
 
 
 def _guess_removed(

@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import chain, pairwise
-from os.path import commonprefix
 from typing import Any
 
 # A whole path is no value, since a model joins one from its parts. Nor is any dotted name, such as os.path.
@@ -60,7 +59,7 @@ def values_in_input(tool_input: Any) -> set[str]:
 
 def kinds_in(text: str) -> dict[str, str]:
     """Each value of a text, with its kind."""
-    return dict(chain.from_iterable(map(_values, set(_spaced(text).decode().split()))))
+    return dict(chain.from_iterable(map(_values, set(_spaced(text).split()))))
 
 
 class Finder:
@@ -76,9 +75,7 @@ class Finder:
         self._starts: dict[str, str] = {}  # By their first word, how all the longer values start.
         for value in self._values:
             if (word := _first_word(value)) != value:
-                self._starts[word] = (
-                    commonprefix([self._starts[word], value]) if word in self._starts else value
-                )
+                self._starts[word] = _common_start(self._starts.get(word, value), value)
 
     def forget(self, value: str) -> None:
         self._values.remove(value)
@@ -98,13 +95,11 @@ class Finder:
         while (start := end) < len(text):
             cut = len(text) > start + PIECE and _BETWEEN_VALUES.search(text, start + PIECE)
             end = cut.start() if cut else len(text)
-            encoded = _spaced(text[start:end], _LOWERED)
-            piece = encoded.decode()
-            yield start, piece, self._found(encoded.translate(_WORDS).decode().split(), piece + " ")
+            piece = _spaced(text[start:end], _LOWERED)
+            yield start, piece, self._found(piece + " ")
 
-    def _found(self, every_word: list[str], spaced: str) -> set[str]:
-        words = self._first_words.intersection(every_word)
-        runs = set()
+    def _found(self, spaced: str) -> set[str]:
+        words, runs = self._first_words.intersection(_words(spaced)), set()
         for part in {*filter(None, map(self._starts.get, words)), *_THOUSANDS.findall(spaced)}:
             end = 0
             while (at := spaced.find(part, end)) >= 0:
@@ -137,16 +132,26 @@ def _leaves(value: Any) -> Iterator[str]:
             yield str(item)
 
 
-def _spaced(text: str, table: bytes = _SPACES) -> bytes:
+def _spaced(text: str, table: bytes = _SPACES) -> str:
     """The runs of characters that could hold a value, with a space for every other character."""
     encoded = text.encode("ascii", errors="replace")
     if b"\\" in encoded:  # JSON has its line breaks escaped, and their letter would stick to the next word.
         encoded = encoded.replace(b"\\n", b"  ").replace(b"\\t", b"  ")
-    return encoded.translate(table)
+    return encoded.translate(table).decode()
+
+
+def _words(spaced: str) -> list[str]:
+    return spaced.encode().translate(_WORDS).decode().split()  # Bytes translate faster than text.
 
 
 def _first_word(value: str) -> str:
-    return value.encode().translate(_WORDS).decode().partition(" ")[0]
+    return _words(value)[0]
+
+
+def _common_start(one: str, other: str) -> str:
+    while not other.startswith(one):
+        one = one[:-1]
+    return one
 
 
 def _candidates(run: str) -> Iterator[re.Match[str]]:

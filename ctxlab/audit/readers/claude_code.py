@@ -136,12 +136,12 @@ class _Responses:
             return None
         key = message.id or line.request_id or line.uuid or _checksum(session, message)
         sighting = (key, message.usage, message.stop_reason, message.diagnostics, session)
-        if sighting == self._previous and key not in self._fallbacks:
+        # A fallback block says whether a declined attempt was free. Such an attempt wrote nothing before it.
+        if has_fallback := _FALLBACK.search(message.content, 0, 300):
+            self._fallbacks.setdefault(key, []).extend(blocks_in(decoded(message.content)))
+        elif sighting == self._previous:
             return None
         self._previous = sighting
-        # A fallback block says whether a declined attempt was free. Such an attempt wrote nothing before it.
-        if _FALLBACK.search(message.content, 0, 300):
-            self._fallbacks.setdefault(key, []).extend(blocks_in(decoded(message.content)))
         response = {
             "model": message.model or "unnamed model",
             "usage": _decode_usage(message.usage),
@@ -174,7 +174,9 @@ class _Responses:
                 else:
                     self._run[session].append(seen)
             return seen
-        if exchange.take_counts(seen) and detail:
+        if is_repriced := has_fallback and seen.usage == exchange.usage:
+            exchange.usd = seen.usd
+        if (exchange.take_counts(seen) or is_repriced) and detail:
             detail.response |= response
         return None
 
