@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from ctxlab.accounting.billing import Session
-from ctxlab.accounting.policies import CapOutput, Compact, Policy
+from ctxlab.accounting.policies import CapOutput, ClearToolResults, Compact, Policy
 from ctxlab.accounting.usage import Usage
 from ctxlab.audit import steady
 from ctxlab.audit.exchange import BlockReader, Detail, Exchange, billed
@@ -96,3 +96,9 @@ def test_passing_over_steady_requests_changes_no_outcome(monkeypatch):
         assert rest == slow_rest
         seen["lost"] += sum(len(lost) for _, lost in rest)
     assert seen[steady.SHORTEST] < 0.7 * seen[math.inf] and seen["lost"] > 1_000
+
+
+def test_a_policy_that_never_acts_has_exactly_the_outcome_of_none():
+    rng, idle = random.Random(1), Rules(Policy(clear=ClearToolResults(10**9)))
+    for replayed in (Replayed(random_thread(rng)) for _ in range(40)):
+        assert replayed.outcome(idle) == replayed.outcome(Rules())

@@ -393,6 +393,18 @@ def test_each_of_two_declined_attempts_is_free(tmp_path):
     assert found["total"]["usd"] == pytest.approx(0.125) == sum(found["usd_by_class"].values())
 
 
+def test_a_free_attempt_does_not_excuse_a_later_one_under_the_same_id(tmp_path):
+    log = Log()
+    for tokens, category in ((20_000, "cyber"), (30_000, "bio")):
+        answer = {"input_tokens": tokens, "output_tokens": 1_000}
+        declined = answer | {"type": "message", "model": "claude-fable-5", "output_tokens": 0}
+        usage = answer | {"iterations": [declined, answer | {"type": "fallback_message"}]}
+        block = {"type": "fallback", "from": {"model": "claude-fable-5"}, "trigger": {"category": category}}
+        log.user()
+        log.reply(usage, id="one", model="claude-opus-4-8", message={"content": [block]})
+    assert audit(log.save(tmp_path))["total"]["usd"] == pytest.approx(0.125 + 0.175 + 0.3)
+
+
 def test_a_gzipped_log_counts_like_a_plain_one_and_its_damage_is_reported(tmp_path):
     plain, zipped = agent(30).save(tmp_path / "a" / "logs"), tmp_path / "b" / "logs" / "s1.jsonl.gz"
     zipped.parent.mkdir(parents=True)

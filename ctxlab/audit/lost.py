@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, chain
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
@@ -75,7 +75,7 @@ class Follower:
         self._arrived: dict[int, int] = defaultdict(int)
         self._summarised: dict[int, int] = {}  # By value, the newest block with it that was summarised.
 
-    def merge(self, start: Any, end: Any) -> None:
+    def merge(self, start: int, end: int) -> None:
         """The history has the blocks from `start` up to `end` as one, under the number of the first."""
         self._known_as[start:end] = [start] * (end - start)
 

@@ -147,9 +147,8 @@ def _name_projects(exchanges: Sequence[Exchange]) -> None:
     alike = grouped(
         exchanges, lambda each: (each.claude_code, each.session, each.file, each.project)
     ).values()
-    for groups in grouped(
-        alike, lambda same: same[0].session if same[0].claude_code else same[0].file
-    ).values():
+    by_owner = grouped(alike, lambda same: same[0].session if same[0].claude_code else same[0].file)
+    for groups in by_owner.values():
         first = groups[0][0] if len(groups) == 1 else min(chain(*groups), key=lambda each: each.at or 0)
         project = (first.claude_code and first.project) or Path(first.file).absolute().parent.name
         for same in groups:

@@ -194,9 +194,8 @@ def _shares(change: Change, case: Scenario) -> tuple[_Share, _Share]:
     )
     # The cases differ only in what follows when something is taken away.
     takes_away = change.caps or change.clear or change.compact or change.truncate
-    return _Share(False, change, case if takes_away else "middle"), _Share(
-        True, felt, case if change.caps else "middle"
-    )
+    conversations = _Share(False, change, case if takes_away else "middle")
+    return conversations, _Share(True, felt, case if change.caps else "middle")
 
 
 def _sum(parts: Sequence[Repriced]) -> Repriced:

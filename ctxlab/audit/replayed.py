@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import isclose
 from operator import add, attrgetter
 from typing import NamedTuple
 
@@ -104,13 +105,9 @@ class Replayed:
         return blocks_by_request(self.thread)
 
     @cached_property
-    def _steady(self) -> Steady:
-        return Steady(self.thread)
-
-    @cached_property
     def _as_logged(self) -> tuple[list[Turn], Stretches]:
         turns = turns_of(self.thread, self._blocks)
-        stretches = Stretches(self._steady, turns)
+        stretches = Stretches(Steady(self.thread, turns), turns)
         by_rules = stretches.replay(Session(KEEP_EVERYTHING, "logged", 0), turns)
         return with_observed_reads(self.thread, turns, by_rules), stretches
 
@@ -160,8 +157,12 @@ class Replayed:
         rows, lost = self._run(rules, logged_work.lost if logged_work else ())
         logged = len(self._compactions) - len(self._replaced(rules.policy.compact))
         lost = logged_work.lost if logged_work else lost
+        usd = self._paid(rows, rules)
         repriced = Repriced(
-            self._paid(rows, rules),
+            # Dollars that were only added up in another order must not look like a change.
+            next(
+                (each.usd for each in self._outcomes.values() if isclose(each.usd, usd, rel_tol=1e-12)), usd
+            ),
             max(map(attrgetter("context"), rows)),
             all(map(attrgetter("fits"), rows)),
             logged + sum("compact" in row.edit for row in rows if row.edit),
@@ -177,11 +178,11 @@ class Replayed:
 
     def input_usd(self) -> float:
         """As logged."""
-        return sum(_usd(request, Usage(*request.usage[:-1])) for request in self.thread.requests)
+        return sum(_usd(request, request.usage._replace(output=0)) for request in self.thread.requests)
 
     def usd_by_rules_alone(self) -> float:
         turns = turns_of(self.thread, self._blocks, events=False)
-        rows = Stretches(self._steady, turns).replay(Session(KEEP_EVERYTHING, "logged", 0), turns)
+        rows = self._as_logged[1].sized_as(turns).replay(Session(KEEP_EVERYTHING, "logged", 0), turns)
         return self._paid(rows, Rules())
 
     def _run(self, rules: Rules, refetch: Sequence[LostCall] = ()) -> tuple[list[Row], tuple[LostCall, ...]]:
@@ -195,7 +196,7 @@ class Replayed:
         if alike not in self._billed_by_kind_of_model:
             self._billed_by_kind_of_model[alike], _ = self._replay(rules)
         return [
-            row_of(row.turn, row.at, model, row.context, row[4:9])
+            row_of(row.turn, row.at, model, row.context, row.usage)
             for row in self._billed_by_kind_of_model[alike]
         ]
 
@@ -208,7 +209,7 @@ class Replayed:
         turns = with_shorter_prefix(turns, rules.dropped) if rules.dropped else turns
         if rules.model:
             turns = on_model(turns, rules.model)
-            stretches = Stretches(self._steady, turns)
+            stretches = stretches.sized_as(turns)
         turns = without_outlived_hits(turns, rules.ttl) if rules.ttl else turns
         turns = refetching(turns, refetch, policy.cap) if refetch else turns
         session = Session(policy, rules.ttl or "logged", rules.reread)

@@ -5,11 +5,12 @@ whole stretches of them from running totals, and works out just the others.
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from functools import cached_property
 from itertools import accumulate, pairwise
 from math import inf, sumprod
 from operator import sub
+from typing import cast
 
 from ctxlab.accounting import models
 from ctxlab.accounting.billing import Row, Session, Turn
@@ -26,22 +27,28 @@ SHORTEST = 2  # Requests. Passing over a stretch takes as long as replaying one.
 class Steady:
     """Which of a thread's requests are steady."""
 
-    def __init__(self, thread: Thread) -> None:
+    def __init__(self, thread: Thread, turns: Sequence[Turn]) -> None:
         pairs = list(enumerate(pairwise(thread.requests), start=1))
         self.ends = list(range(len(pairs) + 2))  # From each request, the first that is not steady.
-        for index in reversed(list(_steady_requests(thread) if pairs else ())):
+        for index in reversed(
+            list(_steady_requests(thread, {turn.model for turn in turns}) if pairs else ())
+        ):
             self.ends[index] = self.ends[index + 1]
         self.after_pauses = [index for index, (a, b) in pairs if b.at - a.at >= SECONDS["5m"]]
         # After a removal or a change of model, how far the cache can look back depends on each block.
+        # So the stretches before the last of those keep their blocks.
         far = (index for index, (a, b) in pairs if a.model != b.model or (b.removed and not b.compacted))
         self.last_far_look = max(far, default=0)
 
 
-def _steady_requests(thread: Thread) -> Iterator[int]:
-    """A stretch leaves a cache entry only at its end, so it has no request that a later one goes back to."""
+def _steady_requests(thread: Thread, names: Set[str]) -> Iterator[int]:
+    """Those whose logged read the cache rules give too, with no help from the log.
+
+    A stretch leaves a cache entry only at its end, so it has no block that a later request removes.
+    """
     requests, ttls = thread.requests, list(thread.ttls())
     removed = {number for request in requests if not request.compacted for number in request.removed}
-    arrived, cacheable = len(requests[0].added), max(1, *(each.min_cacheable for each in models.models()))
+    arrived, cacheable = len(requests[0].added), max(1, *(models.model(name).min_cacheable for name in names))
     for index, (before, now) in enumerate(pairwise(requests), start=1):
         if ttls[index] != ttls[0]:  # From here on, the prefix's lifetime may not be the conversation's.
             return
@@ -69,6 +76,9 @@ class Stretches:
 
     def __init__(self, steady: Steady, turns: Sequence[Turn]) -> None:
         self._steady, self._turns = steady, turns
+
+    def sized_as(self, turns: Sequence[Turn]) -> "Stretches":
+        return Stretches(self._steady, turns)
 
     @cached_property
     def _sizes(self) -> list[int]:
@@ -98,12 +108,13 @@ class Stretches:
     ) -> list[Row]:
         """A row for each stretch, with its last request's number, and for each other request.
 
-        `stops` are the turns that the session's policy, or fetching again, makes longer or shorter.
+        `stops` are the indexes of the turns to work out even if they are steady, such as a capped one.
         """
         stops = sorted([*stops, *(self._steady.after_pauses if session.ttl == "5m" else ()), len(turns)])
         rows, start = [], 0
         while start < len(turns):
             rows.append(row := session.request(start + 1, turns[start]))
+            # Rows are numbered from 1, so a row's number is the index of the turn after it.
             end = min(self._steady.ends[row.turn], stops[bisect_left(stops, row.turn)])
             if end - row.turn >= SHORTEST and (stretch := self._after(row, end, session)):
                 rows.append(stretch)
@@ -136,5 +147,5 @@ class Stretches:
             tokens = self._sizes[end - 1] - self._sizes[start - 1] - last.tokens
             blocks = [Block("text", first.identity, tokens), last]
             if follower:
-                follower.merge(first.identity, last.identity)
+                follower.merge(cast(int, first.identity), cast(int, last.identity))  # Their numbers.
         return turns[end - 1]._replace(blocks=blocks)

@@ -167,4 +167,4 @@ def _depth(value: str, piece: str, before: int, after: int) -> float:
     whole, nearest = before + len(piece) + after, before + first + len(value)
     if (last := piece.rfind(value, max(whole - before - nearest, 0))) >= 0:  # It is nearer the end.
         nearest = whole - before - last
-    return round(2e5 * nearest / whole) / 1e5 if 2 * nearest < whole else 1.0  # Quicker than `round(x, 5)`.
+    return round(2 * nearest / whole, 5) if 2 * nearest < whole else 1.0

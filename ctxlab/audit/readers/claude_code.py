@@ -32,6 +32,7 @@ FINAL_OUTPUT_SINCE = (2, 1, 97)
 _COUNTED = frozenset(("assistant", "result", "cost-state"))
 _LAST_OF = "the last response of "
 _FALLBACK = re.compile(rb'fallback"(?<="fallback")')  # A search that began with the quote would stop often.
+_MOST_FALLBACKS = 10  # Blocks that are kept of one response. A gateway may give thousands the same id.
 _LINE_END = 2_000  # Bytes. A response's counts come after its content, within this of its line's end.
 _decode_usage = msgspec.json.Decoder(Checked, strict=False).decode
 
@@ -138,7 +139,9 @@ class _Responses:
         sighting = (key, message.usage, message.stop_reason, message.diagnostics, session)
         # A fallback block says whether a declined attempt was free. Such an attempt wrote nothing before it.
         if has_fallback := _FALLBACK.search(message.content, 0, 300):
-            self._fallbacks.setdefault(key, []).extend(blocks_in(decoded(message.content)))
+            same_turn = key in self._latest and self._latest[key][1] == self.user_turns
+            earlier = self._fallbacks.get(key, [])[-_MOST_FALLBACKS:] if same_turn else []
+            self._fallbacks[key] = earlier + blocks_in(decoded(message.content))
         elif sighting == self._previous:
             return None
         self._previous = sighting

@@ -139,8 +139,6 @@ def _numbered(lines: Lines) -> Iterator[Line]:
     decoder = msgspec.json.Decoder(Line)
     for text in lines:
         if line := lines.record(text, decoder):
-            line.number, line.whole = (
-                lines.count,
-                lines.record(text, _WHOLE) if line.type in RECORDS else None,
-            )
+            line.number = lines.count
+            line.whole = lines.record(text, _WHOLE) if line.type in RECORDS else None
             yield line
