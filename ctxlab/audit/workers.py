@@ -2,7 +2,6 @@
 
 import os
 import sys
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib import import_module
 from itertools import islice
@@ -93,17 +92,10 @@ def read_all(shares: Sequence[Lines], sizes: dict[Path, int], workers: int) -> I
         return
     from concurrent.futures import ProcessPoolExecutor
 
-    own: list[_Found] = []
-    with ProcessPoolExecutor(workers - 1) as pool:
-        jobs = deque((batch, pool.submit(_packed, batch)) for batch in _batches(shares, sizes))
-        while jobs:
-            # Instead of waiting, this process reads from the far end, and that needs no packing.
-            if not jobs[0][1].done() and jobs[-1][1].cancel():
-                own += map(_read, reversed(jobs.pop()[0]))
-            else:
-                packed = jobs.popleft()[1].result()
-                yield from map(_sharing_names, msgspec.msgpack.decode(packed, type=list[_Found]))
-    yield from reversed(own)
+    # This process only collects. If it read as well, the workers would wait for it to take their results.
+    with ProcessPoolExecutor(workers) as pool:
+        for packed in pool.map(_packed, _batches(shares, sizes)):
+            yield from map(_sharing_names, msgspec.msgpack.decode(packed, type=list[_Found]))
 
 
 def _batches(shares: Sequence[Lines], sizes: dict[Path, int]) -> Iterator[list[Lines]]:

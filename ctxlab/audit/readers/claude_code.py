@@ -114,7 +114,7 @@ def _without_content(line: bytes) -> bytes:
     else:
         return line
     is_whole = line.endswith((b"}\n", b"}\r\n")) and line.find(b'"output_tokens"', -_LINE_END) < 0
-    return short if is_whole and b"\0" not in line else line
+    return short if is_whole and 0 not in line else line
 
 
 class _Responses:
