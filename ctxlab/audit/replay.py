@@ -8,6 +8,8 @@ from operator import attrgetter
 from statistics import median
 from typing import Literal, NamedTuple
 
+from msgspec import structs
+
 from ctxlab.accounting.billing import Row
 from ctxlab.accounting.policies import MIN_COMPACTION_TRIGGER, Compact, Policy, check_policy
 from ctxlab.agent.output_filter import MAX_CHARACTERS
@@ -108,7 +110,7 @@ class Replay:
 
     def under(self, policy: Policy, refetch: bool = False) -> list[Outcome]:
         """What a policy does to each thread. With `refetch`, the agent pays to fetch again what it lost."""
-        rules = (each._replace(refetch=refetch) for each in self.rules_under(policy))
+        rules = (structs.replace(each, refetch=refetch) for each in self.rules_under(policy))
         return list(map(Replayed.outcome, self.as_logged, rules))
 
     def rules_under(self, policy: Policy) -> list[Rules]:

@@ -7,7 +7,7 @@ from math import isclose
 from operator import add, attrgetter
 from typing import NamedTuple
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from ctxlab.accounting import models
 from ctxlab.accounting.billing import KEEP_EVERYTHING, Row, Session, Turn
@@ -49,7 +49,7 @@ class CapEach(CapOutput):
         return tokens
 
 
-class Rules(NamedTuple):
+class Rules(Struct, frozen=True, gc=False):
     """A change as it falls on one thread."""
 
     policy: Policy = KEEP_EVERYTHING
@@ -69,7 +69,7 @@ class Repriced(NamedTuple):
     lost: Tally
 
 
-class Outcome(NamedTuple):
+class Outcome(Struct, frozen=True, gc=False):
     repriced: Repriced
     lost: tuple[LostCall, ...]
 
@@ -151,7 +151,7 @@ class Replayed:
 
     def _outcome(self, rules: Rules) -> Outcome:
         # What is lost is counted on the logged work alone, so that fetching again cannot hide or add to it.
-        logged_work = self.outcome(rules._replace(refetch=False)) if rules.refetch else None
+        logged_work = self.outcome(structs.replace(rules, refetch=False)) if rules.refetch else None
         if logged_work and not any(can_be_fetched(call) for call in logged_work.lost):
             return logged_work
         rows, lost = self._run(rules, logged_work.lost if logged_work else ())
