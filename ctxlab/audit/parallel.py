@@ -53,8 +53,6 @@ class Workers(ExitStack):
         self, function: Callable[..., T], threads: Sequence[Thread | Replayed], *columns: Sequence[Any]
     ) -> list[T]:
         """As the built-in `map`, with each call made in the process that keeps its thread."""
-        if not self._homes:
-            return list(with_progress("Pricing", map(function, threads, *columns), len(threads)))
         rows = list(zip(threads, *columns, strict=True))
         logged = [each.thread if isinstance(each, Replayed) else each for each in threads]
         names = [each.full_name for each in logged]

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from itertools import chain, islice
 from operator import attrgetter
 from statistics import median
 from typing import Literal, NamedTuple
@@ -90,15 +89,16 @@ class Replay:
     def prepare(self, outcomes: Iterable[tuple[Change, Scenario]]) -> None:
         """Find many outcomes at once, so that processes which share the work seldom wait for each other."""
         wanted = {each: _shares(*each) for each in outcomes if each not in self._outcomes}
-        new: dict[_Share, list[Replayed]] = {}
-        for share in chain.from_iterable(wanted.values()):
-            if (fixes := share.change.fixes) not in self._versions:
+        new = dict.fromkeys(
+            share for shares in wanted.values() for share in shares if share not in self._sums
+        )
+        for (fixes, lone), shares in grouped(new, attrgetter("change.fixes", "of_lone_requests")).items():
+            if fixes not in self._versions:
                 self._versions[fixes] = grouped((each.fixed(fixes) for each in self.as_logged), _is_lone)
-            if share not in self._sums and share not in new:
-                new[share] = self._versions[fixes][share.of_lone_requests]
-        rules = [self._rules(each, share.change, share.case) for share in new for each in new[share]]
-        found = iter(self._map(Replayed.repriced, list(chain.from_iterable(new.values())), rules))
-        self._sums |= {share: _sum(list(islice(found, len(new[share])))) for share in new}
+            threads = self._versions[fixes][lone]
+            rules = [[self._rules(each, share.change, share.case) for share in shares] for each in threads]
+            found = list(self._map(Replayed.repriced, threads, rules))
+            self._sums |= {share: _sum([each[n] for each in found]) for n, share in enumerate(shares)}
         self._outcomes |= {each: _with_lone(*map(self._sums.__getitem__, wanted[each])) for each in wanted}
 
     def saved(self, change: Change, case: Scenario = "middle") -> float:

@@ -146,8 +146,8 @@ class Replayed:
             self._outcomes[rules] = self._outcome(rules)
         return self._outcomes[rules]
 
-    def repriced(self, rules: Rules) -> Repriced:
-        return self.outcome(rules).repriced
+    def repriced(self, every: Sequence[Rules]) -> list[Repriced]:
+        return [self.outcome(rules).repriced for rules in every]
 
     def _outcome(self, rules: Rules) -> Outcome:
         # What is lost is counted on the logged work alone, so that fetching again cannot hide or add to it.
