@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import lru_cache
 from math import inf
 from typing import Any, Literal, NamedTuple, cast
 from zlib import crc32
@@ -243,10 +244,15 @@ def _purpose(call: Json) -> tuple[int, bool]:
     if name == "Read" and isinstance(path := given.get("file_path"), str):
         return crc32(path.encode(errors="replace")), False
     if name == "Bash" and isinstance(command := given.get("command"), str) and "test" in command:
-        from ctxlab.agent.hook import rewrite
-
-        return 0, rewrite(command, folder=None) is not None
+        return 0, _is_test_run(command)
     return 0, False
+
+
+@lru_cache(maxsize=256)
+def _is_test_run(command: str) -> bool:
+    from ctxlab.agent.hook import rewrite
+
+    return rewrite(command, folder=None) is not None
 
 
 def _estimate(block: Any) -> int:

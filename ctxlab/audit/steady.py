@@ -28,17 +28,21 @@ class Steady:
     """Which of a thread's requests are steady."""
 
     def __init__(self, thread: Thread, turns: Sequence[Turn]) -> None:
-        pairs = list(enumerate(pairwise(thread.requests), start=1))
-        self.ends = list(range(len(pairs) + 2))  # From each request, the first that is not steady.
-        for index in reversed(
-            list(_steady_requests(thread, {turn.model for turn in turns}) if pairs else ())
-        ):
-            self.ends[index] = self.ends[index + 1]
-        self.after_pauses = [index for index, (a, b) in pairs if b.at - a.at >= SECONDS["5m"]]
-        # After a removal or a change of model, how far the cache can look back depends on each block.
-        # So the stretches before the last of those keep their blocks.
-        far = (index for index, (a, b) in pairs if a.model != b.model or (b.removed and not b.compacted))
-        self.last_far_look = max(far, default=0)
+        requests = thread.requests
+        steady = set(_steady_requests(thread, {turn.model for turn in turns}) if requests[1:] else ())
+        self.ends = list(range(len(requests) + 1))  # From each request, the first that is not steady.
+        self.after_pauses = [i for i in steady if requests[i].at - requests[i - 1].at >= SECONDS["5m"]]
+        # After a removal or a change of model, the cache looks back over these, so their blocks stay apart.
+        self.looked_over: set[int] = set()
+        reach = 0
+        for index, now in reversed(list(enumerate(requests))[1:]):
+            if index in steady:
+                self.ends[index] = self.ends[index + 1]
+                if reach > 0:
+                    self.looked_over.add(index)
+                    reach -= len({block.kind for block in now.added}) - 1  # It takes this many steps or more.
+            elif now.model != requests[index - 1].model or (now.removed and not now.compacted):
+                reach = LOOKBACK
 
 
 def _steady_requests(thread: Thread, names: Set[str]) -> Iterator[int]:
@@ -141,7 +145,7 @@ class Stretches:
     def _as_one(self, turns: Sequence[Turn], start: int, end: int, follower: Follower | None) -> Turn:
         """A turn that leaves the context and the cache as those from `start` up to `end` would."""
         first, last = turns[start].blocks[0], turns[end - 1].blocks[-1]
-        if start < self._steady.last_far_look:
+        if end - 1 in self._steady.looked_over:
             blocks = [block for turn in turns[start:end] for block in turn.blocks]
         else:
             tokens = self._sizes[end - 1] - self._sizes[start - 1] - last.tokens

@@ -74,9 +74,11 @@ class Tracer:
             text = text_of(logged.source.block) if logged.source else ""
             is_result = logged.kind == "tool_result"
             for start, piece, wanted in self._finder.by_piece(text):
+                after = len(text) - start - len(piece)
                 for value in wanted:
-                    depth = _depth(value, piece, start, len(text) - start - len(piece)) if is_result else 0.0
-                    held = self._newest.get(value)
+                    depth = _depth(value, piece, start, after) if is_result else 0.0
+                    # In a later piece, a value counts again only if it is nearer an end.
+                    held = self._newest.get(value) if start else None
                     if held is None or held.block != number or depth < held.depth:
                         self._newest[value] = held = Held(number, self._numbers[value], depth)
                         self._holders[value].append(held)

@@ -32,6 +32,7 @@ _TWO_DIGITS = re.compile(r"\d\D*\d")
 _DIGIT_OR_JOINT = re.compile(r"\d|[^_]_[^_]|[a-z][A-Z]")
 _NUMBER = re.compile(r"[\d,]+(\.\d+)?")
 _MEASURE = re.compile(r"\d{1,3}-?[a-z]+")  # Such as 30-day or 500ms.
+_SLASH = re.compile(r"/(?!\d)")
 _WORD = re.compile(r"\w+")
 _THOUSANDS = re.compile(r",(?<=\d,)\d{3}")  # A search that began with the digit would stop often.
 _BETWEEN_VALUES = re.compile(r"[^\w.@+,/-]|,(?!\d{3}\b)", re.ASCII)
@@ -154,6 +155,11 @@ def _common_start(one: str, other: str) -> str:
     return one
 
 
+def _in_path(run: str) -> list[str]:
+    """Its folders and its file, which come up again far more often than the whole. A date stays whole."""
+    return _SLASH.split(run) if "/" in run and len(run) <= LONGEST else [run]
+
+
 def _candidates(run: str) -> Iterator[re.Match[str]]:
     if len(run) <= LONGEST:
         return _CANDIDATE.finditer(run)
@@ -165,6 +171,8 @@ def _candidates(run: str) -> Iterator[re.Match[str]]:
 def _values(run: str) -> tuple[tuple[str, str], ...]:
     if run.isalpha() and run[1:].islower():  # A plain word, as most are.
         return ()
+    if len(parts := _in_path(run)) > 1:
+        return tuple(chain.from_iterable(map(_values, parts)))
     found: list[tuple[str, str | None]] = []
     for match in _candidates(run):
         value = match[0]
@@ -197,6 +205,8 @@ def _kind_of_word(word: str) -> str | None:
 @lru_cache(maxsize=2**16)
 def _spellings(run: str) -> tuple[str, ...]:
     """All that can be copied out of a run in lower case: its values, and their parts."""
+    if len(parts := _in_path(run)) > 1:
+        return tuple(chain.from_iterable(map(_spellings, parts)))
     found = set()
     for match in _candidates(run):
         found.add(spelling(whole := match[0]))
