@@ -9,7 +9,7 @@ from support_logs import api_log, claude_code_log
 from test_audit_resumed import start_of
 
 from ctxlab.accounting import models
-from ctxlab.accounting.session import total_usd
+from ctxlab.accounting.session import on_model, run_session, total_usd
 from ctxlab.audit import parallel
 from ctxlab.audit.levers import Change
 from ctxlab.audit.read import read_bill, read_threads
@@ -53,6 +53,8 @@ def test_the_report_is_the_same_however_the_sessions_are_shared_out(team, monkey
 def test_one_replay_gives_each_model_the_bill_of_its_own(tmp_path):
     [thread] = read_threads(read_bill(agent(60, pauses={20: 900}).save(tmp_path)))
     shared = Replayed(thread)
+    turns, _ = shared._as_logged
     for model in (each for each in models.models() if each.is_claude):
-        alone = Replayed(thread).rows(Rules(model=model.id))
+        alone = run_session(on_model(turns, model.id), ttl="logged")
+        assert shared.rows(Rules(model=model.id)) == alone
         assert shared.outcome(Rules(model=model.id)).usd == pytest.approx(total_usd(alone), rel=1e-12)

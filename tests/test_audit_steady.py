@@ -5,6 +5,7 @@ import random
 from collections import Counter
 
 import pytest
+from msgspec import structs
 
 from ctxlab.accounting.billing import Session
 from ctxlab.accounting.policies import CapOutput, ClearToolResults, Compact, Policy
@@ -85,7 +86,7 @@ def results(thread, rules):
 def test_passing_over_steady_requests_changes_no_outcome(monkeypatch):
     rng, seen, bill = random.Random(0), Counter(), Session.request
     monkeypatch.setattr(Session, "request", lambda *given: seen.update([steady.SHORTEST]) or bill(*given))
-    for _ in range(250):
+    for _ in range(300):
         thread = random_thread(rng)
         rules = [random_rules(rng, Replayed(thread).peak) for _ in range(3)]
         usd, rest = results(thread, rules)
@@ -96,6 +97,16 @@ def test_passing_over_steady_requests_changes_no_outcome(monkeypatch):
         assert rest == slow_rest
         seen["lost"] += sum(len(lost) for _, lost in rest)
     assert seen[steady.SHORTEST] < 0.7 * seen[math.inf] and seen["lost"] > 1_000
+
+
+def test_the_rows_of_each_request_add_up_to_the_outcome():
+    rng = random.Random(2)
+    for replayed in (Replayed(random_thread(rng)) for _ in range(300)):
+        rules = structs.replace(random_rules(rng, replayed.peak), refetch=False)
+        rows, outcome = replayed.rows(rules), replayed.outcome(rules)
+        assert outcome.usd == pytest.approx(sum(row.usd for row in rows), rel=1e-12)
+        assert outcome.repriced.peak_context == max(row.context for row in rows)
+        assert outcome.repriced.fits == all(row.fits for row in rows)
 
 
 def test_a_policy_that_never_acts_has_exactly_the_outcome_of_none():

@@ -39,10 +39,10 @@ class Usage(NamedTuple):
         return self.cache_read + self.written
 
     def plus(self, other: "Usage") -> "Usage":
-        return tuple.__new__(Usage, map(add, self, other))
+        return Usage(*map(add, self, other))
 
     def minus(self, other: "Usage") -> "Usage":
-        return tuple.__new__(Usage, map(sub, self, other))
+        return Usage(*map(sub, self, other))
 
     def reading(self, tokens: int) -> "Usage":
         """The same request, had it read this many tokens from the cache."""

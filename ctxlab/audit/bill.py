@@ -112,6 +112,6 @@ def subtotals(exchanges: Sequence[Exchange]) -> Iterator[Subtotal]:
 
 
 def _kind_and_day(e: Exchange) -> tuple[object, ...]:
-    """In the order of a subtotal's fields. `attrgetter` would take three times as long."""
+    """In the order of a subtotal's fields."""
     day = e.at and e.at // DAY
     return e.session, e.thread, e.project, e.model, e.subagent, e.simulated, e.is_sum, e.final, e.caveats, day

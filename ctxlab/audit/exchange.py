@@ -204,12 +204,8 @@ class BlockReader:
         for data in content if isinstance(content, list) else [content or ""]:
             excerpt = " ".join(words_of(data)[:400].split())[:EXCERPT] if self._text else ""
             # A call's identity is what its result takes over from it.
-            about = (
-                (excerpt, *_purpose(data))
-                if isinstance(data, dict) and "input" in data
-                else (excerpt, 0, False)
-            )
-            block, source = self._walk.block(data, about), Source(message, data)
+            about, source = (excerpt, *_purpose(data)), Source(message, data)
+            block = self._walk.block(data, about)
             kind, tokens, tool = block.kind, block.tokens, block.tool
             if kind == "tool_result":
                 call = self._walk.call_of(data)
@@ -239,12 +235,13 @@ def words_of(block: Any) -> str:
     return block if isinstance(block, str) else _as_json(block)
 
 
-def _purpose(call: Json) -> tuple[int, bool]:
-    name, given = call.get("name"), call["input"] if isinstance(call["input"], dict) else {}
-    if name == "Read" and isinstance(path := given.get("file_path"), str):
-        return crc32(path.encode(errors="replace")), False
-    if name == "Bash" and isinstance(command := given.get("command"), str) and "test" in command:
-        return 0, _is_test_run(command)
+def _purpose(block: Any) -> tuple[int, bool]:
+    if isinstance(block, dict) and "input" in block:  # Most blocks are no calls, and matching is slow.
+        match block:
+            case {"name": "Read", "input": {"file_path": str(path)}}:
+                return crc32(path.encode(errors="replace")), False
+            case {"name": "Bash", "input": {"command": str(command)}} if "test" in command:
+                return 0, _is_test_run(command)
     return 0, False
 
 

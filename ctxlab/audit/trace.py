@@ -78,7 +78,7 @@ class Tracer:
                 for value in wanted:
                     depth = _depth(value, piece, start, after) if is_result else 0.0
                     # In a later piece, a value counts again only if it is nearer an end.
-                    held = self._newest.get(value) if start else None
+                    held = self._newest.get(value)
                     if held is None or held.block != number or depth < held.depth:
                         self._newest[value] = held = Held(number, self._numbers[value], depth)
                         self._holders[value].append(held)
@@ -120,9 +120,7 @@ def text_of(block: Any) -> str:
     if "input" in block:
         return text_of_input(block["input"])
     is_text = block.get("type") == "text"  # A plain-text document has its words under "data".
-    return "\n".join(
-        [text_of(part) for key, part in block.items() if key not in _UNREAD or (is_text and key == "data")]
-    )
+    return text_of([part for key, part in block.items() if key not in _UNREAD or (is_text and key == "data")])
 
 
 def has_text(details: Sequence[Detail]) -> bool:

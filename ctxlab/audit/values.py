@@ -134,7 +134,7 @@ def _leaves(value: Any) -> Iterator[str]:
 
 
 def _spaced(text: str, table: bytes = _SPACES) -> str:
-    """The runs of characters that could hold a value, with a space for every other character."""
+    """The runs of characters that could hold a value, in their places. All else becomes spaces."""
     encoded = text.encode("ascii", errors="replace")
     if "\\" in text:  # JSON has its line breaks escaped, and their letter would stick to the next word.
         encoded = encoded.replace(b"\\n", b"  ").replace(b"\\t", b"  ")

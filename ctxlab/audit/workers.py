@@ -92,7 +92,6 @@ def read_all(shares: Sequence[Lines], sizes: dict[Path, int], workers: int) -> I
         return
     from concurrent.futures import ProcessPoolExecutor
 
-    # This process only collects. If it read as well, the workers would wait for it to take their results.
     with ProcessPoolExecutor(workers) as pool:
         for packed in pool.map(_packed, _batches(shares, sizes)):
             yield from map(_sharing_names, msgspec.msgpack.decode(packed, type=list[_Found]))
